@@ -1,0 +1,19 @@
+"""Users' files and DataFrames in, clean tables out. docs/data.md states the rules."""
+
+from .attributes import AttributeTable, read_attributes
+from .events import EventTable, describe, read_events, read_user_ids
+from .roles import Columns
+from .table import Source
+from .writing import write_table
+
+__all__ = [
+    "AttributeTable",
+    "Columns",
+    "EventTable",
+    "Source",
+    "describe",
+    "read_attributes",
+    "read_events",
+    "read_user_ids",
+    "write_table",
+]

@@ -1,0 +1,58 @@
+"""Write a table batch by batch, so that it never has to fit in memory."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import polars as pl
+
+from rankline_contract.errors import DataError
+from rankline_contract.files import replacing
+
+# A spreadsheet evaluates a cell that starts with one of these, unless it is a plain number.
+_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
+
+
+def write_table(frames: Iterable[pl.DataFrame], path: Path) -> None:
+    """Replace `path`, a .csv or .parquet file, with the rows of `frames`, or leave it as it was."""
+    write = {".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
+    if write is None:
+        raise DataError(f"Cannot tell which format {path} should have. End it in .csv or .parquet.")
+    if path.is_dir():
+        raise DataError(f"{path} is a folder. Name a file to write.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            write(frames, scratch)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _write_csv(frames: Iterable[pl.DataFrame], path: Path) -> None:
+    with path.open("wb") as file:
+        for number, frame in enumerate(frames):
+            texts = frame.select(
+                pl.selectors.string() | pl.selectors.by_dtype(pl.Categorical, pl.Enum)
+            )
+            safe = frame.with_columns(_as_plain_text(column.cast(pl.String)) for column in texts)
+            safe.columns = _as_plain_text(pl.Series(frame.columns, dtype=pl.String)).to_list()
+            safe.write_csv(file, include_header=number == 0)
+
+
+def _as_plain_text(cells: pl.Series) -> pl.Series:
+    risky = (cells.str.contains(_FORMULA) & ~cells.str.contains(_NUMBER)).fill_null(False)
+    return ("'" + cells).zip_with(risky, cells).alias(cells.name)
+
+
+def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> None:
+    # Polars cannot append to a Parquet file, but it can stream many into one.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".parts-") as folder:
+        parts = []
+        for number, frame in enumerate(frames):
+            parts.append(Path(folder, f"{number}.parquet"))
+            frame.write_parquet(parts[-1], compression="lz4")
+        rows = pl.scan_parquet(parts, glob=False) if parts else pl.LazyFrame()
+        rows.sink_parquet(path)
