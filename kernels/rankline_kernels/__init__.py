@@ -1,0 +1,24 @@
+"""The hot operations of the models: Triton kernels on a GPU, PyTorch on a CPU and at export.
+
+Importing this package does not import Triton. A kernel is loaded when it is first chosen.
+"""
+
+from .attention import hstu_attention, jagged_hstu_attention
+from .dispatch import force_implementation, implementation
+from .interaction import dot_interaction
+from .layout import TIME_BUCKETS, AttentionLayout, attention_layout
+from .loss import softmax_loss
+from .norm import norm_gate_dropout
+
+__all__ = [
+    "TIME_BUCKETS",
+    "AttentionLayout",
+    "attention_layout",
+    "dot_interaction",
+    "force_implementation",
+    "hstu_attention",
+    "implementation",
+    "jagged_hstu_attention",
+    "norm_gate_dropout",
+    "softmax_loss",
+]

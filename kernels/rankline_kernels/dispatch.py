@@ -1,0 +1,50 @@
+"""Chooses between a Triton kernel and its PyTorch twin. Nothing here falls back."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+_TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
+_forced: str | None = None
+
+
+def implementation(device: torch.device | str) -> str:
+    """Name what runs the operations on `device`: "triton" or "pytorch"."""
+    chosen = _forced or ("triton" if torch.device(device).type == "cuda" else "pytorch")
+    if chosen == "triton" and not _TRITON_INSTALLED:
+        raise RuntimeError(
+            "The GPU kernels need the triton package. Run `pip install triton`, or choose the "
+            'slower path with rankline_kernels.force_implementation("pytorch").'
+        )
+    return chosen
+
+
+@contextmanager
+def force_implementation(name: str) -> Iterator[None]:
+    """Use "triton" or "pytorch" on every device and thread until the block ends."""
+    global _forced
+    if name not in ("triton", "pytorch"):
+        raise ValueError(f'The implementation is "triton" or "pytorch", not {name!r}.')
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def exporting() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    return not exporting() and implementation(tensor.device) == "triton"
+
+
+def eager_on_cpu(tensor: Tensor) -> bool:
+    """Whether hand-written loops and backward passes may run: no graph is being recorded."""
+    return tensor.device.type == "cpu" and not (exporting() or torch.compiler.is_compiling())
