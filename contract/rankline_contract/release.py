@@ -1,0 +1,118 @@
+"""A release's manifest, and where its files lie in a model repository."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from .catalogue import Catalogue
+from .errors import StorageError
+from .files import checksum, read_versioned_json
+from .history import Snapshot
+from .pipeline import RANK, RETRIEVE, Pipeline
+from .settings import Settings
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+LIVE_FILE = "live.json"
+REQUESTS_FILE = "requests.json"
+ENTRY_MODEL = "recommend"
+MODEL_FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
+
+TENSOR_INPUTS = {RETRIEVE: ("events", "widths"), RANK: ("features", "items", "user_attributes")}
+TENSOR_OUTPUTS = {RETRIEVE: ("items", "scores", "user_vector"), RANK: ("scores",)}
+# Triton hands these to a model as one flat array, whatever the shapes of a batch's requests.
+RAGGED_INPUTS = frozenset({"events"})
+
+
+@dataclass(frozen=True)
+class Manifest:
+    number: int
+    created: str
+    model_format: str
+    entry_model: str
+    tensor_models: dict[str, str]
+    """Stage to the name of its Triton model."""
+    history_file: str
+    settings: Settings
+    checksums: dict[str, str]
+    """SHA-256 of each immutable file, by its path in the repository."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST_FILE
+        content = read_versioned_json(path, FORMAT_VERSION)
+        del content["format_version"]
+        try:
+            return cls(**{**content, "settings": Settings.from_json(content["settings"])})
+        except (KeyError, TypeError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+class Release:
+    """One release, opened for serving after a check of its files."""
+
+    def __init__(self, repository: Path, entry_model: str, number: int) -> None:
+        folder = repository / entry_model / str(number)
+        self.repository = repository
+        try:
+            self.manifest = Manifest.read(folder)
+            self._verify()
+            self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
+            self.snapshot = Snapshot.open(repository / self.manifest.history_file)
+        except StorageError as error:
+            raise StorageError(
+                f"Release {number} cannot be used. {error} Export the run again, or choose "
+                "another release with `rankline releases`."
+            ) from error
+        self.name = str(number)
+
+    @classmethod
+    def live(cls, repository: Path) -> Release:
+        live = read_live(repository)
+        if live is None:
+            raise StorageError(
+                f"{repository} has no live release. Publish one with "
+                f"`rankline export RUN --repository {repository}`."
+            )
+        return cls(repository, live.entry_model, live.number)
+
+    def model_file(self, stage: str) -> Path:
+        model = self.repository / self.manifest.tensor_models[stage]
+        return model / "1" / MODEL_FILES[self.manifest.model_format]
+
+    def _verify(self) -> None:
+        for name, expected in self.manifest.checksums.items():
+            path = self.repository / name
+            if not path.is_file():
+                raise StorageError(f"{path} is missing.")
+            if checksum(path) != expected:
+                raise StorageError(f"{path} is damaged: its checksum differs from the manifest's.")
+
+
+@dataclass(frozen=True)
+class Live:
+    """The content of `live.json`."""
+
+    entry_model: str
+    number: int
+    earlier: list[int]
+    """Releases that were live before, oldest first."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def read_live(repository: Path) -> Live | None:
+    path = repository / LIVE_FILE
+    if not path.exists():
+        return None
+    content = read_versioned_json(path, FORMAT_VERSION)
+    try:
+        return Live(str(content["entry_model"]), int(content["number"]), list(content["earlier"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise StorageError(f"{path} is damaged: {error!r}") from error
