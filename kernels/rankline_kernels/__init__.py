@@ -6,7 +6,7 @@ Importing this package does not import Triton. A kernel is loaded when it is fir
 from .attention import hstu_attention, jagged_hstu_attention
 from .dispatch import force_implementation, implementation
 from .interaction import dot_interaction
-from .layout import TIME_BUCKETS, AttentionLayout, attention_layout
+from .layout import TIME_BUCKETS, AttentionLayout, attention_layout, time_buckets
 from .loss import softmax_loss
 from .norm import norm_gate_dropout
 
@@ -21,4 +21,5 @@ __all__ = [
     "jagged_hstu_attention",
     "norm_gate_dropout",
     "softmax_loss",
+    "time_buckets",
 ]
