@@ -2,7 +2,7 @@
 
 from .attributes import AttributeTable, read_attributes
 from .events import EventTable, describe, read_events, read_user_ids
-from .roles import Columns
+from .options import Columns
 from .table import Source
 from .writing import write_table
 

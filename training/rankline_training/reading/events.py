@@ -10,7 +10,8 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .roles import Columns, find
+from .options import Columns
+from .roles import find
 from .table import Source, load
 
 
