@@ -9,7 +9,6 @@ import numpy as np
 
 from .arrays import Arrays, map_arrays
 from .files import read_json
-from .history import History
 
 IDS_FILE = "items.json"
 ARRAYS_FILE = "catalogue.safetensors"
@@ -53,25 +52,3 @@ class Catalogue:
         if -1 in indices:
             unknown = list(dict.fromkeys(id_ for id_ in item_ids if id_ not in self.index))
         return np.array(indices, np.int32), unknown
-
-    def history(
-        self, item_ids: Sequence[str], times: Sequence[int | None] | None = None
-    ) -> History:
-        """Map raw events. One without a time takes its predecessor's; times settle the order."""
-        items, unknown = self.look_up(item_ids)
-        seconds = _fill_times(times) if times is not None else None
-        if unknown:
-            known = items >= 0
-            items = items[known]
-            seconds = seconds[known] if seconds is not None else None
-        if seconds is not None:
-            order = seconds.argsort(kind="stable")
-            items, seconds = items[order], seconds[order]
-        return History(items, seconds, unknown_items=unknown)
-
-
-def _fill_times(times: Sequence[int | None]) -> np.ndarray | None:
-    latest = next((time for time in times if time is not None), None)
-    if latest is None:
-        return None
-    return np.array([latest if time is None else (latest := time) for time in times], np.int64)

@@ -8,10 +8,11 @@ import numpy as np
 
 from .arrays import Arrays
 from .history import History
-from .settings import Gaps
+from .settings import Gaps, Settings
 
-# The last axis of `events`: the item, its time, and the time of the basket that follows it.
-ITEM, TIME, NEXT_TIME = range(3)
+# The last axis of `events`: the item, its time, the time of the step after it, and its type.
+ITEM, TIME, NEXT_TIME, TYPE = range(4)
+EVENT_FIELDS = 4
 PADDING = -1
 
 
@@ -29,13 +30,13 @@ def request_time(history: History, time: int | None, gaps: Gaps | None) -> int |
     return last + min(max(time - last, gaps.shortest), gaps.longest)
 
 
-def encode(histories: Sequence[History], moments: Sequence[int | None], max_length: int) -> Arrays:
-    """`events` [rows, width, 3], padded on the right, and `widths` [rows, 1].
+def encode(histories: Sequence[History], moments: Sequence[int | None], settings: Settings) -> Arrays:
+    """`events` [rows, width, 4], padded on the right, and `widths` [rows, 1].
 
     A history without times has all its times at zero, as some had in training.
     """
-    width = min(max(len(history.items) for history in histories), max_length)
-    events = np.zeros((len(histories), width, 3), np.int64)
+    width = min(max(len(history.items) for history in histories), settings.max_length)
+    events = np.zeros((len(histories), width, EVENT_FIELDS), np.int64)
     for row, history, now in zip(events, histories, moments, strict=True):
         items = history.items[-width:]
         length = len(items)
@@ -45,7 +46,8 @@ def encode(histories: Sequence[History], moments: Sequence[int | None], max_leng
         if now is not None and history.times is not None:
             times = history.times[-width:]
             row[:length, TIME] = times
-            row[:length, NEXT_TIME] = np.concatenate((times, (now,)))[
-                times.searchsorted(times, "right")
-            ]
+            following = times.searchsorted(times, "right") if settings.baskets else slice(1, None)
+            row[:length, NEXT_TIME] = np.concatenate((times, (now,)))[following]
+        if history.types is not None:
+            row[:length, TYPE] = history.types[-width:]
     return {"events": events, "widths": np.full((len(histories), 1), width, np.int64)}

@@ -10,7 +10,7 @@ from .catalogue import POPULARITY_FEATURES, Catalogue
 from .encoding import request_time
 from .query import Query
 from .selection import Retrieved
-from .settings import Gaps
+from .settings import Settings
 
 _SIMILARITY = ("retrieval_score", "below_best_score", "like_history", "like_latest")
 _WITH_ITEM = (
@@ -22,6 +22,7 @@ _WITH_ITEM = (
     "baskets_since",
     "time_since",
     "time_since_first",
+    "count_of_other_types",
 )
 _USER = ("events", "has_times", "baskets", "gap", "tenure")
 FEATURES = (*_SIMILARITY, *POPULARITY_FEATURES, *_WITH_ITEM, *_USER)
@@ -41,14 +42,16 @@ def candidate_features(
     retrieved: Retrieved,
     candidates: np.ndarray,
     catalogue: Catalogue,
-    gaps: Gaps | None,
+    settings: Settings,
 ) -> np.ndarray:
     """[candidates, FEATURES] for distinct candidates in index order."""
     features = np.zeros((len(candidates), len(FEATURES)), np.float32)
     features[:, :_POPULARITY_AT] = _similarity(query, retrieved, candidates, catalogue)
-    popularity = catalogue.popularity_at(query.time if gaps else None)
+    popularity = catalogue.popularity_at(query.time if settings.gaps else None)
     features[:, _POPULARITY_AT:_WITH_ITEM_AT] = popularity.take(candidates, axis=0)
-    features[:, _WITH_ITEM_AT:_USER_AT], features[:, _USER_AT:] = _past(query, candidates, gaps)
+    with_item, user = _past(query, candidates, settings)
+    features[:, _WITH_ITEM_AT:_USER_AT] = with_item
+    features[:, _USER_AT:] = user
     return features
 
 
@@ -65,10 +68,10 @@ def _similarity(
 
 
 def _past(
-    query: Query, candidates: np.ndarray, gaps: Gaps | None
+    query: Query, candidates: np.ndarray, settings: Settings
 ) -> tuple[np.ndarray, tuple[float, ...]]:
     """The user's record with each candidate, and figures of the user's history as a whole."""
-    items, times = query.history.items, query.history.times
+    items, times, gaps = query.history.items, query.history.times, settings.gaps
     size = len(candidates)
     slots = candidates.searchsorted(items)
     events = (candidates.take(slots, mode="clip") == items).nonzero()[0]
@@ -80,6 +83,9 @@ def _past(
     record[0] = np.bincount(slots, minlength=size)
     record[1] = np.bincount(slots, np.exp(events_ago / -_EVENT_MEMORY), size)
     record[2, slots] = events_ago
+    if settings.event_types and query.history.types is not None:
+        others = np.logical_not(settings.event_types.targets)[query.history.types[events]]
+        record[8] = np.bincount(slots, others, size)
     user: tuple[float, ...] = (math.log(len(items)), 0, 0, 0, 0)
 
     now = request_time(query.history, query.time, gaps)

@@ -17,10 +17,11 @@ FORMAT_VERSION = 1
 
 @dataclass(slots=True)
 class History:
-    """Item indices, oldest first, with their times in epoch seconds where known."""
+    """Item indices, oldest first, with their times in epoch seconds and types where known."""
 
     items: np.ndarray
     times: np.ndarray | None = None
+    types: np.ndarray | None = None
     user_attributes: np.ndarray | None = None
     unknown_items: Sequence[str] = ()
 
@@ -45,6 +46,7 @@ class Snapshot:
         offsets: np.ndarray,
         items: np.ndarray,
         times: np.ndarray | None,
+        types: np.ndarray | None,
         attributes: np.ndarray,
     ) -> Snapshot:
         encoded = [user_id.encode() for user_id in user_ids]
@@ -62,6 +64,8 @@ class Snapshot:
         }
         if times is not None:
             arrays["times"] = times.astype(np.int64)
+        if types is not None:
+            arrays["types"] = types.astype(np.uint8)
         return cls(arrays)
 
     @classmethod
@@ -94,7 +98,8 @@ class Snapshot:
         arrays = self.arrays
         events = slice(*arrays["offsets"][user : user + 2].tolist())
         times = arrays["times"][events] if "times" in arrays else None
-        return History(arrays["items"][events], times, arrays["attributes"][user])
+        types = arrays["types"][events] if "types" in arrays else None
+        return History(arrays["items"][events], times, types, arrays["attributes"][user])
 
     def _id_bytes(self, user: int) -> bytes:
         start, end = self.arrays["id_offsets"][user : user + 2].tolist()

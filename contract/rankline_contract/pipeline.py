@@ -22,6 +22,7 @@ from .selection import (
     allowed_items,
     best_first,
     propose,
+    seen_items,
     top_popular,
     top_retrieved,
 )
@@ -120,7 +121,7 @@ class Pipeline:
                 request_time(queries[row].history, queries[row].time, self.settings.gaps)
                 for row in batch
             ]
-            outputs = yield RETRIEVE, encode(histories, moments, self.settings.max_length)
+            outputs = yield RETRIEVE, encode(histories, moments, self.settings)
             for place, row in enumerate(batch):
                 found[row] = Retrieved(
                     outputs["items"][place], outputs["scores"][place], outputs["user_vector"][place]
@@ -140,7 +141,7 @@ class Pipeline:
         rows = -(-len(items) // settings.candidates)
         features = np.zeros((rows * settings.candidates, len(FEATURES)), np.float32)
         features[: len(items)] = candidate_features(
-            query, retrieved, items, self.catalogue, settings.gaps
+            query, retrieved, items, self.catalogue, settings
         )
         padded = np.zeros(rows * settings.candidates, np.int32)
         padded[: len(items)] = items
@@ -183,7 +184,8 @@ class Pipeline:
         exclude_seen = query.exclude_seen
         if exclude_seen is None:
             exclude_seen = self.settings.exclude_seen
-        allowed = allowed_items(query.history.items if exclude_seen else NO_ITEMS, self.catalogue)
+        seen = seen_items(query.history, self.settings) if exclude_seen else NO_ITEMS
+        allowed = allowed_items(seen, self.catalogue)
         if query.exclude:
             excluded, _ = self.catalogue.look_up(query.exclude)
             allowed[excluded[excluded >= 0]] = False

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .catalogue import Catalogue
+from .history import History
+from .settings import Settings
 
 NO_ITEMS = np.empty(0, np.int32)
 
@@ -27,6 +29,16 @@ def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarra
         items, scores = items[contenders], scores[contenders]
     order = np.lexsort((items, -scores))[:k]
     return items[order], scores[order]
+
+
+def seen_items(history: History, settings: Settings) -> np.ndarray:
+    """What `exclude_seen` leaves out."""
+    if settings.event_types is None:
+        return history.items
+    seen = np.array(settings.event_types.seen)
+    if history.types is None:
+        return history.items if seen[0] else NO_ITEMS
+    return history.items[seen[history.types]]
 
 
 def allowed_items(banned: np.ndarray, catalogue: Catalogue) -> np.ndarray:
@@ -66,10 +78,10 @@ def propose(
 
 
 def _most_habitual(seen: np.ndarray, count: int) -> np.ndarray:
-    if not len(seen):
+    if not len(seen) or not count:
         return NO_ITEMS
     items, places = np.unique(seen, return_inverse=True)
     if len(items) <= count:
         return items
     later_counts_more = np.arange(1, len(seen) + 1)
-    return best_first(items, np.bincount(places, later_counts_more), count)[0] if count else NO_ITEMS
+    return best_first(items, np.bincount(places, later_counts_more), count)[0]

@@ -18,6 +18,17 @@ class Gaps:
 
 
 @dataclass(frozen=True)
+class EventTypes:
+    """Kinds of event. An event that names none is of the first kind, which is a target."""
+
+    names: list[str]
+    targets: list[bool]
+    """Whether the models predict each kind."""
+    seen: list[bool]
+    """Whether `exclude_seen` applies to each kind."""
+
+
+@dataclass(frozen=True)
 class Settings:
     max_length: int
     """The encoder reads this many of the latest events."""
@@ -28,8 +39,12 @@ class Settings:
     user_attributes: int
     gaps: Gaps | None
     """None for a log without times."""
+    baskets: bool
+    """Whether events at one time are a single step in the user's history."""
+    event_types: EventTypes | None
 
     @classmethod
     def from_json(cls, content: dict) -> Settings:
-        gaps = content["gaps"]
-        return cls(**{**content, "gaps": Gaps(**gaps) if gaps else None})
+        parts = {"gaps": Gaps, "event_types": EventTypes}
+        nested = {name: content[name] and part(**content[name]) for name, part in parts.items()}
+        return cls(**{**content, **nested})

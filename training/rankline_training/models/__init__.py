@@ -1,0 +1,1 @@
+"""Single-device maths. A model imports only torch and the kernels."""
