@@ -1,0 +1,116 @@
+"""Runs exported models on the CPU, for the local engine and for the Triton backends."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.errors import StorageError
+
+Session = Callable[[Arrays], Arrays]
+
+_ONLY_FATAL_LOGS = 4
+
+
+def open_onnx(path: Path, threads: int) -> Session:
+    """Open an ONNX file. With `threads` 0 it uses every core."""
+    graph = load_onnx(path, threads)
+    return onnx_session(graph, [output.name for output in graph.get_outputs()])
+
+
+def open_torchscript(
+    path: Path, input_names: Sequence[str], output_names: Sequence[str], threads: int
+) -> Session:
+    """Open a TorchScript file, naming its arguments and results in order.
+
+    PyTorch has one thread count for the whole process; 0 leaves it as it is.
+    """
+    module = load_torchscript(path, threads)
+    arguments = module.forward.schema.arguments[1:]
+    if len(arguments) != len(input_names):
+        raise StorageError(
+            f"{path} takes {len(arguments)} inputs where {len(input_names)} were expected "
+            f"({', '.join(input_names)})."
+        )
+    return torchscript_session(module, input_names, dict(enumerate(output_names)))
+
+
+def load_onnx(path: Path, threads: int) -> Any:
+    import onnxruntime
+
+    _require_file(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # A spinning pool would take the cores that the gateway and Triton need between calls.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Every error is raised as well.
+    options.log_severity_level = _ONLY_FATAL_LOGS
+    try:
+        graph = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        raise StorageError(f"{path} is not a usable ONNX model: {error}") from error
+    graph.disable_fallback()
+    return graph
+
+
+def onnx_session(graph: Any, output_names: Sequence[str]) -> Session:
+    run, names = graph.run, list(output_names)
+
+    def call(inputs: Arrays) -> Arrays:
+        return dict(zip(names, run(names, inputs), strict=True))
+
+    return call
+
+
+def load_torchscript(path: Path, threads: int) -> Any:
+    _require_file(path)
+    # OpenMP reads this once, as torch is imported. Its default is to spin between calls.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    import torch
+
+    if threads:
+        torch.set_num_threads(threads)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*deprecated")
+            module = torch.jit.load(str(path), map_location="cpu")
+    except (RuntimeError, ValueError, IndexError, torch.jit.Error) as error:
+        raise StorageError(f"{path} is not a usable TorchScript model: {error}") from error
+    if not hasattr(module, "forward"):
+        raise StorageError(f"{path} has no forward method.")
+    return module.eval()
+
+
+def torchscript_session(
+    module: Any, input_names: Sequence[str], outputs: dict[int, str], *, optimize: bool = True
+) -> Session:
+    """`outputs` names the wanted results by their position."""
+    import torch
+
+    forward, from_numpy, inference_mode = module.forward, torch.from_numpy, torch.inference_mode
+
+    def call(inputs: Arrays) -> Arrays:
+        arrays = [inputs[name] for name in input_names]
+        # torch has no read-only tensors.
+        tensors = [from_numpy(array if array.flags.writeable else array.copy()) for array in arrays]
+        with inference_mode():
+            results = forward(*tensors)
+        if not isinstance(results, tuple):
+            results = (results,)
+        return {name: results[place].detach().numpy() for place, name in outputs.items()}
+
+    def call_unoptimized(inputs: Arrays) -> Arrays:
+        with torch.jit.optimized_execution(False):
+            return call(inputs)
+
+    return call if optimize else call_unoptimized
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise StorageError(f"{path} is missing.")

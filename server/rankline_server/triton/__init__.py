@@ -1,0 +1,1 @@
+"""Runs NVIDIA's Triton Inference Server from its pip wheel, and calls any Triton over gRPC."""
