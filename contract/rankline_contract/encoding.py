@@ -8,6 +8,7 @@ import numpy as np
 
 from .arrays import Arrays
 from .history import History
+from .query import Query
 from .settings import Gaps, Settings
 
 # The last axis of `events`: the item, its time, the time of the step after it, and its type.
@@ -30,14 +31,16 @@ def request_time(history: History, time: int | None, gaps: Gaps | None) -> int |
     return last + min(max(time - last, gaps.shortest), gaps.longest)
 
 
-def encode(histories: Sequence[History], moments: Sequence[int | None], settings: Settings) -> Arrays:
+def encode(queries: Sequence[Query], settings: Settings, width: int | None = None) -> Arrays:
     """`events` [rows, width, 4], padded on the right, and `widths` [rows, 1].
 
     A history without times has all its times at zero, as some had in training.
     """
-    width = min(max(len(history.items) for history in histories), settings.max_length)
-    events = np.zeros((len(histories), width, EVENT_FIELDS), np.int64)
-    for row, history, now in zip(events, histories, moments, strict=True):
+    width = width or min(max(len(query.history.items) for query in queries), settings.max_length)
+    events = np.zeros((len(queries), width, EVENT_FIELDS), np.int64)
+    for row, query in zip(events, queries, strict=True):
+        history = query.history
+        now = request_time(history, query.time, settings.gaps)
         items = history.items[-width:]
         length = len(items)
         row[:length, ITEM] = items
@@ -50,4 +53,13 @@ def encode(histories: Sequence[History], moments: Sequence[int | None], settings
             row[:length, NEXT_TIME] = np.concatenate((times, (now,)))[following]
         if history.types is not None:
             row[:length, TYPE] = history.types[-width:]
-    return {"events": events, "widths": np.full((len(histories), 1), width, np.int64)}
+    return {"events": events, "widths": np.full((len(queries), 1), width, np.int64)}
+
+
+def user_attributes(queries: Sequence[Query], settings: Settings) -> np.ndarray:
+    # A tensor cannot be empty in Triton, so there is always one attribute.
+    codes = np.zeros((len(queries), max(settings.user_attributes, 1)), np.int32)
+    for row, query in zip(codes, queries, strict=True):
+        if query.history.user_attributes is not None:
+            row[: settings.user_attributes] = query.history.user_attributes
+    return codes

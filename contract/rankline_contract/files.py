@@ -74,3 +74,12 @@ def checksum(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def verify(folder: Path, checksums: dict[str, str]) -> None:
+    for name, expected in checksums.items():
+        path = folder / name
+        if not path.is_file():
+            raise StorageError(f"{path} is missing.")
+        if checksum(path) != expected:
+            raise StorageError(f"{path} is damaged: its checksum differs from the recorded one.")

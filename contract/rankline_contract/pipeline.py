@@ -13,7 +13,7 @@ import numpy as np
 
 from .arrays import Arrays
 from .catalogue import Catalogue
-from .encoding import encode, request_time
+from .encoding import encode, user_attributes
 from .features import FEATURES, candidate_features
 from .query import Answer, Query
 from .selection import (
@@ -26,9 +26,11 @@ from .selection import (
     top_popular,
     top_retrieved,
 )
-from .settings import MAX_BATCH, Settings
+from .settings import MAX_BATCH, RANK, RETRIEVE, Settings
 
-RETRIEVE, RANK = "retrieve", "rank"
+TENSOR_OUTPUTS = {RETRIEVE: ("items", "scores", "user_vector"), RANK: ("scores",)}
+# Triton hands this input to a model as one flat array, whatever the shapes of a batch's requests.
+RAGGED_INPUT = "events"
 FROM_MODEL, FROM_POPULARITY = "model", "popular"
 
 Result = TypeVar("Result")
@@ -56,6 +58,31 @@ async def drive_async(
         return finished.value
 
 
+def flattened(inputs: Arrays) -> Arrays:
+    """The inputs of a call as the model itself takes them, for drivers that bypass Triton."""
+    if RAGGED_INPUT not in inputs:
+        return inputs
+    return inputs | {RAGGED_INPUT: inputs[RAGGED_INPUT].reshape(-1)}
+
+
+def shortlists(queries: Sequence[Query], settings: Settings) -> Steps[list[Retrieved | None]]:
+    """Retrieval's output for each query; None where the history is empty."""
+    found: list[Retrieved | None] = [None] * len(queries)
+    rows = [row for row, query in enumerate(queries) if len(query.history.items)]
+    # Similar lengths share a call, so little of it is padding.
+    rows.sort(key=lambda row: len(queries[row].history.items))
+    for start in range(0, len(rows), MAX_BATCH):
+        batch = [queries[row] for row in rows[start : start + MAX_BATCH]]
+        inputs = encode(batch, settings)
+        if "user_attributes" in settings.inputs[RETRIEVE]:
+            inputs["user_attributes"] = user_attributes(batch, settings)
+        outputs = yield RETRIEVE, inputs
+        items, scores, vectors = outputs["items"], outputs["scores"], outputs["user_vector"]
+        for place, row in enumerate(rows[start : start + MAX_BATCH]):
+            found[row] = Retrieved(items[place], scores[place], vectors[place])
+    return found
+
+
 class Pipeline:
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         self.settings = settings
@@ -63,36 +90,36 @@ class Pipeline:
 
     def retrieve(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """The first stage alone."""
-        shortlists = yield from self.shortlists(queries)
-        return [self._unranked(*pair) for pair in zip(queries, shortlists, strict=True)]
+        found = yield from shortlists(queries, self.settings)
+        return [self._unranked(*pair) for pair in zip(queries, found, strict=True)]
 
     def recommend(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """Both stages, or the first where the release has no ranker."""
         if not self.settings.has_ranker:
             return (yield from self.retrieve(queries))
-        shortlists = yield from self.shortlists(queries)
-        candidates = [self.candidates(*pair) for pair in zip(queries, shortlists, strict=True)]
-        scores = yield from self._ranker_scores(queries, shortlists, candidates)
+        found = yield from shortlists(queries, self.settings)
+        candidates = [self.candidates(*pair) for pair in zip(queries, found, strict=True)]
+        scores = yield from self._ranker_scores(queries, found, candidates)
         return [
             self._answer(query, *best_first(items, item_scores, query.k), FROM_MODEL)
             if retrieved
             else self._unranked(query, None)
             for query, retrieved, items, item_scores in zip(
-                queries, shortlists, candidates, scores, strict=True
+                queries, found, candidates, scores, strict=True
             )
         ]
 
     def rank(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """Order each query's own candidates, with unknown ones last."""
-        shortlists = yield from self.shortlists(queries)
+        found = yield from shortlists(queries, self.settings)
         looked_up = [self.catalogue.look_up(query.candidates) for query in queries]
         candidates = [np.unique(items[items >= 0]) for items, _ in looked_up]
         ranked = None
         if self.settings.has_ranker:
-            ranked = yield from self._ranker_scores(queries, shortlists, candidates)
+            ranked = yield from self._ranker_scores(queries, found, candidates)
 
         answers = []
-        for row, (query, retrieved) in enumerate(zip(queries, shortlists, strict=True)):
+        for row, (query, retrieved) in enumerate(zip(queries, found, strict=True)):
             items, unknown = candidates[row], looked_up[row][1]
             if retrieved is None:
                 scores = self.catalogue.recent_popularity[items]
@@ -108,32 +135,12 @@ class Pipeline:
             answers.append(answer)
         return answers
 
-    def shortlists(self, queries: Sequence[Query]) -> Steps[list[Retrieved | None]]:
-        """Retrieval's output for each query; None where the history is empty."""
-        found: list[Retrieved | None] = [None] * len(queries)
-        rows = [row for row, query in enumerate(queries) if len(query.history.items)]
-        # Similar lengths share a call, so little of it is padding.
-        rows.sort(key=lambda row: len(queries[row].history.items))
-        for start in range(0, len(rows), MAX_BATCH):
-            batch = rows[start : start + MAX_BATCH]
-            histories = [queries[row].history for row in batch]
-            moments = [
-                request_time(queries[row].history, queries[row].time, self.settings.gaps)
-                for row in batch
-            ]
-            outputs = yield RETRIEVE, encode(histories, moments, self.settings)
-            for place, row in enumerate(batch):
-                found[row] = Retrieved(
-                    outputs["items"][place], outputs["scores"][place], outputs["user_vector"][place]
-                )
-        return found
-
     def candidates(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
         """What the ranker is shown for a query, in index order."""
         if retrieved is None:
             return NO_ITEMS
         count = max(self.settings.candidates, query.k)
-        return propose(retrieved, query.history.items, self._allowed(query), count, self.catalogue)
+        return propose(retrieved, query.history.items, self.allowed(query), count, self.catalogue)
 
     def ranker_inputs(self, query: Query, retrieved: Retrieved, items: np.ndarray) -> Arrays:
         """Candidates padded into rows of one width, which lets Triton batch any two requests."""
@@ -145,26 +152,25 @@ class Pipeline:
         )
         padded = np.zeros(rows * settings.candidates, np.int32)
         padded[: len(items)] = items
-        # A tensor cannot be empty in Triton, so there is always one attribute.
-        user = np.zeros((rows, max(settings.user_attributes, 1)), np.int32)
-        if query.history.user_attributes is not None:
-            user[:, : settings.user_attributes] = query.history.user_attributes
-        return {
+        inputs = {
             "features": features.reshape(rows, settings.candidates, -1),
             "items": padded.reshape(rows, -1),
-            "user_attributes": user,
+            "user_attributes": user_attributes([query] * rows, settings),
         }
+        if "events" in settings.inputs[RANK]:
+            inputs |= encode([query] * rows, settings, settings.max_length)
+        return {name: inputs[name] for name in settings.inputs[RANK]}
 
     def _ranker_scores(
         self,
         queries: Sequence[Query],
-        shortlists: Sequence[Retrieved | None],
+        found: Sequence[Retrieved | None],
         candidates: Sequence[np.ndarray],
     ) -> Steps[list[np.ndarray]]:
         scores = [np.empty(0, np.float32)] * len(queries)
         parts = {
             row: self.ranker_inputs(queries[row], retrieved, candidates[row])
-            for row, retrieved in enumerate(shortlists)
+            for row, retrieved in enumerate(found)
             if retrieved and len(candidates[row])
         }
         if not parts:
@@ -180,7 +186,8 @@ class Pipeline:
             start += part["items"].size
         return scores
 
-    def _allowed(self, query: Query) -> np.ndarray:
+    def allowed(self, query: Query) -> np.ndarray:
+        """A mask over the catalogue."""
         exclude_seen = query.exclude_seen
         if exclude_seen is None:
             exclude_seen = self.settings.exclude_seen
@@ -192,7 +199,7 @@ class Pipeline:
         return allowed
 
     def _unranked(self, query: Query, retrieved: Retrieved | None) -> Answer:
-        allowed = self._allowed(query)
+        allowed = self.allowed(query)
         if retrieved is None:
             items, scores = top_popular(allowed, query.k, self.catalogue)
             return self._answer(query, items, scores, FROM_POPULARITY)

@@ -8,9 +8,9 @@ from typing import Any
 
 from .catalogue import Catalogue
 from .errors import StorageError
-from .files import checksum, read_versioned_json
+from .files import read_versioned_json, verify
 from .history import Snapshot
-from .pipeline import RANK, RETRIEVE, Pipeline
+from .pipeline import Pipeline
 from .settings import Settings
 
 FORMAT_VERSION = 1
@@ -19,11 +19,6 @@ LIVE_FILE = "live.json"
 REQUESTS_FILE = "requests.json"
 ENTRY_MODEL = "recommend"
 MODEL_FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
-
-TENSOR_INPUTS = {RETRIEVE: ("events", "widths"), RANK: ("features", "items", "user_attributes")}
-TENSOR_OUTPUTS = {RETRIEVE: ("items", "scores", "user_vector"), RANK: ("scores",)}
-# Triton hands these to a model as one flat array, whatever the shapes of a batch's requests.
-RAGGED_INPUTS = frozenset({"events"})
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ class Release:
         self.repository = repository
         try:
             self.manifest = Manifest.read(folder)
-            self._verify()
+            verify(repository, self.manifest.checksums)
             self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
             self.snapshot = Snapshot.open(repository / self.manifest.history_file)
         except StorageError as error:
@@ -84,14 +79,6 @@ class Release:
     def model_file(self, stage: str) -> Path:
         model = self.repository / self.manifest.tensor_models[stage]
         return model / "1" / MODEL_FILES[self.manifest.model_format]
-
-    def _verify(self) -> None:
-        for name, expected in self.manifest.checksums.items():
-            path = self.repository / name
-            if not path.is_file():
-                raise StorageError(f"{path} is missing.")
-            if checksum(path) != expected:
-                raise StorageError(f"{path} is damaged: its checksum differs from the manifest's.")
 
 
 @dataclass(frozen=True)

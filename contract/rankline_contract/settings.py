@@ -7,6 +7,8 @@ from dataclasses import dataclass
 # Rows in one call to a tensor model, and so every model's `max_batch_size`.
 MAX_BATCH = 64
 
+RETRIEVE, RANK = "retrieve", "rank"
+
 
 @dataclass(frozen=True)
 class Gaps:
@@ -34,14 +36,21 @@ class Settings:
     """The encoder reads this many of the latest events."""
     candidates: int
     """Items ranked for a request, and the width of one row of the ranker's input."""
+    shortlist: int
+    """Items that the retrieval model returns, unless the catalogue is smaller."""
+    inputs: dict[str, list[str]]
+    """The stages of the release, and the inputs of each one's model in order."""
     exclude_seen: bool
-    has_ranker: bool
     user_attributes: int
     gaps: Gaps | None
     """None for a log without times."""
     baskets: bool
     """Whether events at one time are a single step in the user's history."""
     event_types: EventTypes | None
+
+    @property
+    def has_ranker(self) -> bool:
+        return RANK in self.inputs
 
     @classmethod
     def from_json(cls, content: dict) -> Settings:

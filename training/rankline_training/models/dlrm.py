@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from rankline_kernels import dot_interaction
 
+from .standardise import Standardise
+
 
 def _layers(*sizes: int) -> list[nn.Module]:
     return [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
@@ -18,8 +20,6 @@ def _layers(*sizes: int) -> list[nn.Module]:
 class DlrmRanker(nn.Module):
     """One table holds item ids, item attributes and user attributes. Row 0 means missing."""
 
-    feature_mean: Tensor
-    feature_scale: Tensor
     item_rows: Tensor
 
     def __init__(
@@ -37,8 +37,7 @@ class DlrmRanker(nn.Module):
         super().__init__()
         self.dropout = dropout
         self.first_user_row = items + item_codes
-        self.register_buffer("feature_mean", torch.zeros(features))
-        self.register_buffer("feature_scale", torch.ones(features))
+        self.standardise = Standardise(features)
         own_rows = torch.arange(item_codes, self.first_user_row)[:, None]
         self.register_buffer("item_rows", functional.pad(own_rows, (0, item_attributes)))
         self.table = nn.Embedding(self.first_user_row + user_codes, width, padding_idx=0)
@@ -53,15 +52,12 @@ class DlrmRanker(nn.Module):
 
     def prepare(self, sample: Tensor, item_attributes: Tensor) -> None:
         """Take the features' scale from a sample, and the attribute codes of every item."""
-        spread = sample.std(0, correction=0)
-        self.feature_mean.copy_(sample.mean(0))
-        # A feature that never varied in training has untrained weights, so it is switched off.
-        self.feature_scale.copy_(torch.where(spread > 1e-4, 1 / spread, 0))
+        self.standardise.fit(sample)
         self.item_rows[:, 1:] = item_attributes
 
     def forward(self, features: Tensor, items: Tensor, user_attributes: Tensor) -> Tensor:
         """[batch, candidates, features], [batch, candidates] and [batch, attributes] to scores."""
-        dense = ((features - self.feature_mean) * self.feature_scale).flatten(0, 1)
+        dense = self.standardise(features).flatten(0, 1)
         user_rows = (user_attributes + self.first_user_row) * (user_attributes > 0)
         user_rows = user_rows[:, None].long().expand(-1, items.shape[1], -1)
         rows = torch.cat((self.item_rows[items.long()], user_rows), dim=2).flatten(0, 1)

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
+
+INITIAL_SPREAD = 0.02
 
 
 class Sequences(NamedTuple):
@@ -21,6 +26,9 @@ class Sequences(NamedTuple):
 class Encoder(nn.Module):
     """Maps users and items to unit vectors, whose dot product is the score."""
 
+    timed = False
+    """Whether the model reads the times of events."""
+
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         """The user's vector after each event: [batch, width, size].
 
@@ -35,6 +43,32 @@ class Encoder(nn.Module):
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         """The vectors of `items`, or of the whole catalogue."""
         raise NotImplementedError
+
+
+class SequenceInput(nn.Module):
+    """An item's embedding, scaled, plus those of its position and its event type."""
+
+    def __init__(self, items: int, width: int, max_length: int, event_types: int, dropout: float):
+        super().__init__()
+        self.scale = math.sqrt(width)
+        self.items = nn.Embedding(items, width)
+        nn.init.trunc_normal_(self.items.weight, std=INITIAL_SPREAD)
+        self.positions = nn.Parameter(torch.randn(max_length, width) / self.scale)
+        self.types = nn.Embedding(event_types, width) if event_types else None
+        if self.types is not None:
+            nn.init.normal_(self.types.weight, std=1 / self.scale)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, sequences: Sequences) -> Tensor:
+        x = self.items(sequences.items) * self.scale + self.positions[: sequences.items.shape[1]]
+        if self.types is not None:
+            x = x + self.types(sequences.types)
+        return self.dropout(x)
+
+    def unit_vectors(self, items: Tensor | None) -> Tensor:
+        return functional.normalize(
+            self.items.weight if items is None else self.items(items), dim=-1
+        )
 
 
 def at_last(values: Tensor, lengths: Tensor) -> Tensor:

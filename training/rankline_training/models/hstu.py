@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,9 +15,7 @@ from rankline_kernels import (
     time_buckets,
 )
 
-from .encoder import Encoder, Sequences, at_last
-
-_INITIAL_SPREAD = 0.02
+from .encoder import INITIAL_SPREAD, Encoder, SequenceInput, Sequences, at_last
 
 
 class HstuBlock(nn.Module):
@@ -33,13 +29,11 @@ class HstuBlock(nn.Module):
         self.width, self.heads, self.dropout = width, heads, dropout
         self.scale = 1 / max_length
         self.norm = nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
-        self.gate_query_key_value = nn.Parameter(torch.randn(width, 4 * width) * _INITIAL_SPREAD)
+        self.gate_query_key_value = nn.Parameter(torch.randn(width, 4 * width) * INITIAL_SPREAD)
         self.output = nn.Linear(width, width)
         nn.init.xavier_uniform_(self.output.weight)
-        self.position_bias = nn.Parameter(torch.randn(max_length) * _INITIAL_SPREAD)
-        self.time_bias = (
-            nn.Parameter(torch.randn(TIME_BUCKETS) * _INITIAL_SPREAD) if timed else None
-        )
+        self.position_bias = nn.Parameter(torch.randn(max_length) * INITIAL_SPREAD)
+        self.time_bias = nn.Parameter(torch.randn(TIME_BUCKETS) * INITIAL_SPREAD) if timed else None
 
     def forward(self, x: Tensor, layout: AttentionLayout) -> Tensor:
         gate, *parts = self._project(self.norm(x), self.gate_query_key_value)
@@ -89,14 +83,8 @@ class Hstu(Encoder):
         event_types: int = 0,
     ) -> None:
         super().__init__()
-        self.width = width
-        self.items = nn.Embedding(items, width)
-        nn.init.trunc_normal_(self.items.weight, std=_INITIAL_SPREAD)
-        self.positions = nn.Parameter(torch.randn(max_length, width) / math.sqrt(width))
-        self.types = nn.Embedding(event_types, width) if event_types else None
-        if self.types is not None:
-            nn.init.normal_(self.types.weight, std=1 / math.sqrt(width))
-        self.dropout = nn.Dropout(dropout)
+        self.timed = timed
+        self.input = SequenceInput(items, width, max_length, event_types, dropout)
         self.blocks = nn.ModuleList(
             HstuBlock(width, heads, max_length, dropout, timed) for _ in range(blocks)
         )
@@ -111,18 +99,13 @@ class Hstu(Encoder):
         return functional.normalize(final.latest(x, sequences), dim=-1)
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
-        vectors = self.items.weight if items is None else self.items(items)
-        return functional.normalize(vectors, dim=-1)
+        return self.input.unit_vectors(items)
 
     def _encode(self, sequences: Sequences, blocks: int) -> Tensor:
-        length = sequences.items.shape[1]
-        x = self.items(sequences.items) * math.sqrt(self.width) + self.positions[:length]
-        if self.types is not None:
-            x = x + self.types(sequences.types)
-        x = self.dropout(x)
+        x = self.input(sequences)
         if blocks:
             layout = attention_layout(
-                sequences.lengths, length, sequences.times, sequences.next_times
+                sequences.lengths, x.shape[1], sequences.times, sequences.next_times
             )
             for block in self.blocks[:blocks]:
                 x = block(x, layout)

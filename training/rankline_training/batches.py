@@ -1,0 +1,134 @@
+"""Cuts histories into windows, draws a target for each position, and batches by length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .dataset import Dataset
+from .models.encoder import Sequences
+from .recipe import Retrieval
+
+NO_TARGET = -1
+
+
+@dataclass(frozen=True)
+class Batch:
+    sequences: Sequences
+    users: Tensor
+    positions: Tensor
+    """Flat indices of the positions that have a target."""
+    targets: Tensor
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One shuffle of the data: the batches' windows, as (start, end) rows, and what they hold."""
+
+    source: Batcher
+    order: np.ndarray
+    targets: np.ndarray
+    windows: list[np.ndarray]
+    untimed_users: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._batch, self.windows)
+
+    def _batch(self, windows: np.ndarray) -> Batch:
+        data, tensor = self.source.data, self.source.tensor
+        starts, ends = windows[:, :1], windows[:, 1:]
+        places = starts + np.arange((ends - starts).max())
+        events = np.minimum(places, ends - 1)
+        targets = np.where(places < ends, self.targets[events], NO_TARGET).ravel()
+        positions = (targets != NO_TARGET).nonzero()[0]
+        users = data.users[windows[:, 0]]
+
+        times = next_times = None
+        if self.source.next_times is not None and data.times is not None:
+            timed = ~self.untimed_users[users, None]
+            times = tensor(data.times[events] * timed)
+            next_times = tensor(self.source.next_times[events] * timed)
+        shuffled = self.order[events]
+        types = None if data.types is None else tensor(data.types[shuffled])
+        lengths = tensor((ends - starts)[:, 0])
+        sequences = Sequences(tensor(data.items[shuffled]), lengths, times, next_times, types)
+        return Batch(sequences, tensor(users), tensor(positions), tensor(targets[positions]))
+
+
+class Batcher:
+    """Every event of a history is learned from, however many windows that takes."""
+
+    def __init__(
+        self, data: Dataset, config: Retrieval, baskets: bool, timed: bool, device: torch.device
+    ) -> None:
+        self.data, self.config, self.device = data, config, device
+        self.step_starts, self.step_ends = data.steps(baskets)
+        user_ends = data.offsets[1:][data.users]
+        self.next_times = None
+        if timed and data.times is not None:
+            self.next_times = data.times[np.minimum(self.step_ends, user_ends - 1)]
+
+        # Each event's next step with targets in it, as a range of `target_events`.
+        self.target_events = np.append(data.is_target.nonzero()[0], len(data.items))
+        self.next_first = self.target_events.searchsorted(self.step_ends)
+        following = self.target_events[self.next_first]
+        self.has_next = following < user_ends
+        step_ends = self.step_ends[np.minimum(following, len(data.items) - 1)]
+        self.next_count = self.target_events.searchsorted(step_ends) - self.next_first
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.int64, copy=False)).to(self.device)
+
+    def epoch(self, random: np.random.Generator) -> Epoch:
+        order, targets = self._draw_targets(random)
+        windows = self._windows(targets, random)
+        untimed = random.random(len(self.data.user_ids)) < self.config.time_dropout
+        return Epoch(self, order, targets, self._group(windows, random), untimed)
+
+    def _draw_targets(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Shuffle each basket, then aim each position at the next basket or the rest of its own."""
+        data, count = self.data, len(self.data.items)
+        order = (self.step_starts + random.random(count)).argsort(kind="stable")
+        drawn = self.next_first + (random.random(count) * self.next_count).astype(np.int64)
+        targets = np.full(count, NO_TARGET)
+        targets[self.has_next] = data.items[self.target_events[drawn[self.has_next]]]
+
+        neighbours = np.roll(order, -1)
+        own = (np.arange(1, count + 1) < self.step_ends) & data.is_target[neighbours]
+        own &= ~self.has_next | (random.random(count) < self.config.same_basket)
+        targets[own] = data.items[neighbours[own]]
+        return order, targets
+
+    def _windows(self, targets: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        data, longest = self.data, self.config.max_length
+        assert longest is not None
+        useful = (targets != NO_TARGET).nonzero()[0]
+        last = useful[np.diff(data.users[useful], append=-1) != 0]
+        first = data.offsets[data.users[last]]
+        # Counted back from the end, as a request's window is.
+        counts = (last - first) // longest + 1
+        back = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        ends = np.repeat(last + 1, counts) - back * longest
+        starts = np.maximum(ends - longest, np.repeat(first, counts))
+
+        # Stochastic length (Zhai et al., 2024): most long windows keep only their latest events.
+        short = max(int(longest ** (self.config.stochastic_length / 2)), 1)
+        cut = random.random(len(ends)) > (short / (ends - starts)) ** 2
+        starts[cut] = ends[cut] - short
+        has_target = useful.searchsorted(ends) > useful.searchsorted(starts)
+        return np.column_stack((starts, ends))[has_target]
+
+    def _group(self, windows: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
+        """Batches of about `batch_events` events, each of windows of nearly one length."""
+        lengths = windows[:, 1] - windows[:, 0]
+        order = (lengths * random.uniform(1, 1.1, len(lengths))).argsort()
+        number = (lengths[order].cumsum() - 1) // self.config.batch_events
+        groups = np.split(windows[order], np.diff(number).nonzero()[0] + 1)
+        return [groups[index] for index in random.permutation(len(groups)) if len(groups[index])]

@@ -1,0 +1,74 @@
+"""Builds the models of a recipe. A run stores each one's class and arguments, to build it again."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from rankline_contract.features import FEATURES
+from rankline_contract.settings import RANK, RETRIEVE
+
+from .dataset import Dataset
+from .graphs import SequenceRankerGraph
+from .models.dlrm import DlrmRanker
+from .models.hstu import Hstu
+from .models.hstu_ranker import HstuRanker
+from .models.sasrec import SasRec
+from .models.two_tower import TwoTower
+from .recipe import Recipe
+
+_HISTORY = ["events", "widths"]
+# By stage and name: the class, and the inputs of its graph.
+_MODELS: dict[str, dict[str, tuple[type[nn.Module], list[str]]]] = {
+    RETRIEVE: {
+        "hstu": (Hstu, _HISTORY),
+        "sasrec": (SasRec, _HISTORY),
+        "two-tower": (TwoTower, [*_HISTORY, "user_attributes"]),
+    },
+    RANK: {
+        "dlrm": (DlrmRanker, ["features", "items", "user_attributes"]),
+        "hstu": (HstuRanker, ["features", "items", *_HISTORY]),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    stage: str
+    model: str
+    arguments: dict[str, Any]
+
+    @property
+    def inputs(self) -> list[str]:
+        return _MODELS[self.stage][self.model][1]
+
+    def build(self) -> Any:
+        model = _MODELS[self.stage][self.model][0](**self.arguments)
+        return SequenceRankerGraph(model) if isinstance(model, HstuRanker) else model
+
+
+def blueprints(recipe: Recipe, data: Dataset) -> dict[str, Blueprint]:
+    """Each model takes from what is known those arguments that its constructor names."""
+    known = {
+        "items": len(data.item_ids),
+        "features": len(FEATURES),
+        "max_length": recipe.retrieval.max_length,
+        "vector_size": recipe.retrieval.width,
+        "timed": recipe.retrieval.time_bias and data.times is not None,
+        "event_types": len(data.event_types.names) if data.event_types else 0,
+        "item_attributes": data.item_attributes.columns,
+        "item_codes": data.item_attributes.size,
+        "user_attributes": data.user_attributes.columns,
+        "user_codes": data.user_attributes.size,
+    }
+    found = {}
+    for stage, config in ((RETRIEVE, recipe.retrieval), (RANK, recipe.ranker)):
+        if config is not None:
+            names = inspect.signature(_MODELS[stage][config.model][0]).parameters
+            offered = known | config.model_dump()
+            arguments = {name: offered[name] for name in names if name in offered}
+            found[stage] = Blueprint(stage, config.model, arguments)
+    return found

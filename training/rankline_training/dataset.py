@@ -1,0 +1,196 @@
+"""An event log as arrays: each user's events together, oldest first."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from rankline_contract.errors import ConfigError, DataError
+from rankline_contract.history import History, Snapshot
+from rankline_contract.settings import EventTypes
+
+from .attributes import Attributes, encode_attributes
+from .reading import AttributeTable
+from .recipe import Events
+
+_MOST_EVENT_TYPES = 256
+_USUAL_TARGETS = {"purchase", "purchased", "buy", "order", "transaction"}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    user_ids: list[str]
+    item_ids: list[str]
+    offsets: np.ndarray
+    """User u has the events from offsets[u] to offsets[u + 1]."""
+    items: np.ndarray
+    times: np.ndarray | None
+    clock: np.ndarray
+    """Orders events across users: their times, or the best guess for a log without any."""
+    types: np.ndarray | None
+    event_types: EventTypes | None
+    anonymous: np.ndarray
+    item_attributes: Attributes
+    user_attributes: Attributes
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @cached_property
+    def users(self) -> np.ndarray:
+        """The user of each event."""
+        return np.repeat(np.arange(len(self.user_ids), dtype=np.int32), self.lengths)
+
+    @cached_property
+    def is_target(self) -> np.ndarray:
+        """Whether each event is of a type that the models predict."""
+        if self.event_types is None or self.types is None:
+            return np.ones(len(self.items), np.bool_)
+        return np.array(self.event_types.targets)[self.types]
+
+    @cached_property
+    def is_repeat(self) -> np.ndarray:
+        """Whether each event is a target that repeats one from an earlier basket of its user."""
+        targets = self.is_target.nonzero()[0]
+        pairs = self.users[targets].astype(np.int64) * len(self.item_ids) + self.items[targets]
+        _, first, places = np.unique(pairs, return_index=True, return_inverse=True)
+        starts = self.steps(baskets=True)[0][targets]
+        repeats = np.zeros(len(self.items), np.bool_)
+        repeats[targets] = starts > starts[first][places]
+        return repeats
+
+    def steps(self, baskets: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Where the step that holds each event starts and ends: its basket, or itself alone."""
+        opens = np.ones(len(self.items), np.bool_)
+        if baskets and self.times is not None:
+            opens[1:] = (np.diff(self.times) != 0) | (np.diff(self.users) != 0)
+        bounds = np.append(opens.nonzero()[0], len(opens))
+        step = opens.cumsum() - 1
+        return bounds[step], bounds[step + 1]
+
+    def until(self, ends: np.ndarray) -> Dataset:
+        """The same users and items, with only the events before each user's entry in `ends`."""
+        kept = np.arange(len(self.items)) < ends[self.users]
+        return replace(
+            self,
+            offsets=np.append(0, (ends - self.offsets[:-1]).cumsum()),
+            items=self.items[kept],
+            times=_part(self.times, kept),
+            clock=self.clock[kept],
+            types=_part(self.types, kept),
+        )
+
+    def history(self, user: int, end: int) -> History:
+        events = slice(self.offsets[user], end)
+        return History(
+            self.items[events],
+            _part(self.times, events),
+            _part(self.types, events),
+            self.user_attributes.codes[user],
+        )
+
+    def snapshot(self) -> Snapshot:
+        """The histories that serving looks up. Anonymous sessions never come back."""
+        users = (~self.anonymous).nonzero()[0]
+        events = ~self.anonymous[self.users]
+        return Snapshot.build(
+            [self.user_ids[user] for user in users],
+            np.append(0, self.lengths[users].cumsum()),
+            self.items[events],
+            _part(self.times, events),
+            _part(self.types, events),
+            self.user_attributes.codes[users],
+        )
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.user_ids, self.item_ids, self.event_types)).encode())
+        attributes = self.item_attributes.codes, self.user_attributes.codes
+        for array in (self.offsets, self.items, self.clock, self.types, *attributes):
+            digest.update(b"" if array is None else array.tobytes())
+        return digest.hexdigest()
+
+
+def _part(values: np.ndarray | None, index: np.ndarray | slice) -> np.ndarray | None:
+    return None if values is None else values[index]
+
+
+def build_dataset(
+    frame: pl.DataFrame,
+    item_table: AttributeTable | None = None,
+    user_table: AttributeTable | None = None,
+    events: Events = Events(),  # noqa: B008  (frozen)
+    by_content: bool = False,
+) -> Dataset:
+    """A model that knows items `by_content` also gets their words, and items with no events."""
+    user_ids, users = _numbered(frame["user"])
+    item_ids, items = _numbered(frame["item"])
+    for role, table, ids in (("item", item_table, item_ids), ("user", user_table, user_ids)):
+        if table is not None and set(table.ids).isdisjoint(ids):
+            raise DataError(
+                f"No id in the {role} file occurs in the log: it has ids such as {table.ids[:3]}, "
+                f"and the log has {ids[:3]}. Check that it is the right file."
+            )
+    if by_content and item_table is not None:
+        item_ids = list(dict.fromkeys(item_ids + item_table.ids))
+
+    times = frame["time"].to_numpy() if "time" in frame else None
+    order = users.argsort(kind="stable") if times is None else np.lexsort((times, users))
+    offsets = np.append(0, np.bincount(users).cumsum())
+    event_types, types = _event_types(frame, events)
+    anonymous = np.zeros(len(user_ids), np.bool_)
+    if "anonymous" in frame:
+        anonymous[users[frame["anonymous"].to_numpy()]] = True
+    return Dataset(
+        user_ids,
+        item_ids,
+        offsets,
+        items[order],
+        _part(times, order),
+        _untimed_clock(users, order, offsets) if times is None else times[order],
+        _part(types, order),
+        event_types,
+        anonymous,
+        encode_attributes(item_table, item_ids, words=by_content),
+        encode_attributes(user_table, user_ids),
+    )
+
+
+def _numbered(column: pl.Series) -> tuple[list[str], np.ndarray]:
+    ids = column.unique(maintain_order=True)
+    return ids.to_list(), column.cast(pl.Enum(ids)).to_physical().to_numpy().astype(np.int32)
+
+
+def _untimed_clock(users: np.ndarray, order: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    grouped_by_user = (np.diff(users) >= 0).all()
+    if not grouped_by_user:
+        return order
+    # Late rows are then merely other users, so recency is the place within a user's own history.
+    users = users[order]
+    return (order + 1 - offsets[users]) * 1000 // np.diff(offsets)[users]
+
+
+def _event_types(
+    frame: pl.DataFrame, events: Events
+) -> tuple[EventTypes | None, np.ndarray | None]:
+    if "event" not in frame:
+        if events.targets or events.seen:
+            raise ConfigError("events.targets and events.seen need --event-column.")
+        return None, None
+    found = sorted(frame["event"].unique().to_list())
+    if len(found) > _MOST_EVENT_TYPES:
+        raise DataError(
+            f"The event column has {len(found):,} different values, and at most "
+            f"{_MOST_EVENT_TYPES} are allowed. Check that --event-column names the right one."
+        )
+    targets = events.targets or [name for name in found if name.lower() in _USUAL_TARGETS] or found
+    seen = targets if events.seen is None else events.seen
+    if absent := sorted({*targets, *seen} - set(found)):
+        raise ConfigError(f"The log has no events of type {absent}. Its types are {found}.")
+    names = list(dict.fromkeys(targets + found))
+    codes = frame["event"].cast(pl.Enum(names)).to_physical().to_numpy().astype(np.uint8)
+    return EventTypes(names, [n in targets for n in names], [n in seen for n in names]), codes

@@ -1,0 +1,99 @@
+"""Fills in the settings that a recipe leaves to the data. docs/training.md gives the rules."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from rankline_contract.errors import ConfigError
+from rankline_contract.settings import RETRIEVE, Gaps, Settings
+
+from .dataset import Dataset
+from .recipe import Loss, Recipe, Retrieval, Section
+
+_LEAST_REPEAT_RATE = 0.02
+_LARGE_BASKET = 4
+_SPARSE_EVENTS_PER_ITEM = 30
+_FULL_SOFTMAX_ITEMS = {"cpu": 20_000, "cuda": 500_000}
+_NEGATIVES = {"shared": 2048, "in-batch": 1024, "per-position": 128, "full": None}
+
+Filled = TypeVar("Filled", bound=Section)
+
+
+def adapt(recipe: Recipe, data: Dataset) -> Recipe:
+    """`data` holds the training events alone."""
+    device = recipe.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"PyTorch finds no GPU for device={device}. Use --set device=cpu.")
+    if recipe.precision == "tf32" and device == "cpu":
+        raise ConfigError("precision=tf32 needs a GPU. Use fp32 or bf16 on a CPU.")
+    repeat_rate = data.is_repeat.sum() / max(data.is_target.sum(), 1)
+    recipe = _filled(recipe, device=device, exclude_seen=bool(repeat_rate < _LEAST_REPEAT_RATE))
+    retrieval = _retrieval(recipe.retrieval, data, uses_baskets(recipe), torch.device(device).type)
+    ranker = recipe.ranker and _filled(recipe.ranker, epochs=8)
+    return recipe.model_copy(update={"retrieval": retrieval, "ranker": ranker})
+
+
+def uses_baskets(recipe: Recipe) -> bool:
+    return recipe.split.method != "last-item"
+
+
+def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> Retrieval:
+    events = max(len(data.items), 1)
+    basket_size = events / max(len(np.unique(data.steps(baskets)[0])), 1)
+    longest = 128 if basket_size > _LARGE_BASKET else 200
+    sparse = events / len(data.item_ids) < _SPARSE_EVENTS_PER_ITEM
+    # A basket is a target for every item of the one before, so it takes fewer passes to learn.
+    epochs = 60 * (100_000 / events) ** 0.3 / basket_size**0.5
+    config = _filled(
+        config,
+        max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
+        dropout=0.5 if sparse else 0.2,
+        epochs=int(np.clip(round(epochs), 3, 60)),
+        batch_events=int(np.clip(events // 100, 256, 4096)),
+    )
+    return config.model_copy(update={"loss": _loss(config, len(data.item_ids), device)})
+
+
+def _loss(config: Retrieval, items: int, device: str) -> Loss:
+    negatives = "full"
+    if config.model == "two-tower":
+        # Items with no events must not be learned as ones that nobody wants.
+        negatives = "in-batch"
+    elif config.loss.needs_sampling or items > _FULL_SOFTMAX_ITEMS[device]:
+        negatives = "shared"
+    loss = _filled(config.loss, negatives=negatives)
+    return _filled(loss, count=_NEGATIVES[loss.negatives or negatives])
+
+
+def _filled(section: Filled, **defaults: Any) -> Filled:
+    missing = {name: value for name, value in defaults.items() if getattr(section, name) is None}
+    return section.model_copy(update=missing)
+
+
+def pipeline_settings(recipe: Recipe, data: Dataset, inputs: dict[str, list[str]]) -> Settings:
+    assert recipe.retrieval.max_length is not None and recipe.exclude_seen is not None
+    baskets = uses_baskets(recipe)
+    return Settings(
+        max_length=recipe.retrieval.max_length,
+        candidates=recipe.candidates,
+        # Room for what a request excludes, before the whole catalogue has to be scored again.
+        shortlist=recipe.candidates * (1 if set(inputs) == {RETRIEVE} else 2),
+        inputs=inputs,
+        exclude_seen=recipe.exclude_seen,
+        user_attributes=data.user_attributes.columns,
+        gaps=_gaps(data, baskets),
+        baskets=baskets,
+        event_types=data.event_types,
+    )
+
+
+def _gaps(data: Dataset, baskets: bool) -> Gaps | None:
+    if data.times is None:
+        return None
+    gaps = np.diff(data.times)[np.diff(data.users) == 0]
+    gaps = gaps[gaps > 0] if baskets else gaps
+    shortest, typical, longest = np.quantile(gaps if len(gaps) else [1], [0.01, 0.5, 0.999])
+    return Gaps(int(shortest), max(int(typical), 1), max(int(longest), 1))

@@ -1,0 +1,83 @@
+"""The retrieval losses. A negative that happens to be the target is always masked."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rankline_kernels import softmax_loss
+
+from .models.encoder import Encoder
+from .negatives import NO_ITEM, Sampler
+from .recipe import Loss
+
+# Past this many different items in a batch, gathering each position's own beats scoring them all.
+_DENSE_ITEMS_PER_NEGATIVE = 64
+
+
+class RetrievalLoss:
+    def __init__(self, config: Loss, counts: Tensor) -> None:
+        self.config = config
+        self.catalogue_size = len(counts)
+        # In-batch negatives are targets, so they come in proportion to their counts.
+        power = 1.0 if config.negatives == "in-batch" else config.popularity_power
+        self.sampler = Sampler(counts, power)
+        self.log_q = self.sampler.log_q if power else None
+
+    def __call__(
+        self, model: Encoder, queries: Tensor, targets: Tensor, hard: Tensor | None = None
+    ) -> Tensor:
+        """`hard` [positions, count] adds negatives of each position's own."""
+        config = self.config
+        if config.negatives == "full":
+            return softmax_loss(queries, model.item_vectors(), targets, config.temperature)
+        drawn = self._draw(targets)
+        parts = [targets, drawn] if hard is None else [targets, drawn, hard.clamp(min=0)]
+        items, vectors, (positives, negatives, *extra) = self._vectors(model, parts)
+        log_q = None if self.log_q is None else self.log_q[items]
+        if config.kind == "softmax" and drawn.dim() == 1 and hard is None:
+            return softmax_loss(queries, vectors, positives, config.temperature, negatives, log_q)
+
+        positive = (queries * vectors[positives]).sum(1, keepdim=True)
+        scores, masked = _scores(queries, vectors, negatives), drawn == targets[:, None]
+        corrections = None if log_q is None else log_q[negatives] - log_q[positives, None]
+        if hard is not None:
+            scores = torch.cat((scores, _scores(queries, vectors, extra[0])), 1)
+            masked = torch.cat((masked, (hard == targets[:, None]) | (hard == NO_ITEM)), 1)
+            if corrections is not None:
+                corrections = functional.pad(corrections, (0, hard.shape[1]))
+        leads = (scores - positive).float()
+        if config.kind == "hinge":
+            violations = (config.margin + leads).relu().masked_fill(masked, 0)
+            return violations.sum() / (~masked).sum().clamp(min=1)
+        logits = leads / config.temperature - (0 if corrections is None else corrections)
+        return functional.pad(logits.masked_fill(masked, -torch.inf), (1, 0)).logsumexp(1).mean()
+
+    def _draw(self, targets: Tensor) -> Tensor:
+        count = self.config.count
+        assert count is not None
+        if self.config.negatives == "in-batch":
+            return targets[torch.randperm(len(targets), device=targets.device)[:count]]
+        if self.config.negatives == "per-position":
+            return self.sampler.draw(len(targets), count)
+        return self.sampler.draw(count)
+
+    def _vectors(self, model: Encoder, parts: list[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Encode each item of a step once: the items, their vectors, and `parts` as rows of them."""
+        if sum(part.numel() for part in parts) >= self.catalogue_size:
+            everything = torch.arange(self.catalogue_size, device=parts[0].device)
+            return everything, model.item_vectors(), parts
+        items, rows = torch.cat([part.flatten() for part in parts]).unique(return_inverse=True)
+        pieces = rows.split([part.numel() for part in parts])
+        reshaped = [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)]
+        return items, model.item_vectors(items), reshaped
+
+
+def _scores(queries: Tensor, vectors: Tensor, rows: Tensor) -> Tensor:
+    """[positions, negatives] for a shared list of rows, or a list for each position."""
+    if rows.dim() == 1:
+        return queries @ vectors[rows].T
+    if len(vectors) <= _DENSE_ITEMS_PER_NEGATIVE * rows.shape[1]:
+        return (queries @ vectors.T).gather(1, rows)
+    return (functional.embedding(rows, vectors) @ queries[:, :, None]).squeeze(2)

@@ -1,0 +1,108 @@
+"""Two towers over pooled embeddings. An item with no events is known by its attributes alone."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .encoder import Encoder, Sequences
+
+# The history is pooled once for each of these memories, in events.
+_MEMORIES = (1.0, 8.0, 1e6)
+_SPREAD = 0.1
+_ATTRIBUTES_ALONE = 0.2
+
+
+class _Tower(nn.Module):
+    def __init__(self, inputs: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.direct = nn.Linear(inputs, width)
+        self.hidden = nn.Sequential(
+            nn.Linear(inputs, 2 * width),
+            nn.SiLU(),
+            nn.Dropout(dropout),
+            nn.Linear(2 * width, width),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.normalize(self.direct(x) + self.hidden(x), dim=-1)
+
+
+def _table(rows: int, width: int, padding: int | None = None) -> nn.Embedding:
+    table = nn.Embedding(rows, width, padding)
+    with torch.no_grad():
+        table.weight.mul_(_SPREAD)
+    return table
+
+
+class TwoTower(Encoder):
+    item_codes: Tensor
+    has_events: Tensor
+
+    def __init__(
+        self,
+        items: int,
+        width: int,
+        dropout: float,
+        event_types: int,
+        item_attributes: int,
+        item_codes: int,
+        user_codes: int,
+    ) -> None:
+        super().__init__()
+        self.described = item_attributes > 0
+        self.register_buffer("item_codes", torch.zeros(items, item_attributes, dtype=torch.int64))
+        self.register_buffer("has_events", torch.ones(items, 1))
+        self.ids = _table(items, width)
+        self.item_attributes = _table(item_codes, width, padding=0)
+        self.user_attributes = _table(user_codes, width, padding=0)
+        self.types = _table(event_types, width) if event_types else None
+        self.dropout = nn.Dropout(dropout)
+        self.item_tower = _Tower(width, width, 0.0)
+        self.user_tower = _Tower(width * (len(_MEMORIES) + 1), width, dropout)
+
+    def prepare(self, item_codes: Tensor, has_events: Tensor) -> None:
+        self.item_codes.copy_(item_codes)
+        self.has_events.copy_(has_events[:, None])
+
+    def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
+        places = torch.arange(sequences.items.shape[1], device=sequences.items.device)
+        return self._users(sequences, users, (places[:, None] - places)[None])
+
+    def latest(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
+        places = torch.arange(sequences.items.shape[1], device=sequences.items.device)
+        return self._users(sequences, users, sequences.lengths[:, None, None] - 1 - places)[:, 0]
+
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        if items is None:
+            items = torch.arange(len(self.has_events), device=self.has_events.device)
+        return self.item_tower(self._describe(items))
+
+    def _users(self, sequences: Sequences, users: Tensor | None, ages: Tensor) -> Tensor:
+        """`ages` [batch or 1, queries, width] counts the events between a query and each event."""
+        events = self._describe(sequences.items)
+        if self.types is not None:
+            events = events * (1 + self.types(sequences.types))
+        events = self.dropout(events)
+        past, ages = ages >= 0, ages.clamp(min=0).to(events.dtype)
+        pools = []
+        for memory in _MEMORIES:
+            weights = (ages / -memory).exp() * past
+            pools.append(weights / weights.sum(2, keepdim=True) @ events)
+        assert users is not None
+        profile = self.user_attributes(users.long()).sum(1, keepdim=True)
+        if self.training:
+            # A request that brings its own history has no profile.
+            profile = profile * (torch.rand_like(profile[:, :, :1]) >= _ATTRIBUTES_ALONE)
+        return self.user_tower(torch.cat((*pools, profile.expand_as(pools[0])), dim=2))
+
+    def _describe(self, items: Tensor) -> Tensor:
+        known = self.has_events[items]
+        if not self.described:
+            return self.ids(items) * known
+        if self.training:
+            known = known * (torch.rand_like(known) >= _ATTRIBUTES_ALONE)
+        codes = self.item_codes[items]
+        present = (codes > 0).sum(-1, keepdim=True).clamp(min=1).float()
+        return self.ids(items) * known + self.item_attributes(codes).sum(-2) / present.sqrt()

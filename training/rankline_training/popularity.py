@@ -1,0 +1,46 @@
+"""Each item's popularity at a series of moments, counting only the events before each."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.catalogue import POPULARITY_FEATURES
+
+from .dataset import Dataset
+
+_MOST_MOMENTS = 256
+_MOST_CELLS = 2_000_000
+# Trending, recent and all-time popularity forget at these half-lives, as shares of the log's span.
+_HALF_LIVES = np.array([1 / 64, 1 / 16, np.inf])
+_REPEAT_PRIOR_EVENTS = 5
+
+
+def popularity_table(data: Dataset) -> Arrays:
+    """The `moments` and `popularity` of a catalogue."""
+    size = len(data.item_ids)
+    order = data.is_target.nonzero()[0]
+    order = order[data.clock[order].argsort(kind="stable")]
+    clock, items, repeats = data.clock[order], data.items[order], data.is_repeat[order]
+    first, end = int(clock[0]), int(clock[-1]) + 1
+    half_lives = _HALF_LIVES * (end - first)
+
+    moments = np.array([end])
+    if data.times is not None:
+        count = int(np.clip(_MOST_CELLS // size, 8, _MOST_MOMENTS))
+        moments = np.unique(np.append(clock[np.arange(count) * len(clock) // count], end))
+
+    table = np.empty((len(moments), size, len(POPULARITY_FEATURES)), np.float16)
+    counts, repeated = np.zeros((len(half_lives), size)), np.zeros(size)
+    start, previous = 0, first
+    for row, moment in zip(table, moments, strict=True):
+        new = slice(start, clock.searchsorted(moment))
+        for decayed, half_life in zip(counts, half_lives, strict=True):
+            decayed *= 0.5 ** ((moment - previous) / half_life)
+            decayed += np.bincount(items[new], 0.5 ** ((moment - clock[new]) / half_life), size)
+        repeated += np.bincount(items[new], repeats[new], size)
+        # Relative to the average item, so that a busy season and a longer log change nothing.
+        row[:, :-1] = np.log1p(10 * counts / (counts.mean(1, keepdims=True) + 1e-9)).T
+        row[:, -1] = repeated / (counts[-1] + _REPEAT_PRIOR_EVENTS)
+        start, previous = new.stop, moment
+    return {"moments": moments.astype(np.int64), "popularity": table}

@@ -1,0 +1,29 @@
+"""Reads run.json. Kept apart from the models, so that showing a report needs no torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from rankline_contract.errors import StorageError
+from rankline_contract.files import read_versioned_json
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+UNFINISHED_FILE = "unfinished.json"
+REPORT_FILE = "report.html"
+_PARTS = ("recipe", "data", "training", "evaluation", "settings", "models", "checksums")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / RUN_FILE
+    if not path.exists():
+        if (folder / UNFINISHED_FILE).exists():
+            raise StorageError(f"The run in {folder} is unfinished. Train it on with --resume.")
+        raise StorageError(
+            f"{folder} is not a run: it has no {RUN_FILE}. Make one with `rankline train`."
+        )
+    record = read_versioned_json(path, FORMAT_VERSION)
+    if absent := [part for part in _PARTS if not isinstance(record.get(part), dict)]:
+        raise StorageError(f"{path} is damaged: it lacks {', '.join(absent)}.")
+    return record

@@ -1,0 +1,154 @@
+"""The order of training: retrieval, the ranker on a later period, the test, then everything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.settings import RANK, RETRIEVE, Settings
+
+from .building import Blueprint, blueprints
+from .dataset import Dataset
+from .defaults import pipeline_settings
+from .evaluation import RETRIEVAL, case_scores, evaluate, new_item_cases, without_times
+from .graphs import Eager, SequenceRankerGraph
+from .models.two_tower import TwoTower
+from .popularity import popularity_table
+from .ranking import Lists, RankingTask
+from .recipe import Ranker, Recipe
+from .retrieval import RetrievalTask
+from .split import Case, Holdout
+from .trainer import Trainer, best_score
+
+_VALIDATION_USERS = 3_000
+_TEST_USERS = 50_000
+# One validation user in this many judges the ranker instead of teaching it.
+_JUDGES = 5
+# Catching up on held-out events takes this share of the first fit's length, and of its rate.
+_CATCH_UP_LENGTH, _CATCH_UP_RATE = 0.1, 0.25
+
+
+class Stages:
+    def __init__(
+        self, recipe: Recipe, data: Dataset, validation: Holdout, test: Holdout, trainer: Trainer
+    ) -> None:
+        self.recipe, self.data, self.trainer = recipe, data, trainer
+        self.validation, self.test = validation, test
+        self.early = data.until(validation.ends)
+        self.before_test = data.until(test.ends)
+        self.served = data if recipe.refit else self.before_test
+        self.blueprints = blueprints(recipe, data)
+        self.curves: dict[str, list[dict[str, Any]]] = {}
+        self.notes: list[str] = []
+        self.models: dict[str, nn.Module] = {}
+        self.encoder = self._build(RETRIEVE)
+
+    def run(self) -> tuple[Eager, dict[str, Any]]:
+        """Train everything. Returns the pipeline to serve and its test report."""
+        self._fit_retrieval()
+        if self.recipe.ranker is not None:
+            self._fit_ranker(self.recipe.ranker)
+        self._catch_up("with-validation", self.early, self.before_test)
+        self.trainer.progress.say("Testing")
+        cases = self.test.cases(self.data, _TEST_USERS)
+        report = evaluate(self._eager(popularity_table(self.before_test)), self.before_test, cases)
+        self._catch_up("with-test", self.before_test, self.served)
+        return self._eager(popularity_table(self.served)), report
+
+    def saved_models(self) -> dict[str, tuple[Blueprint, nn.Module]]:
+        return {stage: (self.blueprints[stage], model) for stage, model in self.models.items()}
+
+    def _build(self, stage: str) -> Any:
+        self.trainer.random(stage)
+        self.models[stage] = self.blueprints[stage].build().to(self.trainer.device)
+        return self.models[stage]
+
+    def _settings(self) -> Settings:
+        inputs = {stage: self.blueprints[stage].inputs for stage in self.models}
+        return pipeline_settings(self.recipe, self.early, inputs)
+
+    def _eager(self, popularity: Arrays) -> Eager:
+        ranker = self.models.get(RANK)
+        return Eager(self.encoder, ranker, self._settings(), self.data.item_ids, popularity)
+
+    def _task(self, data: Dataset) -> RetrievalTask:
+        if isinstance(self.encoder, TwoTower):
+            has_events = np.bincount(data.items, minlength=len(data.item_ids)) > 0
+            self.encoder.prepare(*map(torch.from_numpy, (data.item_attributes.codes, has_events)))
+        config, device = self.recipe.retrieval, self.trainer.device
+        return RetrievalTask(self.encoder, data, config, self._settings(), device)
+
+    def _fit_retrieval(self) -> None:
+        task = self._task(self.early)
+        cases = self.validation.cases(self.data, _VALIDATION_USERS)
+        popularity = popularity_table(self.early)
+
+        def validate() -> float:
+            return float(case_scores(self._eager(popularity), cases, RETRIEVAL).mean())
+
+        if not cases:
+            self.notes.append(
+                "No history is long enough for validation, so the last epoch is kept."
+            )
+        self.curves[RETRIEVAL] = self.trainer.fit(
+            RETRIEVAL, task, self.recipe.retrieval, validate if cases else None
+        )
+
+    def _catch_up(self, phase: str, known: Dataset, data: Dataset) -> None:
+        config = self.recipe.retrieval
+        if len(data.items) == len(known.items):
+            return
+        shorter = {
+            "epochs": max(round(len(self.curves[RETRIEVAL]) * _CATCH_UP_LENGTH), 1),
+            "learning_rate": config.learning_rate * _CATCH_UP_RATE,
+            "minutes": config.minutes and config.minutes * _CATCH_UP_LENGTH,
+        }
+        task = self._task(data)
+        self.curves[phase] = self.trainer.fit(phase, task, config.model_copy(update=shorter))
+
+    def _fit_ranker(self, config: Ranker) -> None:
+        ranker = self._build(RANK)
+        # With times, popularity is as of each request, and cannot hold the basket being predicted.
+        known = self.early if self.data.times is None else self.before_test
+        eager = self._eager(popularity_table(known))
+        cases = self.validation.cases(self.data, config.max_users, seed=1)
+        judges, teachers = np.split(np.array(cases, object), [len(cases) // _JUDGES])
+        judged = Lists.propose(eager, list(judges))
+        lessons = Lists.propose(eager, self._variants(list(teachers), eager))
+        if judged is None or lessons is None or not lessons.labels.any():
+            self._drop_ranker("The log has too few validation users to train a ranker")
+            return
+
+        task = RankingTask(ranker, lessons, config.batch_lists)
+        if isinstance(ranker, SequenceRankerGraph):
+            ranker.ranker.prepare(task.feature_sample(), self.encoder.item_vectors().detach())
+        else:
+            ranker.prepare(task.feature_sample(), torch.from_numpy(known.item_attributes.codes))
+        self.curves["ranker"] = self.trainer.fit(
+            "ranker", task, config, lambda: judged.ndcg(ranker)
+        )
+        ranked = best_score(self.curves["ranker"]) or 0.0
+        retrieved = case_scores(eager, list(judges), RETRIEVAL).mean()
+        figures = f"NDCG@10 {ranked:.4f} against {retrieved:.4f}, on {len(judges):,} users"
+        if ranked > retrieved:
+            self.notes.append(f"The ranker beat retrieval on validation ({figures}).")
+        elif config.keep == "always":
+            self.notes.append(f"The ranker is kept as asked, though it is no better ({figures}).")
+        else:
+            self._drop_ranker(f"The ranker did not beat retrieval on validation ({figures})")
+
+    def _variants(self, cases: list[Case], eager: Eager) -> list[Case]:
+        """Each request also as it may come in production: for new items only, or with no times."""
+        new = [] if eager.pipeline.settings.exclude_seen else new_item_cases(cases, eager)
+        timed = cases + new
+        if self.data.times is None:
+            return timed
+        return timed + [without_times(case) for case in timed[::2]]
+
+    def _drop_ranker(self, reason: str) -> None:
+        del self.models[RANK]
+        self.notes.append(f"{reason}, so the release keeps retrieval's order.")

@@ -1,0 +1,96 @@
+"""From files to a finished run."""
+
+from __future__ import annotations
+
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from rankline_contract.errors import DataError
+from rankline_contract.files import write_text
+from rankline_kernels import implementation
+
+from .allocator import keep_freed_memory
+from .dataset import Dataset, build_dataset
+from .defaults import adapt
+from .progress import Progress
+from .reading import Columns, Source, read_attributes, read_events
+from .recipe import Recipe
+from .report import render_report
+from .run import CHECKPOINTS, Run, check_destination, save_run, training_in
+from .run_record import REPORT_FILE
+from .split import split
+from .stages import Stages
+from .trainer import Trainer
+
+
+def read_dataset(
+    source: Source,
+    items: Source | None,
+    users: Source | None,
+    columns: Columns,
+    recipe: Recipe,
+    progress: Progress,
+) -> tuple[Dataset, dict[str, object]]:
+    """The dataset, and what a run records of how it was read."""
+    log = read_events(source, columns)
+    item_table = None if items is None else read_attributes(items, "item", log.columns.get("item"))
+    user_table = None if users is None else read_attributes(users, "user", log.columns.get("user"))
+    by_content = recipe.retrieval.model == "two-tower"
+    data = build_dataset(log.frame, item_table, user_table, recipe.events, by_content)
+    counts = {"events": len(data.items), "users": len(data.user_ids), "items": len(data.item_ids)}
+    progress.say("Read " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    notes = [f"Skipped {count:,} rows: {reason}." for reason, count in log.skipped.items()]
+    notes += [note for table in (log, item_table, user_table) if table for note in table.notes]
+    for note in notes:
+        progress.say(note)
+    return data, {**counts, "columns": log.columns, "skipped": log.skipped, "notes": notes}
+
+
+def train(
+    source: Source,
+    out: Path,
+    recipe: Recipe,
+    *,
+    items: Source | None = None,
+    users: Source | None = None,
+    columns: Columns | None = None,
+    resume: bool = False,
+    progress: Progress,
+) -> Run:
+    started = time.perf_counter()
+    check_destination(out, resume)
+    data, reading = read_dataset(source, items, users, columns or Columns(), recipe, progress)
+    validation, test = split(data, recipe.split)
+    if not len(test.users):
+        raise DataError(
+            "No user has events at two different times, so there is nothing to predict or to test. "
+            "Check the columns with `rankline inspect`. If the times are too coarse to order "
+            "events, use --set split.method=last-item."
+        )
+    recipe = adapt(recipe, data.until(validation.ends))
+    device = torch.device(recipe.device or "cpu")
+    keep_freed_memory()
+
+    identity = {"recipe": recipe.model_dump(), "dataset": data.fingerprint()}
+    with training_in(out, identity, resume), torch.random.fork_rng(devices=[]):
+        logs = out / "tensorboard"
+        trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
+        stages = Stages(recipe, data, validation, test, trainer)
+        eager, evaluation = stages.run()
+        record = {
+            "recipe": identity["recipe"],
+            "data": reading,
+            "training": {
+                "seconds": time.perf_counter() - started,
+                "kernels": implementation(device),
+                "threads": torch.get_num_threads(),
+                "versions": {"rankline": version("rankline"), "torch": torch.__version__},
+                "curves": stages.curves,
+            },
+            "evaluation": {"split": recipe.split.method, **evaluation, "notes": stages.notes},
+        }
+        write_text(out / REPORT_FILE, render_report(record))
+        return save_run(out, stages.saved_models(), eager, stages.served.snapshot(), record)
