@@ -1,4 +1,4 @@
-"""A scripted HTTP server on a free loopback port."""
+"""A scripted HTTP server on a free loopback port, and short load tests."""
 
 import json
 import socket
@@ -7,6 +7,11 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import typer
+from typer.testing import CliRunner
+
+from rankline.commands.bench import bench
+from rankline_client.bench import Method
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -75,3 +80,39 @@ def refusing_address():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture
+def quick():
+    """Makes a method of three short windows. Its timeout is beyond any busy machine's delay."""
+
+    def method(**changes):
+        settings = {"warmup_ms": 0, "measurement_interval_ms": 40, "max_trials": 3}
+        return Method(**{**settings, "timeout_ms": 30_000, **changes})
+
+    return method
+
+
+@pytest.fixture
+def input_data(tmp_path):
+    def write(samples, **other_keys):
+        file = tmp_path / "requests.json"
+        file.write_text(json.dumps({"data": samples, **other_keys}))
+        return file
+
+    return write
+
+
+@pytest.fixture
+def run_bench():
+    """Runs the command with short windows. The address is never left to its default."""
+    app = typer.Typer()
+    app.command()(bench)
+
+    def run(url, *arguments):
+        short = ["--warmup", "0", "-p", "100", "-r", "3", "--timeout", "30000"]
+        return CliRunner().invoke(
+            app, ["-u", url, *short, *map(str, arguments)], catch_exceptions=False
+        )
+
+    return run

@@ -1,0 +1,76 @@
+"""What the load generator needs from a protocol."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from rankline_contract.errors import ConfigError
+
+if TYPE_CHECKING:
+    from .triton import Statistics
+
+Outputs = Mapping[str, Sequence[Any]]
+"""One sample's answer: each output's name and its values, flat."""
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
+_HEADER_VALUE = re.compile(r"[ -~]*")
+
+
+class Failure(NamedTuple):
+    """Failures are counted by `reason`, so it holds nothing peculiar to one request."""
+
+    reason: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        text = f"{self.reason}: {self.detail[:300]}" if self.detail else self.reason
+        return printable(text)
+
+
+TIMED_OUT = Failure("timeout")
+# Without a pause, a closed loop would spin on a server that has died.
+PAUSE_AFTER_REFUSAL = 0.01
+Done = Callable[[bytes | Failure], None]
+
+
+class Link(Protocol):
+    """An open way to a server, with every request already encoded."""
+
+    samples: Sequence[Sequence[int]]
+    """For each request, the numbers of the samples in it."""
+
+    def send(self, request: int, done: Done) -> None:
+        """Call `done` exactly once, within the timeout, and never before returning."""
+
+    def read(self, reply: bytes, decode: bool) -> tuple[bool, Sequence[Outputs]] | Failure:
+        """Whether the reply is a fallback and, if `decode`, each sample's outputs."""
+
+
+class Target(Protocol):
+    name: str
+    size: int
+    """The number of samples."""
+    varied: bool
+
+    def _connect(self, timeout: float) -> AbstractAsyncContextManager[Link]: ...
+
+    def _statistics(self, timeout: float) -> Statistics | None: ...
+
+
+def check_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
+    """Return the headers with lower-case names. Values may be secrets, so none is quoted."""
+    for name, value in (headers or {}).items():
+        if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
+            raise ConfigError(
+                f"The header {name!r} cannot be sent. Use letters, digits and dashes in its "
+                "name, and printable ASCII in its value."
+            )
+    return {name.lower(): value for name, value in (headers or {}).items()}
+
+
+def printable(text: str) -> str:
+    """Blank out control characters, with which a server could steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text).strip()

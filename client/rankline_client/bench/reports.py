@@ -1,0 +1,96 @@
+"""Results as a table for people, and as perf_analyzer's CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+
+from rankline_contract.release import ENTRY_MODEL
+
+from .link import printable
+from .results import Measurement
+
+_LATENCIES = ("p50", "p90", "p95", "p99")
+_TRITON_COLUMNS = {
+    "Server Queue": "queue_ms",
+    "Server Compute Input": "compute_input_ms",
+    "Server Compute Infer": "compute_infer_ms",
+    "Server Compute Output": "compute_output_ms",
+}
+
+
+def table_head(by_rate: bool) -> str:
+    first = "Rate/s" if by_rate else "Concurrency"
+    latencies = [f"{name} ms" for name in (*_LATENCIES, "max")]
+    return _line(first, "Answers/s", latencies, ["Errors", "Fallbacks", "Wrong"])
+
+
+def table_rows(result: Measurement) -> str:
+    """One level's figures, then Triton's breakdown for each model that worked."""
+    latencies = [getattr(result, f"{name}_ms") for name in (*_LATENCIES, "max")]
+    figures = _line(
+        f"{_level(result):g}",
+        f"{result.throughput:,.1f}",
+        [f"{ms:,.2f}" if ms < math.inf else "-" for ms in latencies],
+        [f"{count:,}" for count in (result.errors, result.fallbacks, result.wrong)],
+    )
+    breakdown = [
+        f"{'':13}{printable(model)}: queue {times.queue_ms:.2f}, input "
+        f"{times.compute_input_ms:.2f}, infer {times.compute_infer_ms:.2f}, output "
+        f"{times.compute_output_ms:.2f} ms; batch {times.batch_size:.1f}"
+        for model, times in result.triton.items()
+    ]
+    return "\n".join([figures, *breakdown])
+
+
+def to_csv(results: Sequence[Measurement], model: str | None) -> str:
+    """perf_analyzer's columns, units and order of rows, then columns of our own.
+
+    `model` is the Triton model that was driven, or None for the gateway.
+    """
+    rows = [_csv_row(r, model) for r in sorted(results, key=lambda result: result.throughput)]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _csv_row(result: Measurement, model: str | None) -> dict[str, object]:
+    # An entry model's time already includes that of the models that it calls.
+    outermost = [model] if model else [n for n in result.triton if n.endswith(ENTRY_MODEL)]
+    models = [times for name, times in result.triton.items() if not outermost or name in outermost]
+    server = {
+        column: sum(getattr(times, field) for times in models)
+        for column, field in _TRITON_COLUMNS.items()
+    }
+    return {
+        "Concurrency" if result.request_rate is None else "Request Rate": f"{_level(result):g}",
+        "Inferences/Second": round(result.throughput, 3),
+        # Requests are encoded before the clock starts, and replies decoded after it stops.
+        "Client Send": 0,
+        "Network+Server Send/Recv": _microseconds(max(result.mean_ms - sum(server.values()), 0)),
+        **{column: _microseconds(ms) for column, ms in server.items()},
+        "Client Recv": 0,
+        **{f"{name} latency": _microseconds(getattr(result, f"{name}_ms")) for name in _LATENCIES},
+        "Avg latency": _microseconds(result.mean_ms),
+        "Errors": result.errors,
+        "Fallbacks": result.fallbacks,
+        "Wrong": result.wrong,
+    }
+
+
+def _microseconds(ms: float) -> int | None:
+    return round(ms * 1000) if ms < math.inf else None
+
+
+def _level(result: Measurement) -> float:
+    return result.request_rate or result.concurrency or 0
+
+
+def _line(level: str, throughput: str, latencies: list[str], counts: list[str]) -> str:
+    cells = [f"{level:>11}", f"{throughput:>10}", *(f"{cell:>8}" for cell in latencies)]
+    cells += [f"{cell:>{width}}" for cell, width in zip(counts, (7, 9, 6), strict=True)]
+    return " ".join(cells)
