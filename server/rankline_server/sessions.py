@@ -30,11 +30,11 @@ def open_torchscript(
     PyTorch has one thread count for the whole process; 0 leaves it as it is.
     """
     module = load_torchscript(path, threads)
-    arguments = module.forward.schema.arguments[1:]
-    if len(arguments) != len(input_names):
+    arguments, results = torchscript_signature(module)
+    if (len(arguments), len(results)) != (len(input_names), len(output_names)):
         raise StorageError(
-            f"{path} takes {len(arguments)} inputs where {len(input_names)} were expected "
-            f"({', '.join(input_names)})."
+            f"{path} takes {len(arguments)} inputs and returns {len(results)} outputs, but should "
+            f"take {list(input_names)} and return {list(output_names)}."
         )
     return torchscript_session(module, input_names, dict(enumerate(output_names)))
 
@@ -84,6 +84,14 @@ def load_torchscript(path: Path, threads: int) -> Any:
     if not hasattr(module, "forward"):
         raise StorageError(f"{path} has no forward method.")
     return module.eval()
+
+
+def torchscript_signature(module: Any) -> tuple[dict[str, Any], list[Any]]:
+    """The types of forward()'s arguments, by name, and of its results."""
+    schema = module.forward.schema
+    returned = schema.returns[0].type
+    arguments = {argument.name: argument.type for argument in schema.arguments[1:]}
+    return arguments, returned.elements() if returned.kind() == "TupleType" else [returned]
 
 
 def torchscript_session(

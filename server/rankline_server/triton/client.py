@@ -2,43 +2,51 @@
 
 from __future__ import annotations
 
-import grpc
-import numpy as np
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
 
 from rankline_contract.arrays import Arrays
 from rankline_contract.errors import ServingError
 
-from .datatypes import DATATYPES, DTYPES
+from .channel import Channel
+from .connection import CallError
+from .messages import ResponseReader, encode_request
+
+_SERVICE = "/inference.GRPCInferenceService"
+_READY_SECONDS = 2.0
 
 
 class TensorClient:
+    """`url` is `host:port`, or `grpcs://host:port` for TLS.
+
+    Concurrent calls share one connection, which is opened, and reopened, when a call needs it.
+    """
+
     def __init__(self, url: str) -> None:
-        self._channel = grpc.aio.insecure_channel(url, [("grpc.max_receive_message_length", -1)])
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._channel = Channel(url)
+        self._reader = ResponseReader()
+        self._infer = self._channel.method(f"{_SERVICE}/ModelInfer")
+        self._ready = self._channel.method(f"{_SERVICE}/ModelReady")
 
     async def infer(self, model: str, inputs: Arrays, timeout: float | None = None) -> Arrays:
-        request = service_pb2.ModelInferRequest(model_name=model)
-        for name, array in inputs.items():
-            request.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-            request.raw_input_contents.append(array.tobytes())
+        """Return all the model's outputs, as read-only arrays. `timeout` is in seconds."""
         try:
-            reply = await self._stub.ModelInfer(request, timeout=timeout)
-        except grpc.RpcError as error:
-            raise ServingError(f"Triton could not run '{model}': {error.details()}") from error
-        return {
-            output.name: np.frombuffer(content, DTYPES[output.datatype]).reshape(output.shape)
-            for output, content in zip(reply.outputs, reply.raw_output_contents, strict=True)
-        }
+            request = encode_request(model, inputs)
+            return self._reader.read(await self._channel.call(self._infer, request, timeout))
+        except CallError as error:
+            raise ServingError(
+                f"Triton at {self._channel.address} could not run '{model}': {error}"
+            ) from None
 
     async def is_ready(self, model: str) -> bool:
+        """False also when the server cannot be reached."""
+        request = service_pb2.ModelReadyRequest(name=model).SerializeToString()
         try:
-            reply = await self._stub.ModelReady(
-                service_pb2.ModelReadyRequest(name=model), timeout=5
-            )
-        except grpc.RpcError:
+            answer = await self._channel.call(self._ready, request, _READY_SECONDS)
+            return service_pb2.ModelReadyResponse.FromString(answer).ready
+        except (CallError, DecodeError):
             return False
-        return reply.ready
 
     async def close(self) -> None:
+        """Give running calls two seconds to finish, then disconnect."""
         await self._channel.close()

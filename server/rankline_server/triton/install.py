@@ -98,7 +98,7 @@ def _usable_server() -> Path:
         )
     stubs = server / "python_backend_stubs"
     if not (stubs / _PYTHON / _STUB).is_file():
-        versions = sorted((stub.name for stub in stubs.iterdir()), key=lambda v: (len(v), v))
+        versions = sorted(stub.name for stub in stubs.glob("3.1?"))
         raise ServingError(
             f"Triton's pip build does not support Python {_PYTHON}. Use one of "
             f"{', '.join(versions)}. {_ALTERNATIVES}"

@@ -23,6 +23,7 @@ from . import install, keeper
 
 _START_SECONDS = 600.0
 _DRAIN_SECONDS = 5.0
+_LAST_BATCH_SECONDS = 0.1
 _POLL_SECONDS = 0.01
 _PORT_ATTEMPTS = 3
 _LOG_BYTES = 1 << 16
@@ -35,7 +36,9 @@ _LISTENING = "Started Metrics Service"
 _PORT_LOST = re.compile(r"failed to start \w+ service")
 _DRAINED = "All models are stopped, unloading models"
 _LOAD_FAILED = re.compile(r"^E\d{4} .*\] \"?(failed to load |Poll failed )", re.MULTILINE)
-_ERROR_LINE = re.compile(r"^(?:E\d{4} [^\]]*\] |error: )\"?(.*?)\"?$", re.MULTILINE)
+_ERROR_LINE = re.compile(
+    r"^(?:(?:E\d{4}|\[libprotobuf ERROR) .*?\] |error: )\"?(.*?)\"?$", re.MULTILINE
+)
 _NO_GPU = re.compile("cuda|pinned", re.IGNORECASE)
 
 
@@ -113,23 +116,27 @@ class TritonProcess:
                     raise
 
     def stop(self) -> None:
-        """Let running requests finish, then end Triton and remove all that it made."""
+        """Answer the queued requests, then end Triton and remove all that it made."""
         try:
-            if self.running and self.pid is not None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(self.pid, signal.SIGTERM)
-                # Unloading would take seconds more, and no model has anything to save.
-                deadline = time.monotonic() + _DRAIN_SECONDS
-                while self.running and time.monotonic() < deadline:
-                    if _DRAINED in self._read_log():
-                        break
-                    time.sleep(_POLL_SECONDS)
+            self._drain()
         finally:
             self._clear_up()
 
     def log_tail(self, lines: int = 30) -> str:
         """The end of Triton's log, also after it has stopped."""
         return "\n".join(self._read_log().splitlines()[-lines:])
+
+    def _drain(self) -> None:
+        """Begin Triton's own shutdown, up to where it would spend seconds unloading models."""
+        if not self.running or self.pid is None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGTERM)
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self.running and time.monotonic() < deadline and _DRAINED not in self._read_log():
+            time.sleep(_POLL_SECONDS)
+        # Triton reports empty queues without counting a batch that is being computed.
+        time.sleep(_LAST_BATCH_SECONDS)
 
     def _check_models(self) -> None:
         for model in self._models:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rankline_contract.arrays import Arrays
 from rankline_contract.errors import ConfigError, ServingError
 
-from ...sessions import Session, load_torchscript, torchscript_session
+from ...sessions import Session, load_torchscript, torchscript_session, torchscript_signature
 from ..datatypes import DTYPES
 from .batching import Backend
 from .config import ModelConfig
@@ -23,16 +23,14 @@ class TorchBackend(Backend):
             if tensor.datatype in _NOT_IN_LIBTORCH:
                 raise ConfigError(f"'{tensor.name}' cannot be TYPE_{tensor.datatype} in PyTorch.")
         module = load_torchscript(config.path, config.count("INTRA_OP_THREAD_COUNT"))
-        schema = module.forward.schema
-        arguments, returned = schema.arguments[1:], schema.returns[0].type
-        results = returned.elements() if returned.kind() == "TupleType" else [returned]
-        for kind in (*(argument.type for argument in arguments), *results):
+        arguments, results = torchscript_signature(module)
+        for kind in (*arguments.values(), *results):
             if kind.kind() != "TensorType":
                 raise ConfigError(f"forward() may take and return only tensors, not {kind}.")
         session = torchscript_session(
             module,
-            bind_inputs([tensor.name for tensor in config.inputs], [a.name for a in arguments]),
-            bind_outputs([tensor.name for tensor in config.outputs], len(results)),
+            _bind_inputs([tensor.name for tensor in config.inputs], list(arguments)),
+            _places([tensor.name for tensor in config.outputs], len(results)),
             optimize=not config.flag("DISABLE_OPTIMIZED_EXECUTION"),
         )
         dtypes = {tensor.name: DTYPES[tensor.datatype] for tensor in config.outputs}
@@ -50,7 +48,7 @@ class TorchBackend(Backend):
         return checked
 
 
-def bind_inputs(names: Sequence[str], arguments: Sequence[str]) -> list[str]:
+def _bind_inputs(names: Sequence[str], arguments: Sequence[str]) -> list[str]:
     """Put the config's inputs in the order of forward()'s arguments."""
     if len(names) != len(arguments):
         raise ConfigError(
@@ -60,11 +58,6 @@ def bind_inputs(names: Sequence[str], arguments: Sequence[str]) -> list[str]:
         return list(arguments)
     places = _places(names, len(arguments))
     return [places[place] for place in range(len(arguments))]
-
-
-def bind_outputs(names: Sequence[str], results: int) -> dict[int, str]:
-    """Name the results of forward() by position."""
-    return _places(names, results)
 
 
 def _places(names: Sequence[str], available: int) -> dict[int, str]:
