@@ -48,9 +48,12 @@ _OPTIONS = (
     _filter("keep_events", "--keep-event", list[str] | None, None, "Keep this type. Repeatable."),
     _filter("min_rating", "--min-rating", float | None, None, "Keep ratings of this or more."),
     _filter("positive_quantity", "--positive-quantity", bool, False, "Drop returns and zeros."),
+    _filter("drop_missing_times", "--drop-missing-times", bool, False, "Drop rows with no time."),
     _filter("min_user_events", "--min-user-events", int, 1, "Drop users with fewer events."),
     _filter("min_item_events", "--min-item-events", int, 1, "Drop items with fewer events."),
-    _format("time_format", "day-first, month-first, s, ms, us, ns, excel or '%d.%m.%Y'."),
+    _format(
+        "time_format", "day-first, month-first, year-first, s, ms, us, ns, excel or a pattern."
+    ),
     _format("history_delimiter", "What separates the ids in the history column."),
     _format("delimiter", "What separates the fields; 'tab' and 'space' are understood."),
     _format("encoding", "Text encoding, if not Unicode or Western European."),

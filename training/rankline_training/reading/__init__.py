@@ -1,7 +1,7 @@
 """Users' files and DataFrames in, clean tables out. docs/data.md states the rules."""
 
-from .attributes import AttributeTable, read_attributes
-from .events import EventTable, describe, read_events, read_user_ids
+from .attributes import AttributeTable, read_attributes, read_user_ids
+from .events import EventTable, describe, read_events
 from .options import Columns
 from .table import Source
 from .writing import write_table

@@ -1,8 +1,10 @@
-"""Read an item file or a user file."""
+"""Read an item file, a user file or a list of users."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+import re
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -11,37 +13,177 @@ from numpy.typing import NDArray
 
 from rankline_contract.errors import DataError
 
-from .roles import find
-from .table import Source, load
+from . import dates, movielens, values
+from .grid import Hints
+from .names import atomic_type, bare, candidates, matching, spelling
+from .options import INFERRED
+from .report import PLACE, Cells, Report, listed, quoted
+from .table import Source, batches, join
+
+_INDEX = "column1|unnamed0|index|level0|indexlevel0"
+_TITLE = "(item|product|movie|book|article|display|full)?(title|name)|headline"
+_PROSE = ".*(description|summary|overview|abstract|synopsis)|desc|text|bio"
+_CODE = re.compile(r"(?i:(^|[\W_])(id|code|zip|sku|ean|isbn)|zipcode|postcode)$|[a-z](Id|ID|Code)$")
+_PLURAL = ".*(tags|genres|categories|keywords|labels|interests|topics|authors|colou?rs|sizes)"
 
 
 @dataclass(frozen=True)
 class AttributeTable:
+    """Attributes by kind, each in the order of `ids`. Missing is NaN, None or an empty list.
+
+    `title` is the key in `text` that names an entry for people, if there is one.
+    """
+
     ids: list[str]
     numeric: dict[str, NDArray[np.float64]]
     categorical: dict[str, list[str | None]]
     text: dict[str, list[str | None]]
     title: str | None
     notes: list[str]
+    multi: dict[str, list[list[str]]] = field(default_factory=dict)
 
 
 def read_attributes(
     source: Source, role: Literal["item", "user"], id_column: str | None = None
 ) -> AttributeTable:
-    raw = load(source).cast(pl.String)
-    key = id_column if id_column in raw.columns else find(raw.columns, role)
-    if key is None:
-        raise DataError(f"No {role} column among {raw.columns}.")
-    raw = raw.drop_nulls(key).unique(key, keep="last", maintain_order=True)
-    numeric, categorical, text = {}, {}, {}
-    for column in raw.drop(key):
-        numbers = column.cast(pl.Float64, strict=False)
-        if numbers.null_count() == column.null_count():
-            numeric[column.name] = numbers.to_numpy()
-        elif column.n_unique() > len(column) / 2:
-            text[column.name] = column.to_list()
-        else:
-            categorical[column.name] = column.to_list()
-    return AttributeTable(
-        raw[key].to_list(), numeric, categorical, text, next(iter(text), None), []
-    )
+    """Read one row for each item or user. `id_column`, the log's name for it, is tried first."""
+    report = Report()
+    frame, key = _keyed(source, role, id_column, report)
+    repeated = ~frame[key].is_last_distinct()
+    if repeated.any():
+        example = quoted(frame[key].filter(repeated)[0])
+        frame = report.drop(frame, repeated, f"a later row has the same id, such as {example}")
+    for reason, count in report.skipped.items():
+        report.note(f"{count:,} row(s) of the {role} file were left out: {reason}.")
+
+    table = AttributeTable(frame[key].to_list(), {}, {}, {}, None, report.notes)
+    for position, column in enumerate(frame.drop(PLACE)):
+        is_index = re.fullmatch(_INDEX, spelling(column.name)) and (
+            position == 0 or column.name.startswith("__")
+        )
+        if column.name != key and not is_index:
+            _add(table, Cells(column.name, column, frame[PLACE], report))
+    titles = [name for name in table.text if re.fullmatch(_TITLE, spelling(name))]
+    titles += [name for name, texts in table.text.items() if not _are_links(texts)]
+    return dataclasses.replace(table, title=next(iter(titles), None))
+
+
+def read_user_ids(source: Source, id_column: str | None = None) -> list[str]:
+    """The distinct users of a list, a user file or a log, in the order of first appearance."""
+    frame, key = _keyed(source, "user", id_column, Report())
+    return frame[key].unique(maintain_order=True).to_list()
+
+
+def _keyed(
+    source: Source, role: str, wanted: str | None, report: Report
+) -> tuple[pl.DataFrame, str]:
+    """The rows that have an id, and the name of the id column."""
+    # A log with no header has numbered columns, and those numbers say nothing about this file.
+    expected = [wanted] if wanted and not re.fullmatch("(column_)?[0-9]+", wanted) else []
+    first, *rest = batches(source, INFERRED, Hints(expected), report)
+    frame, names = join(batch.frame for batch in (first, *rest)), first.names
+    if first.headed:
+        found = [name for one in expected for name in matching(names, one)]
+        found = found or candidates(names, role, second_choice=False) or candidates(names, "id")
+        found = found or candidates(names, role)
+        if not found and len(names) == 1 and not candidates(names, "item"):
+            found = names
+    else:
+        frame = movielens.named(first.file_name, frame)
+        found = frame.columns[:1]
+        if found == names[:1] and len(names) > 1:
+            report.note(f"The {role} file has no header. Its first column was taken as the id.")
+    if len(found) != 1:
+        problem = f"more than one {role} id column:" if found else f"no {role} id column among"
+        raise DataError(
+            f"{first.origin} has {problem} {listed(found or names)}. Give the right one the name "
+            f"that it has in the log{f', {quoted(wanted)}' if expected else ''}."
+        )
+    key = found[0]
+    if frame.schema[key] != pl.String:
+        raise DataError(f"Column {quoted(key)} of {first.origin} holds lists. Write one id a row.")
+    frame = frame.with_columns(values.ids(Cells(key, frame[key], frame[PLACE], report)).alias(key))
+    frame = report.drop(frame, frame[key].is_null(), "missing id")
+    if frame.is_empty():
+        raise DataError(f"Column {quoted(key)} of {first.origin} is empty. Check the export.")
+    return frame, key
+
+
+def _add(table: AttributeTable, cells: Cells) -> None:
+    name, declared = bare(cells.name), atomic_type(cells.name)
+    if cells.values.dtype == pl.List:
+        table.multi[name] = _sets(cells.values)
+        return
+    column = values.present(cells.values, words=True)
+    filled = values.present(column).drop_nulls()
+    if filled.is_empty():
+        return
+    if re.fullmatch(f"{_TITLE}|{_PROSE}", spelling(name)):
+        table.text[name] = column.to_list()
+    elif declared == "float_seq":
+        cells.report.note(f"Column {quoted(name)} holds vectors, and was left out.")
+    elif delimiter := " " if declared == "token_seq" else _list_delimiter(name, filled):
+        table.multi[name] = _sets(values.split(column, delimiter))
+    elif declared != "token" and (numbers := _measurements(cells, filled)) is not None:
+        table.numeric[name] = numbers.cast(pl.Float64).to_numpy(writable=True)
+    elif declared != "token" and not _CODE.search(name) and _is_prose(filled):
+        table.text[name] = column.to_list()
+    else:
+        # pandas writes the codes of a column with gaps as 12.0.
+        table.categorical[name] = column.str.replace(r"^([0-9]+)\.0$", "${1}").to_list()
+
+
+def _sets(lists: pl.Series) -> list[list[str]]:
+    stripped = lists.list.eval(pl.element().str.strip_chars())
+    return [list(dict.fromkeys(filter(None, entry or ()))) for entry in stripped.to_list()]
+
+
+def _list_delimiter(name: str, filled: pl.Series) -> str | None:
+    if filled.str.contains(r"^\[.*\]$").all():
+        return ","
+    plural = re.fullmatch(_PLURAL, spelling(name))
+    if filled.str.contains("|", literal=True).sum() > (0 if plural else len(filled) / 20):
+        return "|"
+    if plural:
+        return next((mark for mark in ";," if filled.str.contains(mark).any()), "|")
+    return None
+
+
+def _measurements(cells: Cells, filled: pl.Series) -> pl.Series | None:
+    """The column as numbers or as dates in epoch seconds, if nine values in ten are such."""
+    if _CODE.search(bare(cells.name)) or filled.str.contains("^0[0-9]+$|^[0-9]{16,}$").any():
+        return None
+    if dates.look_like_dates(filled):
+        try:
+            numbers = dates.seconds(
+                dataclasses.replace(cells, values=values.present(cells.values)), None
+            )
+        except DataError:
+            cells.report.note(
+                f"Column {quoted(cells.name)} was not read as dates, because the order of day and "
+                "month is unclear. Write them as 2024-01-31."
+            )
+            return None
+    elif filled.str.contains(r"^[\W\d]*\d[\W\deE]*$").sum() >= 0.9 * len(filled):
+        numbers = values.numbers(cells)
+    else:
+        if filled.str.contains(r"^-?[0-9][0-9.,]*( ?\p{L}{1,4})?$").sum() > len(filled) / 2:
+            cells.report.note(
+                f"Column {quoted(cells.name)} mixes numbers and words, so is not numeric."
+            )
+        return None
+    if numbers.count() < 0.9 * len(filled):
+        return None
+    if (odd := numbers.is_null() & values.present(cells.values).is_not_null()).any():
+        cells.report.note(f"{cells.first(odd)}. {odd.sum():,} such value(s) count as missing.")
+    return numbers
+
+
+def _is_prose(filled: pl.Series) -> bool:
+    """Text is mostly distinct. In a small file so are categories, which are shorter."""
+    long = filled.str.count_matches(r"\s+").sum() >= 2 * len(filled)
+    return filled.n_unique() > len(filled) / 2 and (long or filled.n_unique() > 50)
+
+
+def _are_links(texts: list[str | None]) -> bool:
+    return next(filter(None, texts), "").startswith(("http://", "https://"))

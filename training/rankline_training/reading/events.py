@@ -1,72 +1,249 @@
-"""Read an event log."""
+"""Read an event log, or describe any log."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .options import Columns
-from .roles import find
-from .table import Source, load
+from . import filters, histories, times, values
+from .grid import Batch, Hints
+from .names import candidates
+from .options import INFERRED, Columns
+from .report import PLACE, Cells, Report, quoted
+from .roles import assign, sample
+from .table import Source, batches, join
+
+_ROLE_ORDER = ("user", "session", "item", "history", "time", "time_of_day", "event", "label")
 
 
 @dataclass(frozen=True)
 class EventTable:
+    """A log in file order.
+
+    `frame` has String `user` and `item`; Int64 `time`, in epoch seconds, if the log has times;
+    String `event` with an event column; and Boolean `anonymous` with a session column.
+    """
+
     frame: pl.DataFrame
     columns: dict[str, str]
     skipped: dict[str, int]
     notes: list[str]
 
 
-def read_events(source: Source, columns: Columns = Columns()) -> EventTable:
-    raw = load(source)
-    roles = {}
-    for role in ("user", "item", "time"):
-        if name := getattr(columns, role) or find(raw.columns, role):
-            roles[role] = name
-        elif role != "time":
-            raise DataError(f"No {role} column among {raw.columns}. Use --{role}-column.")
-    frame = raw.select(pl.col(name).cast(pl.String).alias(role) for role, name in roles.items())
-    if "time" in roles:
-        time = frame["time"].cast(pl.Int64, strict=False)
-        if time.null_count() == len(time):
-            time = frame["time"].str.to_datetime().dt.epoch("s")
-        frame = frame.with_columns(time)
-    kept = frame.drop_nulls()
-    lost = frame.height - kept.height
-    return EventTable(kept, roles, {"missing value": lost} if lost else {}, [])
+class _Log:
+    """A source whose first batch has been read and whose columns have their roles."""
+
+    def __init__(self, source: Source, options: Columns) -> None:
+        times.check_format(options.time_format)
+        named = list(options.named().values())
+        hints = Hints(
+            expected=[name for name in named if not name.isdigit() and name.lower() != "none"],
+            by_number=any(name.isdigit() for name in named),
+            log=True,
+            history=bool(options.history),
+        )
+        self.options, self.report = options, Report()
+        self._rest: Iterator[Batch] = batches(source, options, hints, self.report)
+        self.first = next(self._rest)
+        roles = assign(self.first, options, self.report)
+        self.roles = {role: roles[role] for role in (*_ROLE_ORDER, *roles) if role in roles}
+
+    def rows(self) -> pl.DataFrame:
+        """The columns that have a role, named after it. The rest are let go batch by batch."""
+        return join(
+            pl.DataFrame(
+                {role: batch.frame[name] for role, name in {**self.roles, PLACE: PLACE}.items()}
+            )
+            for batch in itertools.chain([self.first], self._rest)
+        )
+
+    def cells(self, frame: pl.DataFrame, role: str) -> Cells:
+        return Cells(
+            self.roles.get(role) or self.roles["history"], frame[role], frame[PLACE], self.report
+        )
+
+    def require_single_values(self, frame: pl.DataFrame) -> None:
+        for role, kind in frame.schema.items():
+            if kind == pl.List:
+                raise DataError(
+                    f"Column {quoted(self.roles[role])} of {self.first.origin} holds lists, but a "
+                    f"row has one {role}. Write one row for each event, or use --history-column."
+                )
+
+    def require_rows(self, frame: pl.DataFrame) -> None:
+        if frame.is_empty():
+            reasons = ", ".join(f"{why}: {count:,}" for why, count in self.report.skipped.items())
+            raise DataError(
+                f"No row of {self.first.origin} is left ({reasons}). "
+                "Check the choice of columns and the filters."
+            )
 
 
-def describe(source: Source, columns: Columns = Columns()) -> dict[str, Any]:
-    log = read_events(source, columns)
-    frame = log.frame
-    span = [
-        datetime.fromtimestamp(frame["time"].sort()[end], timezone.utc).isoformat()
-        if "time" in frame
-        else None
-        for end in (0, -1)
-    ]
+def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
+    """Read a log of events from a path or a DataFrame, or raise DataError with cause and fix."""
+    log = _Log(source, columns)
+    if label := log.roles.get("label"):
+        name = quoted(label)
+        raise DataError(
+            f"{log.first.origin} holds labelled rows for a click model (column {name}), not a log "
+            f"of events. To learn from the clicks alone, give --event-column {name} "
+            "--keep-event 1; to count every row as an event, give --label-column none."
+        )
+    return _events(log)
+
+
+def describe(source: Source, columns: Columns = INFERRED) -> dict[str, Any]:
+    """How a source is read, as the JSON of `rankline inspect`."""
+    log = _Log(source, columns)
+    if "label" in log.roles:
+        frame = _labelled(log)
+        kind, details = (
+            "labelled",
+            {
+                "positives": int(frame["label"].sum()),
+                "features": [name for name in log.first.names if name != log.roles["label"]],
+            },
+        )
+    else:
+        frame = _events(log).frame
+        kind, details = "events", _event_counts(frame)
     return {
-        "kind": "events",
+        "kind": kind,
         "rows": frame.height,
-        "skipped": log.skipped,
-        "columns": log.columns,
-        "users": frame["user"].n_unique(),
-        "items": frame["item"].n_unique(),
-        "first_time": span[0],
-        "last_time": span[1],
-        "notes": log.notes,
+        "skipped": log.report.skipped,
+        "columns": log.roles,
+        **details,
+        "notes": log.report.notes,
     }
 
 
-def read_user_ids(source: Source, id_column: str | None) -> list[str]:
-    raw = load(source)
-    name = id_column if id_column in raw.columns else find(raw.columns, "user")
-    if name is None:
-        raise DataError(f"No user column among {raw.columns}.")
-    return raw[name].cast(pl.String).drop_nulls().unique(maintain_order=True).to_list()
+def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
+    counts: dict[str, Any] = {"users": frame["user"].n_unique()}
+    if "anonymous" in frame.columns:
+        counts["anonymous_sessions"] = frame["user"].filter(frame["anonymous"]).n_unique()
+        counts["users"] -= counts["anonymous_sessions"]
+    counts |= {"items": frame["item"].n_unique(), "first_time": None, "last_time": None}
+    if "time" in frame.columns:
+        start = datetime(1970, 1, 1, tzinfo=timezone.utc)
+        span = frame.select(first_time=pl.min("time"), last_time=pl.max("time")).row(0, named=True)
+        counts |= {key: (start + timedelta(seconds=at)).isoformat() for key, at in span.items()}
+    if "event" in frame.columns:
+        kinds = frame.group_by("event").len().sort("len", "event", descending=[True, False])
+        counts["events"] = dict(kinds.head(50).iter_rows())
+    return counts
+
+
+def _labelled(log: _Log) -> pl.DataFrame:
+    options = log.options
+    if (
+        options.keep_events
+        or options.min_rating is not None
+        or options.positive_quantity
+        or (max(options.min_user_events, options.min_item_events) > 1)
+    ):
+        raise DataError(
+            f"{log.first.origin} holds labelled rows, and row filters apply to events. "
+            "Leave them out, or give --label-column none."
+        )
+    frame = log.rows().select("label", PLACE)
+    log.require_single_values(frame)
+    frame = log.report.drop(frame, values.present(frame["label"]).is_null(), "missing label")
+    log.require_rows(frame)
+    labels = values.labels(frame["label"])
+    log.cells(frame, "label").refuse(
+        labels.is_null(), "but a label is 0 or 1. Correct it, or give --label-column none."
+    )
+    return frame.with_columns(label=labels)
+
+
+def _events(log: _Log) -> EventTable:
+    options, report = log.options, log.report
+    frame = log.rows()
+    if "history" in frame.columns:
+        frame = histories.unroll(frame, log.cells, options.history_delimiter, report)
+    log.require_single_values(frame)
+    frame = _identified(log, frame)
+    log.require_rows(frame)
+    if "event" in frame.columns:
+        kinds = values.present(frame["event"], words=True).str.replace(r"^([0-9]+)\.0$", "${1}")
+        if kinds.null_count():
+            report.note(f"{kinds.null_count():,} row(s) have no event type, and got 'unknown'.")
+        frame = frame.with_columns(event=kinds.fill_null("unknown"))
+    frame = filters.by_value(frame, log.cells, options, report)
+    if "time" in frame.columns:
+        frame = _timed(log, frame)
+    frame = filters.by_count(frame, options, report)
+    log.require_rows(frame)
+    _suggest_options(log, frame)
+    kept = [
+        name for name in ("user", "item", "time", "event", "anonymous") if name in frame.columns
+    ]
+    return EventTable(frame.select(kept), log.roles, report.skipped, report.notes)
+
+
+def _identified(log: _Log, frame: pl.DataFrame) -> pl.DataFrame:
+    for role in ("user", "session", "item"):
+        if role in frame.columns:
+            frame = frame.with_columns(values.ids(log.cells(frame, role)).alias(role))
+    reason = "missing user"
+    if "session" in frame.columns:
+        if "user" not in frame.columns:
+            frame = frame.with_columns(user=pl.lit(None, pl.String))
+        users, prefix = frame["user"].unique(), "session:"
+        while users.str.starts_with(prefix).any():
+            prefix = "_" + prefix
+        frame = frame.with_columns(
+            anonymous=pl.col("user").is_null(),
+            user=pl.coalesce("user", pl.lit(prefix) + pl.col("session")),
+        )
+        reason = "missing user and session"
+    frame = log.report.drop(frame, frame["user"].is_null(), reason)
+    return log.report.drop(frame, frame["item"].is_null(), "missing item")
+
+
+def _timed(log: _Log, frame: pl.DataFrame) -> pl.DataFrame:
+    written = values.present(frame["time"])
+    if "time_of_day" in frame.columns:
+        # A workbook gives each date a midnight, and each time of day a date.
+        clock = values.present(frame["time_of_day"]).str.strip_prefix("1899-12-31 ")
+        written = written.str.replace(r"[ T]00:00:00(\.0+)?$", "") + " " + clock
+    frame = frame.with_columns(time=written)
+    if log.options.drop_missing_times:
+        frame = log.report.drop(frame, written.is_null(), "missing time")
+    log.require_rows(frame)
+    cells = log.cells(frame, "time")
+    cells.refuse(
+        cells.values.is_null(),
+        "but every event needs a time. Give --drop-missing-times to leave such rows out, or "
+        "--time-column none to use the order of the rows.",
+    )
+    return frame.with_columns(time=times.seconds(cells, log.options.time_format))
+
+
+def _suggest_options(log: _Log, frame: pl.DataFrame) -> None:
+    """Point at columns that would change the result if the user named them."""
+    note = log.report.note
+    unused = [name for name in log.first.names if name not in log.roles.values()]
+    if "event" not in log.roles:
+        for name in candidates(unused, "event"):
+            note(f"Every row counts alike. For event types, give --event-column {quoted(name)}.")
+    if "missing user" in log.report.skipped:
+        for name in candidates(unused, "session"):
+            note(f"To keep the rows that have no user, give --session-column {quoted(name)}.")
+    if not log.options.positive_quantity:
+        for name in candidates(unused, "quantity"):
+            if sample(log.first, name).str.contains("^[-\u2212(]|-$").any():
+                note(f"Column {quoted(name)} has negative values. --positive-quantity drops them.")
+    if (
+        frame.height > 1
+        and frame["user"].head(10_000).is_unique().all()
+        and frame["user"].is_unique().all()
+    ):
+        note("No user has two events. Check --user-column, or give --history-column for lists.")

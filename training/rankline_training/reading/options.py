@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from rankline_contract.errors import ConfigError
 
+_ROLES = ("user", "item", "time", "label", "event", "session", "history", "rating", "quantity")
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -30,6 +32,7 @@ class Columns:
     keep_events: tuple[str, ...] = ()
     min_rating: float | None = None
     positive_quantity: bool = False
+    drop_missing_times: bool = False
     min_user_events: int = 1
     min_item_events: int = 1
     delimiter: str | None = None
@@ -47,8 +50,8 @@ class Columns:
             raise ConfigError("--min-rating must be a finite number.")
         if self.history and self.item:
             raise ConfigError("Give --item-column or --history-column, not both.")
-        if "" in (self.delimiter, self.history_delimiter):
-            raise ConfigError("A delimiter cannot be empty.")
+        if {self.delimiter, self.history_delimiter} & {"", '"', "\n", "\r"}:
+            raise ConfigError("A delimiter cannot be empty, a quote or a line break.")
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)
@@ -56,3 +59,10 @@ class Columns:
                 raise ConfigError(
                     f"--encoding {self.encoding!r} is unknown. Examples: utf-8, cp1251, shift-jis."
                 ) from None
+
+    def named(self) -> dict[str, str]:
+        """The columns that the user chose, by role."""
+        return {role: str(name) for role in _ROLES if (name := getattr(self, role))}
+
+
+INFERRED = Columns()

@@ -4,12 +4,182 @@ from __future__ import annotations
 
 import re
 
-_NAMES = {
-    "user": {"user", "userid", "customerid"},
-    "item": {"item", "itemid", "stockcode", "movieid"},
-    "time": {"time", "timestamp", "invoicedate"},
-}
+import polars as pl
+
+from rankline_contract.errors import DataError
+
+from .dates import look_like_dates
+from .grid import Batch
+from .names import candidates, matching, spelling
+from .options import Columns
+from .report import Report, listed, quoted
+from .times import look_like_times
+from .values import labels, present
+
+_OPTIONAL = ("time", "label")
 
 
-def find(names: list[str], role: str) -> str | None:
-    return next((n for n in names if re.sub(r"[\W_]", "", n.lower()) in _NAMES[role]), None)
+def assign(batch: Batch, options: Columns, report: Report) -> dict[str, str]:
+    """Role -> column, from the options and the first batch. A `label` role means labelled rows."""
+    roles, declined = _chosen(batch, options)
+
+    def free() -> list[str]:
+        return [name for name in batch.names if name not in roles.values()]
+
+    def infer(role: str, names: list[str]) -> None:
+        if role in roles or role in declined or not names:
+            return
+        if len(names) == 1:
+            roles[role] = names[0]
+        elif "label" not in roles:
+            raise DataError(
+                f"More than one column of {batch.origin} could be the {role}: {listed(names)}. "
+                f"Choose with --{role}-column."
+            )
+
+    if not batch.headed and "label" not in roles:
+        _by_position(batch, roles, declined, report)
+    infer("label", [name for name in candidates(free(), "label") if _is_binary(batch, name)])
+    infer("user", candidates(free(), "user"))
+    if "history" not in roles:
+        infer("item", candidates(free(), "item"))
+    if "item" not in roles:
+        infer("history", candidates(free(), "history"))
+    times = candidates(free(), "time")
+    clocks = [name for name in times if _is_clock(batch, name)]
+    if len(times) == 2 and len(clocks) == 1 and "time" not in roles and "time" not in declined:
+        roles["time_of_day"] = clocks[0]
+        times.remove(clocks[0])
+    infer("time", times)
+    if "label" in roles:
+        return roles
+
+    needed = {
+        "user": "session" not in roles,
+        "item": "history" not in roles,
+        "rating": options.min_rating is not None,
+        "quantity": options.positive_quantity,
+    }
+    for role in (role for role, wanted in needed.items() if wanted):
+        infer(role, candidates(free(), role))
+        if role not in roles:
+            raise DataError(_not_found(batch, role))
+    if "time" not in roles and "time" not in declined:
+        _refuse_unclaimed_times(batch, free())
+        report.note("There is no time column, so the order of the rows is the order of events.")
+    if "item" in roles and batch.frame.schema[roles["item"]] == pl.List:
+        roles["history"] = roles.pop("item")
+    return roles
+
+
+def _chosen(batch: Batch, options: Columns) -> tuple[dict[str, str], set[str]]:
+    roles: dict[str, str] = {}
+    declined = set()
+    for role, wanted in options.named().items():
+        found = matching(batch.names, wanted)
+        if not found and re.fullmatch("[1-9][0-9]{0,5}", wanted):
+            found = batch.names[int(wanted) - 1 : int(wanted)]
+        if not found and role in _OPTIONAL and wanted.lower() == "none":
+            declined.add(role)
+            continue
+        if len(found) != 1:
+            raise DataError(
+                f"--{role}-column {quoted(wanted)} matches {len(found) or 'none'} of the "
+                f"columns of {batch.origin}: {listed(batch.names)}. Give one of these names, or its number."
+            )
+        if other := next((other for other, name in roles.items() if name == found[0]), None):
+            raise DataError(
+                f"--{other}-column and --{role}-column both name {quoted(found[0])}. "
+                "Give each role its own column."
+            )
+        roles[role] = found[0]
+    return roles, declined
+
+
+def _not_found(batch: Batch, role: str) -> str:
+    advice = f"Name it with --{role}-column"
+    if not batch.headed:
+        advice = f"The file has no header, so give the column's number: --{role}-column N"
+    elif role == "user" and (sessions := candidates(batch.names, "session")):
+        advice += f", or learn from sessions with --session-column {quoted(sessions[0])}"
+    elif role == "item":
+        advice += ", or a column that lists several items with --history-column"
+    return f"{batch.origin} has no {role} column among {listed(batch.names)}. {advice}."
+
+
+def sample(batch: Batch, name: str) -> pl.Series:
+    """A column's filled cells in the first batch; lists have none."""
+    column = batch.frame[name]
+    return present(column).drop_nulls() if column.dtype == pl.String else pl.Series(dtype=pl.String)
+
+
+def _is_binary(batch: Batch, name: str) -> bool:
+    # One mistyped label must not turn clicks and non-clicks alike into events.
+    found = labels(sample(batch, name))
+    return found.count() > 0 and (
+        not found.null_count() or 0.9 * len(found) < found.count() > found.sum()
+    )
+
+
+def _is_clock(batch: Batch, name: str) -> bool:
+    cells = sample(batch, name).str.strip_prefix("1899-12-31 ")
+    return len(cells) > 0 and cells.str.contains(r"^[0-9]{1,2}:[0-9]{2}").all()
+
+
+def _refuse_unclaimed_times(batch: Batch, names: list[str]) -> None:
+    """A column of dates under an unknown name may be the event's time, or a birthday."""
+    found = [
+        name
+        for name in names
+        if look_like_dates(sample(batch, name))
+        or (
+            (not batch.headed or re.search("time|date|when|zeit|(at|ts)$", spelling(name)))
+            and look_like_times(sample(batch, name))
+        )
+    ]
+    if found:
+        raise DataError(
+            f"In {batch.origin}, the time of an event could be in {listed(found)}. Say so with "
+            "--time-column, or give --time-column none to use the order of the rows."
+        )
+
+
+def _by_position(batch: Batch, roles: dict[str, str], declined: set[str], report: Report) -> None:
+    """Without a header, accept only the common order: user, item, then a rating, a time or both."""
+    names = [name for name in batch.names if len(sample(batch, name))]
+    times = [n for n in names if n not in roles.values() and look_like_times(sample(batch, n))]
+    guessed = {}
+    if len(times) == 1 and "time" not in roles and "time" not in declined:
+        guessed["time"] = times[0]
+    if not {"user", "item", "history", "session"} & set(roles):
+        rest = [name for name in names if name not in times and name not in roles.values()]
+        if not _is_user_and_item(batch, rest, bool(times)):
+            first_row = listed(batch.frame.select(batch.names).row(0), most=8)
+            raise DataError(
+                f"{batch.origin} has no header, and its columns cannot be told apart. It starts: "
+                f"{first_row}. Add a header, or give numbers: --user-column 1 with "
+                "--item-column 2, or with --history-column 2 for lists of items."
+            )
+        guessed = {"user": rest[0], "item": rest[1], **guessed}
+    roles.update(guessed)
+    if guessed:
+        taken = ", ".join(f"{name} as the {role}" for role, name in guessed.items())
+        report.note(f"There is no header. Check this reading: {taken}.")
+    if "user" in guessed and len(rest) == 3:
+        roles.setdefault("rating", rest[2])
+
+
+def _is_user_and_item(batch: Batch, names: list[str], timed: bool) -> bool:
+    if len(names) not in (2, 3):
+        return False
+    users, items = sample(batch, names[0]), sample(batch, names[1])
+    if items.str.contains(r"[\s,|;]").any() or users.str.contains(r"[\s,|;]").any():
+        return False
+    if len(names) == 2:
+        return True
+    counting = (users.cast(pl.Int64, strict=False).diff().slice(1) == 1).fill_null(False).all()
+    if (counting and len(users) > 2) or (batch.spaced and not timed and users.is_unique().all()):
+        return False
+    ratings = sample(batch, names[2]).str.replace(",", ".").cast(pl.Float64, strict=False)
+    is_label = set(ratings.unique()) == {0, 1}
+    return not ratings.null_count() and ratings.is_between(0, 10).all() and not is_label

@@ -1,0 +1,58 @@
+"""Drop the rows that the user asked to drop, and count them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import polars as pl
+
+from rankline_contract.errors import DataError
+
+from .options import Columns
+from .report import Cells, Report, listed
+from .values import numbers, present
+
+CellsOf = Callable[[pl.DataFrame, str], Cells]
+
+
+def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Report) -> pl.DataFrame:
+    def measured(role: str) -> pl.Series:
+        column = cells(frame, role)
+        values = numbers(column, sign_only=role == "quantity")
+        column.refuse(
+            values.is_null() & present(column.values).is_not_null(),
+            f"which is not a number. Correct it, or choose another --{role}-column.",
+        )
+        return values
+
+    if options.keep_events:
+        kinds = frame["event"].unique().sort().to_list()
+        if unknown := [kind for kind in options.keep_events if kind not in kinds]:
+            raise DataError(
+                f"No row has the event type {listed(unknown)}. "
+                f"Give --keep-event once for each that you want of {listed(kinds)}."
+            )
+        others = ~frame["event"].is_in(list(options.keep_events))
+        frame = report.drop(frame, others, "other event type")
+    if options.min_rating is not None:
+        frame = frame.with_columns(rating=measured("rating"))
+        frame = report.drop(frame, frame["rating"].is_null(), "missing rating")
+        frame = report.drop(frame, frame["rating"] < options.min_rating, "rating too low")
+    if options.positive_quantity:
+        frame = frame.with_columns(quantity=measured("quantity"))
+        frame = report.drop(frame, frame["quantity"].is_null(), "missing quantity")
+        frame = report.drop(frame, frame["quantity"] <= 0, "quantity not positive")
+    return frame
+
+
+def by_count(frame: pl.DataFrame, options: Columns, report: Report) -> pl.DataFrame:
+    """Repeat until both minimums hold, since dropping an item can leave a user short."""
+    minimums = {"item": options.min_item_events, "user": options.min_user_events}
+    while True:
+        before = frame.height
+        for role, minimum in minimums.items():
+            if minimum > 1:
+                rare = frame.select(pl.len().over(role) < minimum).to_series()
+                frame = report.drop(frame, rare, f"{role} has too few events")
+        if frame.height == before:
+            return frame

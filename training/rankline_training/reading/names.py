@@ -1,0 +1,83 @@
+"""The usual names of columns."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+_ID = "(id|uuid|guid|key|code|no|nr|num|number|idx)"
+_USER = "(user|customer|cust|visitor|client|member|shopper|buyer|reviewer|account|subscriber)"
+_ITEM = "(item|product|prod|article|movie|film|book|song|track|video|game|content|news|listing)"
+_HAPPENING = (
+    "(event|order|ordered|invoice|purchase|purchased|transaction|sale|created|click|clicked|view"
+    "|viewed|visit|review|unixreview|rating|rated|interaction|action|occurred|played|watched|log)"
+)
+_MOMENT = "(timestamp|datetime|date|time|ts)"
+_PATTERNS = {
+    "user": f"{_USER}{_ID}?|id{_USER}|uid|userpseudoid|fullvisitorid",
+    "item": f"{_ITEM}{_ID}?|id{_ITEM}|iid|(item|product)?sku{_ID}?|stockcode|asin|isbn|businessid",
+    "time": f"((unix|epoch)?{_MOMENT}|epoch|dt|tdat|{_HAPPENING}({_MOMENT}|at|on)"
+    "|(sequence)?timestamps)(utc|s|sec|seconds|ms|millis|us|micros|ns)?",
+    "label": "(is)?(click|clicked)|label",
+    "history": "(item|purchase|user)?(history|sequence)|items|products|(sequence|history)?itemids"
+    "|item(id)?(list|seq)|productids",
+    "event": "event|(event|action|behaviou?r|interaction)(type|name)|action|behaviou?r",
+    "session": f"(user)?session{_ID}?",
+    "rating": "rating|ratings|stars|score|overall|bookrating",
+    "quantity": "quantity|qty|units",
+    "id": "id",
+}
+# Good enough only where no column has one of the names above.
+_SECOND_CHOICE = {
+    "user": f"{_USER}(name|email)|email",
+    "item": f"{_ITEM}(name|title)|ean|gtin|upc|barcode",
+}
+_ATOMIC_TYPE = re.compile(r":(token|float)(_seq)?$")
+
+
+def atomic_type(name: str) -> str | None:
+    """The type that a RecBole header declares, as in `age:token`."""
+    found = _ATOMIC_TYPE.search(name)
+    return found[0][1:] if found else None
+
+
+def bare(name: str) -> str:
+    return _ATOMIC_TYPE.sub("", name)
+
+
+def spelling(name: str) -> str:
+    """A name without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", bare(name)).casefold())
+
+
+def suggests(name: str, role: str, patterns: dict[str, str] = _PATTERNS) -> bool:
+    without_remark = re.sub(r"(?<=\S) ?\([^()]*\)$", "", name)
+    return role in patterns and bool(re.fullmatch(patterns[role], spelling(without_remark)))
+
+
+def candidates(names: list[str], role: str, second_choice: bool = True) -> list[str]:
+    return [name for name in names if suggests(name, role)] or [
+        name for name in names if second_choice and suggests(name, role, _SECOND_CHOICE)
+    ]
+
+
+def matching(names: list[str], wanted: str) -> list[str]:
+    """The columns that a user means by `wanted`: the exact name, or else its other spellings."""
+    if wanted in names:
+        return [wanted]
+    return [name for name in names if spelling(name) == spelling(wanted) != ""]
+
+
+def numbered(position: int) -> str:
+    """The name of a column that has none; `position` counts from 0."""
+    return f"column_{position + 1}"
+
+
+def distinct(header: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for position, cell in enumerate(header):
+        name = cell.strip() or numbered(position)
+        while name in names:
+            name += f" (column {position + 1})"
+        names[name] = None
+    return list(names)

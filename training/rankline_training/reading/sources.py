@@ -1,0 +1,189 @@
+"""From a path to streams of bytes: folders, globs, archives and compression."""
+
+from __future__ import annotations
+
+import bz2
+import glob
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import IO, Any, Literal
+from urllib.parse import unquote
+
+from rankline_contract.errors import DataError
+
+# Real logs shrink 5 to 30 times. A file that grows by more than both limits is refused.
+MAX_EXPANSION = 200
+ALWAYS_ALLOWED_BYTES = 256 << 20
+
+_COMPRESSED: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
+}
+_UNSUPPORTED = {
+    rb"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first",
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]": "is a tar, 7z or RAR archive. Unpack it first",
+    rb"%PDF-|SQLite format|ARROW1|\x80[\x02-\x05]": "is in a format that Rankline does not read. "
+    "Export it as CSV or Parquet",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html)": "is a web page or XML. Export it as CSV",
+    rb"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+_NOT_DATA = re.compile(r"(?i)[._]|~\$|(readme|licen[cs]e)(\.|$)|.*\.(md|crc)$")
+_DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    kind: Literal["text", "parquet", "workbook"]
+    stream: io.BufferedReader
+    partition: dict[str, str]
+
+
+def parts(source: str | Path) -> Iterator[Part]:
+    """Each file of `source`, unpacked. A part's stream is open until the next is asked for."""
+    for path, partition in _files(source):
+        name = _shown(str(path))
+        with explained(name), path.open("rb") as file:
+            allowance = _Allowance(name, path.stat().st_size)
+            yield from _unpack(name, file, partition, allowance, depth=0)
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn a failure to read or unpack into an error for the user."""
+    try:
+        yield
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise DataError(f"Cannot read {name}: {error.strerror}.") from error
+        raise DataError(f"{name} is damaged or cut short ({error}). Copy it again.") from error
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else ascii(name)
+
+
+def _files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
+    if "://" in str(source):
+        raise DataError(f"{_shown(str(source))} is a URL. Download it and give the file's path.")
+    if not str(source):
+        raise DataError("The path is empty. Name a file, a folder of parts or a glob.")
+    root = Path(source).expanduser()
+    with explained(_shown(str(root))):
+        if root.is_dir():
+            found = [path for path in root.rglob("*") if _is_data(path.relative_to(root))]
+        elif root.exists():
+            return [(root, {})]
+        else:
+            # Path.glob takes no absolute pattern.
+            matches = map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
+            found = [path for path in matches if path.name != "_SUCCESS"]
+        files = sorted((path for path in found if path.is_file()), key=_natural_order)
+    if not files:
+        problem = "holds no data files" if root.is_dir() else "does not exist"
+        raise DataError(f"{_shown(str(root))} {problem}. Check the path.")
+    return [(path, _partition(path, root)) for path in files]
+
+
+def _is_data(path: PurePath) -> bool:
+    return not any(_NOT_DATA.match(step) for step in path.parts)
+
+
+def _natural_order(path: object) -> list[Any]:
+    """part-2 before part-10: in a log without times, the order of the parts is its history."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
+
+
+def _partition(path: Path, root: Path) -> dict[str, str]:
+    """Spark and Hive keep some columns in folder names only, as in `date=2024-01-31/`."""
+    folders = (step.partition("=") for step in path.parts[:-1] if step not in root.parts)
+    return {
+        key: "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, equals, value in folders
+        if key and equals
+    }
+
+
+class _Allowance:
+    """The bytes that one file on the disk may still unpack to."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name = name
+        self.limit = self.left = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size)
+
+    def spend(self, count: int) -> None:
+        self.left -= count
+        if self.left < 0:
+            raise DataError(
+                f"{self.name} unpacks to more than {self.limit:,} bytes, over {MAX_EXPANSION} "
+                "times its size. If you trust it, unpack it yourself and give the result."
+            )
+
+
+class _Metered(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], allowance: _Allowance) -> None:
+        self._stream, self._allowance = stream, allowance
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        self._allowance.spend(len(data))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _unpack(
+    name: str, stream: Any, partition: dict[str, str], allowance: _Allowance, depth: int
+) -> Iterator[Part]:
+    def inside(inner_name: str, inner: IO[bytes]) -> Iterator[Part]:
+        with inner:
+            metered = io.BufferedReader(_Metered(inner, allowance), 1 << 16)
+            yield from _unpack(inner_name, metered, partition, allowance, depth + 1)
+
+    if depth > 3:
+        raise DataError(f"{name} is packed many times over. Unpack it first.")
+    start = stream.peek(512)[:512]
+    for pattern, problem in _UNSUPPORTED.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise DataError(f"{name} {problem}.")
+    if opener := next((o for magic, o in _COMPRESSED.items() if start.startswith(magic)), None):
+        yield from inside(name, opener(stream))
+    elif start.startswith((b"PK\3\4", b"PK\5\6")):
+        if not stream.seekable():
+            stream = io.BufferedReader(io.BytesIO(stream.read()))
+        with zipfile.ZipFile(stream) as archive:
+            if {"[Content_Types].xml", "content.xml"} & set(archive.namelist()):
+                allowance.spend(sum(member.file_size for member in archive.infolist()))
+                stream.seek(0)
+                yield Part(name, "workbook", stream, partition)
+                return
+            for member in sorted(archive.namelist(), key=_natural_order):
+                if not member.endswith("/") and _is_data(PurePath(member)):
+                    yield from inside(f"{name}/{_shown(member)}", _open(archive, member, name))
+    elif start.startswith(b"\xd0\xcf\x11\xe0"):
+        yield Part(name, "workbook", stream, partition)
+    else:
+        yield Part(
+            name, "parquet" if re.match(rb"PAR1[\0-\x1f]", start) else "text", stream, partition
+        )
+
+
+def _open(archive: zipfile.ZipFile, member: str, name: str) -> IO[bytes]:
+    try:
+        return archive.open(member)
+    except RuntimeError as error:
+        raise DataError(
+            f"{name} needs a password or uses a rare compression method. Unpack it first."
+        ) from error

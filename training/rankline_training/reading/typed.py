@@ -1,0 +1,153 @@
+"""Turn typed tables (Parquet, DataFrames and workbooks) into text, so one set of rules applies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import fastexcel
+import numpy as np
+import polars as pl
+
+from rankline_contract.errors import DataError
+
+from .delimited import GAP
+from .header import TITLE_ROWS, recognition
+from .names import distinct, matching
+from .records import from_objects
+from .report import PLACE, Report, listed, quoted
+from .sources import Part
+
+_BATCH_ROWS = 1 << 18
+
+
+def read_parquet(part: Part) -> pl.DataFrame:
+    try:
+        return pl.read_parquet(part.stream.read())
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise DataError(f"{part.name} is damaged or cut short. Export it again.") from error
+
+
+def from_pandas(frame: Any) -> pl.DataFrame:
+    """Convert column by column: `pl.from_pandas` needs PyArrow and refuses mixed columns."""
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    columns = []
+    for position, name in enumerate(distinct([str(name) for name in frame.columns])):
+        column = frame.iloc[:, position]
+        if getattr(column.dtype, "tz", None) is not None:
+            column = column.dt.tz_convert(None)
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufM":
+            array = column.to_numpy()
+            columns.append(
+                pl.Series(name, array.astype("M8[us]") if array.dtype.kind == "M" else array)
+            )
+            continue
+        values = column.astype(object).where(column.notna(), None).tolist()
+        values = [list(v) if isinstance(v, tuple | np.ndarray) else v for v in values]
+        columns.append(from_objects(name, values))
+    return pl.DataFrame(columns)
+
+
+def as_text(name: str, frame: pl.DataFrame, report: Report) -> Iterator[pl.DataFrame]:
+    offset = report.open_part(name, "row") + 1
+    for start in range(0, max(frame.height, 1), _BATCH_ROWS):
+        rows = frame.slice(start, _BATCH_ROWS)
+        columns = [text for column in rows for text in _text_columns(column)]
+        names = distinct([column.name for column in columns])
+        places = pl.int_range(offset + start, offset + start + rows.height, eager=True)
+        yield pl.DataFrame({**dict(zip(names, columns, strict=True)), PLACE: places})
+
+
+def _text_columns(column: pl.Series) -> Iterator[pl.Series]:
+    if isinstance(column.dtype, pl.Struct):
+        for field in column.struct.unnest():
+            yield from _text_columns(field.alias(f"{column.name}.{field.name}"))
+    else:
+        yield _text(column)
+
+
+def _text(column: pl.Series) -> pl.Series:
+    kind = column.dtype
+    if isinstance(kind, pl.List | pl.Array):
+        if kind.inner.is_nested() or kind.inner == pl.Binary:
+            return from_objects(column.name, column.to_list())
+        return column.cast(pl.List(kind.inner)).cast(pl.List(pl.String))
+    if isinstance(kind, pl.Datetime) and kind.time_zone:
+        column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        return column.cast(pl.String) + "Z"
+    if kind == pl.Binary:
+        try:
+            return column.cast(pl.String)
+        except pl.exceptions.PolarsError:
+            return column.bin.encode("hex")
+    if kind in (pl.Object, pl.Duration):
+        return from_objects(column.name, column.to_list())
+    if kind.is_float():
+        column = column.fill_nan(None)
+    text = column.cast(pl.String)
+    return _mark_rounded(text, column.abs() >= 2**24) if kind == pl.Float32 else text
+
+
+def _mark_rounded(text: pl.Series, rounded: pl.Series) -> pl.Series:
+    """Write numbers that have lost digits with an exponent, which the rules for ids refuse."""
+    if not rounded.any():
+        return text
+    rows = rounded.arg_true()
+    exponents = [np.format_float_scientific(float(value)) for value in text.gather(rows)]
+    return text.clone().scatter(rows, exponents)
+
+
+def read_sheet(part: Part, wanted: str | None, expected: list[str], report: Report) -> pl.DataFrame:
+    """The rows of a workbook's sheet, in the form that `split_rows` gives."""
+    try:
+        book = fastexcel.read_excel(part.stream.read())
+        name = _choose_sheet(part.name, book, wanted, expected)
+        if len(book.sheet_names) > 1:
+            report.note(f"Of the workbook's sheets, only {quoted(name)} was read.")
+        cells = _cells(book, name, "string")
+        long = [column.str.contains(r"^-?[0-9]{16,}$") for column in cells]
+        if any(rows.any() for rows in long):
+            # Excel keeps 15 digits of a number. Asked for booleans, the library leaves text null.
+            numbers = _cells(book, name, "boolean")
+            cells = pl.DataFrame(
+                _mark_rounded(column, rows & number.is_not_null())
+                for column, rows, number in zip(cells, long, numbers, strict=True)
+            )
+    except fastexcel.FastExcelError as error:
+        raise DataError(
+            f"{part.name} is damaged, needs a password or is not a workbook. Export it as CSV."
+        ) from error
+    rows = pl.concat_str(pl.all().fill_null(""), separator=GAP) if cells.width else pl.lit("")
+    return cells.select(row=rows).with_columns(number=pl.int_range(1, pl.len() + 1, dtype=pl.Int64))
+
+
+def _cells(
+    book: fastexcel.ExcelReader, name: str, kind: Any, rows: int | None = None
+) -> pl.DataFrame:
+    return pl.DataFrame(
+        book.load_sheet(name, header_row=None, skip_rows=0, n_rows=rows, dtypes=kind)
+    )
+
+
+def _choose_sheet(
+    origin: str, book: fastexcel.ExcelReader, wanted: str | None, expected: list[str]
+) -> str:
+    names = book.sheet_names
+    if wanted is not None:
+        if not (found := matching(names, wanted)):
+            raise DataError(f"{origin} has no sheet {quoted(wanted)}. It has {listed(names)}.")
+        return found[0]
+    if len(names) == 1:
+        return names[0]
+    tops = {name: _cells(book, name, "string", TITLE_ROWS).fill_null("") for name in names}
+    filled = [name for name, top in tops.items() if top.height]
+    tables = [
+        name for name in filled if any(recognition(list(r), expected) for r in tops[name].rows())
+    ]
+    if len(choices := tables or filled or names[:1]) > 1:
+        raise DataError(
+            f"{origin} has several sheets with data: {listed(choices)}. "
+            "Save the one you need as its own file (for a log, --sheet also chooses one)."
+        )
+    return choices[0]

@@ -1,0 +1,138 @@
+"""Read ids, numbers, labels and lists out of text."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from rankline_contract.errors import DataError
+
+from .report import Cells, listed, quoted
+
+_NEVER_A_VALUE = (
+    r"^(\\N|<NA>|NULL|NaN|NaT|\(not set\)|#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!))$"
+)
+_PERHAPS_A_VALUE = r"(?i)^(na|n/a|nan|null|none|nil|undefined|-|\?)$"
+_WHOLE_WITH_POINT = r"^(-?(?:0|[1-9][0-9]*))[.,]00?$"
+_POINT = r"^[-+]?(([0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_COMMA = r"^[-+]?([0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3})+)(,[0-9]+)?([eE][-+]?[0-9]+)?$"
+_LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1}
+
+
+def _without(values: pl.Series, rows: pl.Series) -> pl.Series:
+    return values.set(rows.fill_null(False), None) if rows.any() else values  # type: ignore[arg-type]
+
+
+def trimmed(values: pl.Series) -> pl.Series:
+    """Text without its outer spaces, and null where nothing is left."""
+    values = values.str.strip_chars()
+    return _without(values, values == "")
+
+
+def present(values: pl.Series, words: bool = False) -> pl.Series:
+    """Null where a cell is empty or says so. Among `words`, "NA" and "None" are words too."""
+    values = trimmed(values)
+    absent = values.str.contains(_NEVER_A_VALUE)
+    return _without(values, absent if words else absent | values.str.contains(_PERHAPS_A_VALUE))
+
+
+def ids(cells: Cells) -> pl.Series:
+    """Ids as text, null where missing. The rules run once for each distinct value."""
+    raw = cells.values.unique().drop_nulls()
+
+    def rows_of(distinct: pl.Series) -> pl.Series:
+        marked = raw.filter(distinct)
+        return cells.values.replace_strict(marked, [True] * len(marked), default=False)
+
+    written = trimmed(raw.str.replace(r'^\s*="(.*)"\s*$', "${1}"))
+    words = not present(written).str.contains("[0-9]").all()
+    clean = present(written, words)
+    column = f"In column {quoted(cells.name)}"
+    if len(marks := written.filter(clean.is_null()).drop_nulls().sort()):
+        cells.report.note(f"{column}, {listed(marks)} counted as missing.")
+    if len(kept := clean.filter(clean.str.contains(_PERHAPS_A_VALUE)).sort()):
+        cells.report.note(f"{column}, {listed(kept)} counted as an id. Empty it if it is none.")
+
+    whole = clean.str.extract(_WHOLE_WITH_POINT)
+    rounded = clean.str.contains(r"^-?[0-9]([.,][0-9]*)?[eE]\+[0-9]+$") | (
+        whole.cast(pl.Float64).abs() >= 2**53
+    )
+    if rounded.any():
+        cells.refuse(
+            rows_of(rounded),
+            "an id that was stored as a floating-point number and may have lost digits. "
+            "Export the column again as text.",
+        )
+    if (broken := clean.str.contains(r"[\n\x00]")).any():
+        cells.refuse(
+            rows_of(broken), "but an id cannot hold a line break or a NUL. Check the quotes."
+        )
+    # Beside 1.5, an id such as 1.0 is a name and not a spreadsheet's way to write 1.
+    fractions = clean.str.contains(r"^-?[0-9]+[.,][0-9]*[1-9][0-9]*$")
+    if whole.count() and not fractions.any():
+        example = min(clean.filter(whole.is_not_null()))
+        cells.report.note(f"{column}, ids such as {example} were read without their decimals.")
+        clean = whole.zip_with(whole.is_not_null(), clean)
+    changed = clean.ne_missing(raw)
+    if not changed.any():
+        return cells.values
+    return cells.values.replace(raw.filter(changed), clean.filter(changed))
+
+
+def numbers(cells: Cells, sign_only: bool = False) -> pl.Series:
+    """Float64, null where a cell is not a finite number. The column decides what a comma means."""
+    text = (
+        present(cells.values)
+        .str.replace_all(r"^\p{Sc}\s*|\s*[\p{Sc}%]$", "")
+        .str.replace("\u2212", "-")
+        .str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
+        .str.replace(r"^-\p{Sc}", "-")
+        .str.replace_all(r"[\s'\u2019]([0-9]{3})\b", "${1}")
+    )
+    point = _without(text, ~text.str.contains(_POINT)).str.replace_all(",", "")
+    comma = _without(text, ~text.str.contains(_COMMA)).str.replace_all(r"\.", "")
+    point = point.cast(pl.Float64, strict=False)
+    comma = comma.str.replace(",", ".").cast(pl.Float64, strict=False)
+    only_point, only_comma = (
+        point.is_not_null() & comma.is_null(),
+        comma.is_not_null() & point.is_null(),
+    )
+    if only_point.any() and only_comma.any():
+        raise DataError(
+            f"{cells.first(only_point)}, but {cells.first(only_comma)}. "
+            "Use either decimal points or decimal commas."
+        )
+    unclear = point != comma
+    if unclear.any() and not (only_point.any() or only_comma.any() or sign_only):
+        cells.refuse(
+            unclear & text.str.contains(","),
+            "where the comma could mark decimals or thousands. Write numbers as 1234.5.",
+        )
+        cells.report.note(f"{cells.first(unclear)}, whose point was read as a decimal point.")
+    chosen = comma if only_comma.any() else point
+    return _without(chosen, ~chosen.is_finite())
+
+
+def labels(values: pl.Series) -> pl.Series:
+    """0 or 1, and null for anything else."""
+    lower = values.str.strip_chars().str.to_lowercase()
+    return lower.replace_strict(_LABELS, default=None, return_dtype=pl.Int8)
+
+
+def list_delimiters(values: pl.Series) -> list[str]:
+    """The likely delimiters that occur in `values`; spaces count only where nothing else does."""
+    return [mark for mark in ",|;^\t" if values.str.contains(mark, literal=True).any()] or [" "]
+
+
+def split(values: pl.Series, delimiter: str) -> pl.Series:
+    """Lists out of `a|b`, or out of `["a", "b"]` as JSON, Python and PostgreSQL print them."""
+    values = values.str.strip_chars()
+    bracketed = values.str.contains(r"(?s)^(\[.*\]|\{.*\})?$").all()
+    if bracketed:
+        values = values.str.replace_all(r"^.|.$", "")
+    values = trimmed(values)
+    if delimiter == " ":
+        values = values.str.replace_all(r"\s+", " ")
+    if not (bracketed and values.str.contains("^[\"']").any()):
+        return values.str.split(delimiter).list.eval(pl.element().str.strip_chars())
+    pieces = values.str.extract_all(r"""("(\\.|[^"\\])*"|'(\\.|[^'\\])*'|[^\s,"'][^,]*)""")
+    return pieces.list.eval(pl.element().str.replace(r"""^"(.*)"$|^'(.*)'$""", "${1}${2}"))
