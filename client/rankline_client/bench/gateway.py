@@ -18,12 +18,21 @@ import orjson
 from rankline_contract.errors import ConfigError, DataError
 
 from ..urls import split_grpc_url, split_http_url
-from .link import PAUSE_AFTER_REFUSAL, TIMED_OUT, Done, Failure, Link, Outputs, check_headers
+from .link import (
+    CLOSED,
+    PAUSE_AFTER_REFUSAL,
+    TIMED_OUT,
+    TIMEOUT_CHECKS_APART,
+    Done,
+    Failure,
+    Link,
+    Outputs,
+    check_headers,
+)
 from .triton import Statistics
 
 # Well under uvicorn's five seconds, so that no request crosses the server's hanging up.
 _LONGEST_IDLE = 2.0
-_TIMEOUT_CHECKS_APART = 0.05
 
 
 class HttpTarget:
@@ -64,7 +73,7 @@ class HttpTarget:
             await pool.close()
 
     def _statistics(self, timeout: float) -> Statistics | None:
-        return Statistics(self._triton_url, timeout) if self._triton_url else None
+        return Statistics(self._triton_url, {}, timeout) if self._triton_url else None
 
 
 def _head(url: SplitResult, host: str, extra: dict[str, str]) -> bytes:
@@ -136,14 +145,13 @@ class _Pool:
             done(Failure("cannot connect", str(error) or "timed out"))
             return
         if connection.transport.is_closing():
-            done(Failure("connection closed before the reply"))
+            done(CLOSED)
         else:
             connection.send(self._requests[request], done, asked)
 
     async def _expire(self) -> None:
-        """One periodic check costs less than a timer for each request."""
         while True:
-            await asyncio.sleep(_TIMEOUT_CHECKS_APART)
+            await asyncio.sleep(TIMEOUT_CHECKS_APART)
             oldest = monotonic() - self._timeout
             for connection in [c for c in self.connections if c.done and c.used < oldest]:
                 connection.fail(TIMED_OUT)
@@ -177,7 +185,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.connections.discard(self)
-        self.fail(Failure("connection closed before the reply"))
+        self.fail(CLOSED)
 
     def data_received(self, data: bytes) -> None:
         try:

@@ -30,9 +30,12 @@ class Failure(NamedTuple):
         return printable(text)
 
 
+CLOSED = Failure("connection closed before the reply")
 TIMED_OUT = Failure("timeout")
 # Without a pause, a closed loop would spin on a server that has died.
 PAUSE_AFTER_REFUSAL = 0.01
+# One periodic check costs less than a timer for each request.
+TIMEOUT_CHECKS_APART = 0.05
 Done = Callable[[bytes | Failure], None]
 
 

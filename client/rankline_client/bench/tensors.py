@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import (
     deserialize_bytes_tensor,
     serialize_byte_tensor,
@@ -24,13 +24,13 @@ from .samples import Sample, content
 
 
 class Signature:
-    """A model's inputs, from its metadata and its config."""
+    """A model's inputs, from its config."""
 
-    def __init__(self, metadata: Any, config: Any, version: str) -> None:
-        self.model = metadata.name
+    def __init__(self, config: Any, version: str) -> None:
+        self.model = config.name
         self.version = version
         self.max_batch_size = config.max_batch_size
-        self.datatypes = {tensor.name: tensor.datatype for tensor in metadata.inputs}
+        self.datatypes = {tensor.name: _datatype(tensor.data_type) for tensor in config.input}
         self.dims = {tensor.name: list(tensor.dims) for tensor in config.input}
         self.required = [tensor.name for tensor in config.input if not tensor.optional]
 
@@ -98,6 +98,12 @@ def decode_reply(reply: bytes, rows: int) -> list[Outputs]:
         # It says who answered, and is no part of the answer.
         answer.pop("release", None)
     return [without_padding(answer) for answer in answers]
+
+
+def _datatype(code: int) -> str:
+    """Configs and requests spell the types differently."""
+    name = str(model_config_pb2.DataType.Name(code)).removeprefix("TYPE_")
+    return "BYTES" if name == "STRING" else name
 
 
 def _array(name: str, tensor: Any, datatype: str, dims: list[int]) -> np.ndarray:

@@ -1,41 +1,34 @@
 """Drives any Triton model over gRPC, and reads Triton's own timings.
 
-grpc and tritonclient are imported on use: an HTTP run needs neither them nor their threads.
+tritonclient is slow to import, so that waits until its messages are needed.
 """
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rankline_contract.errors import DataError, ServingError
 
 from ..urls import split_grpc_url
+from .channel import Channel, frame_message
 from .link import (
-    PAUSE_AFTER_REFUSAL,
-    TIMED_OUT,
     Done,
     Failure,
     Link,
     Outputs,
     check_headers,
-    printable,
 )
 from .method import check_range
 from .results import TritonTimes
 from .samples import Sample
 
-_INFER = "/inference.GRPCInferenceService/ModelInfer"
+if TYPE_CHECKING:
+    from .tensors import Signature
+
+_SERVICE = "/inference.GRPCInferenceService"
 _STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
-_CHANNEL_OPTIONS = (
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    # A proxy named in the environment, or a hidden retry, would be measured as the server.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-)
 
 Totals = dict[tuple[str, str], list[int]]
 """By model and version: requests, rows, executions, then the nanoseconds of each stage."""
@@ -60,111 +53,74 @@ class GrpcTarget:
             raise DataError("There are no samples to send.")
         self._address = split_grpc_url(url)
         self._model, self._version, self._batch_size = model, version, batch_size
-        self._metadata = tuple(check_headers(headers).items()) or None
+        self._headers = check_headers(headers)
         self.name = f"grpc://{self._address}/{model}"
         self.size = len(self._samples)
         self.varied = any(sample != self._samples[0] for sample in self._samples)
 
     @asynccontextmanager
     async def _connect(self, timeout: float) -> AsyncIterator[Link]:
-        import grpc
-        from tritonclient.grpc import service_pb2, service_pb2_grpc
+        from .tensors import decode_reply
 
-        from .tensors import Signature, decode_reply
-
-        model = {"name": self._model, "version": self._version}
-        options = {"timeout": timeout, "metadata": self._metadata}
-        async with grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS) as channel:
-            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-            try:
-                described = await stub.ModelMetadata(
-                    service_pb2.ModelMetadataRequest(**model), **options
-                )
-                configured = await stub.ModelConfig(
-                    service_pb2.ModelConfigRequest(**model), **options
-                )
-            except grpc.aio.AioRpcError as error:
-                raise ServingError(
-                    f"Cannot use {self.name} ({printable(error.details() or '')}). Check that "
-                    "this is Triton's gRPC port, and that the model is loaded."
-                ) from None
-            signature = Signature(described, configured.config, self._version)
+        channel = Channel(self._address, self._headers, timeout)
+        try:
+            signature = await self._signature(channel)
             batches = signature.batches(self.size, self._batch_size)
             requests = [signature.encode(self._samples, batch) for batch in batches]
-            # With no serialisers, the call takes and gives bytes.
-            infer = channel.unary_unary(_INFER)
-            link = _Calls(
-                lambda request: infer(requests[request], **options),
-                lambda reply: decode_reply(reply, self._batch_size),
-                batches,
-            )
-            try:
-                yield link
-            finally:
-                await link.close()
+            yield _Calls(channel, requests, batches, decode_reply)
+        finally:
+            await channel.close()
 
     def _statistics(self, timeout: float) -> Statistics | None:
-        return Statistics(self._address, timeout, self._metadata)
+        return Statistics(self._address, self._headers, timeout)
+
+    async def _signature(self, channel: Channel) -> Signature:
+        from tritonclient.grpc import service_pb2
+
+        from .tensors import Signature
+
+        request = service_pb2.ModelConfigRequest(name=self._model, version=self._version)
+        reply = await channel.ask(f"{_SERVICE}/ModelConfig", request.SerializeToString())
+        if isinstance(reply, Failure):
+            raise ServingError(
+                f"Cannot use {self.name} ({reply}). Check that this is Triton's gRPC port, and "
+                "that the model is loaded."
+            )
+        return Signature(service_pb2.ModelConfigResponse.FromString(reply).config, self._version)
 
 
 class _Calls:
     def __init__(
         self,
-        call: Callable[[int], Any],
-        decode: Callable[[bytes], Sequence[Outputs]],
+        channel: Channel,
+        requests: Sequence[bytes],
         samples: Sequence[Sequence[int]],
+        decode: Callable[[bytes, int], Sequence[Outputs]],
     ) -> None:
-        import grpc
-
         self.samples = samples
-        self._call, self._decode = call, decode
-        self._refused = grpc.aio.AioRpcError
-        self._loop = asyncio.get_running_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._channel, self._decode = channel, decode
+        self._head = channel.head(f"{_SERVICE}/ModelInfer")
+        self._messages = [frame_message(request) for request in requests]
 
     def send(self, request: int, done: Done) -> None:
-        task = self._loop.create_task(self._wait(self._call(request), done))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._channel.call(self._head, self._messages[request], done)
 
     def read(self, reply: bytes, decode: bool) -> tuple[bool, Sequence[Outputs]] | Failure:
-        return False, self._decode(reply) if decode else ()
-
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    async def _wait(self, call: Any, done: Done) -> None:
-        try:
-            reply = await call
-        except self._refused as error:
-            code = error.code().name
-            reply = Failure(f"gRPC {code}", error.details() or "")
-            if code == "DEADLINE_EXCEEDED":
-                reply = TIMED_OUT
-            elif code == "UNAVAILABLE":
-                await asyncio.sleep(PAUSE_AFTER_REFUSAL)
-        done(reply)
+        return False, self._decode(reply, len(self.samples[0])) if decode else ()
 
 
 class Statistics:
     """Reads Triton's running totals for all of its models."""
 
-    def __init__(self, address: str, timeout: float, metadata: Any = None) -> None:
-        import grpc
-        from tritonclient.grpc import service_pb2, service_pb2_grpc
+    def __init__(self, address: str, headers: Mapping[str, str], timeout: float) -> None:
+        from tritonclient.grpc import service_pb2
 
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        request = service_pb2.ModelStatisticsRequest()
-        self._ask = lambda: stub.ModelStatistics(request, timeout=timeout, metadata=metadata)
-        self._refused = grpc.aio.AioRpcError
+        self._channel = Channel(address, headers, timeout)
+        self._parse = service_pb2.ModelStatisticsResponse.FromString
 
     async def totals(self) -> Totals | None:
-        try:
-            reply = await self._ask()
-        except self._refused:
+        reply = await self._channel.ask(f"{_SERVICE}/ModelStatistics", b"")
+        if isinstance(reply, Failure):
             return None
         return {
             (model.name, model.version): [
@@ -173,7 +129,7 @@ class Statistics:
                 model.execution_count,
                 *(getattr(model.inference_stats, stage).ns for stage in _STAGES),
             ]
-            for model in reply.model_stats
+            for model in self._parse(reply).model_stats
         }
 
     async def close(self) -> None:

@@ -1,0 +1,116 @@
+"""Our HTTP/2 framing against grpcio's own server, which is strict about the protocol."""
+
+import asyncio
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+import uvloop
+
+from rankline_client.bench.channel import Channel
+from rankline_client.bench.link import Failure
+
+
+class Echo:
+    def __init__(self, **options):
+        self.entered, self.released = threading.Event(), threading.Event()
+        settings = [(f"grpc.{name}".replace("__", "."), value) for name, value in options.items()]
+        self.server = grpc.server(ThreadPoolExecutor(8), options=settings)
+        methods = {"Echo": grpc.unary_unary_rpc_method_handler(self.answer)}
+        self.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("t", methods)])
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+        self.server.start()
+
+    def answer(self, message, context):
+        if message == b"hang":
+            self.entered.set()
+            self.released.wait(60)
+        if message == b"refuse":
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "100% full, désolé")
+        if message == b"key":
+            return dict(context.invocation_metadata())["x-key"].encode()
+        return message
+
+
+@pytest.fixture
+def echo():
+    started = []
+
+    def start(**options):
+        started.append(Echo(**options))
+        return started[-1]
+
+    yield start
+    for service in started:
+        service.released.set()
+        service.server.stop(0).wait()
+
+
+def converse(address, conversation, timeout=60):
+    async def run():
+        channel = Channel(address, {"x-key": "k"}, timeout)
+        try:
+            return await conversation(lambda message: channel.ask("/t/Echo", message))
+        finally:
+            await channel.close()
+
+    return uvloop.run(run())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"http2__bdp_probe": 0, "http2__lookahead_bytes": 1024}], ids=["wide", "narrow"]
+)
+def test_messages_of_any_size_come_back_whole_side_by_side(echo, options):
+    draw = random.Random(0)
+    sizes = [0, 1, 16_379, 16_380, 65_530, 65_531, 3_000_000, 3_000_000]
+    messages = [draw.randbytes(size) for size in sizes + draw.choices(range(200_000), k=40)]
+    replies = converse(echo(**options).address, lambda ask: asyncio.gather(*map(ask, messages)))
+    assert [reply == message for reply, message in zip(replies, messages, strict=True)] == [
+        True
+    ] * 48
+
+
+def test_statuses_stay_apart_when_they_alternate(echo):
+    async def conversation(ask):
+        return [await ask(message) for message in [b"key", b"key", b"refuse"] * 20]
+
+    refusal = Failure("gRPC RESOURCE_EXHAUSTED", "100% full, désolé")
+    assert converse(echo().address, conversation) == [b"k", b"k", refusal] * 20
+
+
+def test_a_refusal_in_the_middle_of_a_message_leaves_the_connection_usable(echo):
+    async def conversation(ask):
+        return await ask(bytes(9_000_000)), await ask(b"next")
+
+    refusal, reply = converse(echo().address, conversation)
+    assert (refusal.reason, reply) == ("gRPC RESOURCE_EXHAUSTED", b"next")
+
+
+def test_calls_beyond_the_servers_limit_wait_and_time_out(echo):
+    service = echo(max_concurrent_streams=1)
+    replies = converse(service.address, lambda ask: asyncio.gather(ask(b"hang"), ask(b"hang")), 0.5)
+    assert replies == [Failure("timeout")] * 2
+
+
+def test_a_server_that_shuts_down_finishes_its_calls_and_then_refuses(echo):
+    service = echo()
+
+    async def conversation(ask):
+        slow = asyncio.ensure_future(ask(b"hang"))
+        await asyncio.to_thread(service.entered.wait, 60)
+        stopped = service.server.stop(60)
+        await asyncio.sleep(0.05)
+        service.released.set()
+        reply = await slow
+        await asyncio.to_thread(stopped.wait, 60)
+        return reply, await ask(b"late")
+
+    reply, late = converse(service.address, conversation)
+    assert reply == b"hang" and isinstance(late, Failure)
+
+
+def test_an_http_port_is_told_from_a_grpc_one(server):
+    reply = converse(server.url.removeprefix("http://"), lambda ask: ask(b""))
+    assert reply.reason in ("not a gRPC reply", "connection closed before the reply")
