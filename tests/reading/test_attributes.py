@@ -46,6 +46,7 @@ def test_spellings_of_numbers(written, meant):
         ("id;price\n1;1,234\n2;5\n", "line 2.*decimals or thousands"),
         ("id;price\n1;1,5\n2;2.5\n", "decimal points or decimal commas"),
         ("name,price\nmug,1\n", "no item id column among 'name', 'price'"),
+        ("Artikel\n1\n2\n", "no item id column among 'Artikel'"),
         ("sku,asin\n1,2\n", "more than one item id column"),
         ("sku,price\n,2\n", "is empty"),
     ],
@@ -65,6 +66,13 @@ def test_the_logs_name_for_the_id_comes_first(save):
 def test_words_in_the_data_do_not_displace_the_header(save):
     table = read_attributes(save("sku,brand,kind\na,Acme,Toy\nb,Member,Book\n"), "item")
     assert table.ids == ["a", "b"]
+
+
+def test_group_names_above_the_header_and_spellings_of_one_word(save):
+    table = read_attributes(
+        save("Keys,,More\nsku,size,city\na,\uff15,Nîmes\nb,6,Ni\u0302mes\n"), "item"
+    )
+    assert (list(table.numeric["size"]), table.categorical) == ([5, 6], {"city": ["Nîmes"] * 2})
 
 
 def test_the_last_row_of_an_id_wins_with_a_note(save):
@@ -99,7 +107,6 @@ def test_layouts_of_one_film(save, name, content):
         ("user_id\n007\n7.0\n007\n", ["007", "7"]),
         ("Ann Lee\nBob Ray\n", ["Ann Lee", "Bob Ray"]),
         ("username\nann\nbob\n", ["ann", "bob"]),
-        ("Kunde\n1\n2\n", ["1", "2"]),
         ("17850\n", ["17850"]),
         ("sku,CustomerID\na,2\nb,1\nc,2\n", ["2", "1"]),
         ('["ann", 7]', ["ann", "7"]),

@@ -23,6 +23,9 @@ from rankline_training.reading import Columns, describe, read_events
         ("user,sku,date,ts\n1,2,2024-01-31,1706700000\n", ["'date', 'ts'", "--time-column"]),
         ("user,sku,born\n1,2,1980-01-31\n", ["'born'", "--time-column none"]),
         ("0,17,5\n1,17,6\n2,18,5\n", ["no header", "--user-column 1"]),
+        ("5,1234567890,4\n5,1234567891,3\n", ["no header"]),
+        ('user,item\n1,"[2, 3]"\n', ["line 2", "--history-column"]),
+        ('{"user": 1, "items": [{"id": 2}]}\n' * 2, ["not an id"]),
         ("5,17,0\n5,18,1\n", ["no header"]),
         ("u1\ta b\nu2\tc d\n", ["--history-column 2"]),
         ("user,item,click\n1,2,0\n1,3,1\n", ["labelled rows", "--keep-event 1"]),
@@ -179,6 +182,7 @@ def test_labelled_rows_are_described(save, read):
     assert (summary["columns"]["label"], summary["skipped"]) == ("click", {"missing label": 1})
     assert read(content, label="none").frame.height == 3
     assert read(content, event="click", keep_events="1").frame["item"].to_list() == ["b"]
+    assert "'target'" in " ".join(read("user,item,target\n1,a,-1\n1,b,1\n").notes)
     assert describe(save("user,item,label\n1,a,rock\n"))["kind"] == "events"
     with pytest.raises(DataError, match=r"line 22.*0 or 1"):
         describe(save("user,item,click\n" + "1,a,0\n1,b,1\n" * 10 + "1,c,2\n"))

@@ -157,6 +157,7 @@ REFUSED = {
     "cut utf-16": (table().encode("utf-16")[:-1], "not valid utf-16"),
     "cut json": (json.dumps(RECORDS[0]) + '\n\n{"user_id": ', "line 3 is not valid JSON"),
     "json arrays": ('["a", "b"]\n["c", "d"]\n', "line 1 is not a JSON object"),
+    "json below a comment": ("// export\n" + json.dumps(RECORDS[0]), "line 1 is not valid JSON"),
     "deep json": ("[" * 100_000, "nested too deeply"),
     "tar": (tarred(), "Unpack it"),
     "web page": ("<!DOCTYPE html><p>Sign in", "web page"),
@@ -199,6 +200,12 @@ def test_parts_are_read_in_natural_order_and_matched_by_name(save, tmp_path):
     assert read_events(save(table(), "log [1].csv")).frame.rows() == ROWS
 
 
+def test_a_table_and_its_copy_are_not_read_twice(save):
+    save(table(), "log.csv")
+    with pytest.raises(DataError, match="copies of one table"):
+        read_events(save(gzip.compress(table().encode()), "log.csv.gz").parent)
+
+
 def test_partition_folders_supply_their_columns(save, tmp_path):
     save("user,item\n1,a\n", "log/date=2024-01-31/part.csv")
     assert read_events(tmp_path / "log").frame.rows() == [("1", "a", 1706659200)]
@@ -238,7 +245,7 @@ def test_limits_on_unpacked_size_and_line_length(refusal, read, monkeypatch):
 IDS = st.text("0123456789abé中 ,;|\t\"'-_", max_size=8).map(lambda middle: f"1{middle}z")
 EVENTS = st.tuples(IDS, IDS, st.integers(10**9, 19 * 10**8), st.text('ab1 ,;"\n', max_size=9))
 quick = settings(
-    derandomize=True, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 
 

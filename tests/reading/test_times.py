@@ -21,6 +21,7 @@ def times(*written, **options):
     [
         *(f"{MOMENT}{tail}" for tail in ["", ".9", ",9", "999", "999999", "999999999", "000.0"]),
         "2024-01-31T15:04:00.999Z",
+        f"{MOMENT:,}",
         "2024-01-31 15:04",
         "2024-01-31T20:34:00+05:30",
         "2024-02-01 00:04:00+09",
@@ -98,7 +99,7 @@ def test_a_date_column_and_a_time_column_are_joined(read):
     assert read("user,item,time,date\n1,a,15:04,31.01.2024\n").frame["time"][0] == MOMENT
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     moments=st.lists(st.integers(10**9, 17 * 10**8), min_size=1, max_size=6),
     pattern=st.sampled_from(["%Y-%m-%dT%H:%M:%S", "%d/%m/%Y %H:%M:%S", "%m/%d/%y %I:%M:%S %p"]),

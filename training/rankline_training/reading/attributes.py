@@ -86,8 +86,6 @@ def _keyed(
         found = [name for one in expected for name in matching(names, one)]
         found = found or candidates(names, role, second_choice=False) or candidates(names, "id")
         found = found or candidates(names, role)
-        if not found and len(names) == 1 and not candidates(names, "item"):
-            found = names
     else:
         frame = movielens.named(first.file_name, frame)
         found = frame.columns[:1]
@@ -114,7 +112,9 @@ def _add(table: AttributeTable, cells: Cells) -> None:
     if cells.values.dtype == pl.List:
         table.multi[name] = _sets(cells.values)
         return
-    column = values.present(cells.values, words=True)
+    column = values.present(
+        cells.values.str.normalize("NFC").str.replace_all("\xa0", " "), words=True
+    )
     filled = values.present(column).drop_nulls()
     if filled.is_empty():
         return
@@ -134,7 +134,7 @@ def _add(table: AttributeTable, cells: Cells) -> None:
 
 
 def _sets(lists: pl.Series) -> list[list[str]]:
-    stripped = lists.list.eval(pl.element().str.strip_chars())
+    stripped = lists.list.eval(pl.element().str.strip_chars().str.normalize("NFC"))
     return [list(dict.fromkeys(filter(None, entry or ()))) for entry in stripped.to_list()]
 
 

@@ -234,6 +234,11 @@ def _suggest_options(log: _Log, frame: pl.DataFrame) -> None:
     if "event" not in log.roles:
         for name in candidates(unused, "event"):
             note(f"Every row counts alike. For event types, give --event-column {quoted(name)}.")
+    for name in candidates(unused, "outcome"):
+        if not log.options.label and sample(log.first, name).n_unique() == 2:
+            note(f"Rows count as events whatever {quoted(name)} says. See --label-column.")
+    for name in candidates(unused, "history"):
+        note(f"Column {quoted(name)} was not used. If it lists items, see --history-column.")
     if "missing user" in log.report.skipped:
         for name in candidates(unused, "session"):
             note(f"To keep the rows that have no user, give --session-column {quoted(name)}.")

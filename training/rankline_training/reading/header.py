@@ -49,6 +49,10 @@ def find_header(rows: list[list[str]], expected: list[str], by_number: bool) -> 
     displaces = full < best and scores[full] > 0 and _filled(top[full]) > 2
     if scores[best] >= _SURE or (scores[best] > 1 and not displaces):
         return best, True
+    # A row of group names, which has gaps, may stand above the header.
+    is_groups = best == full + 1 and scores[best] > scores[full] and not all(top[full])
+    if is_groups and all(top[best]) and not re.search("[0-9]", "".join(top[full])):
+        return best, True
     below = [row for row in rows[full + 1 :] if len(row) == len(rows[full])]
     if _is_header(rows[full], below, scores[full] > 0, by_number or width == 1):
         return full, True

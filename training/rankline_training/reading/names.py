@@ -25,6 +25,7 @@ _PATTERNS = {
     "session": f"(user)?session{_ID}?",
     "rating": "rating|ratings|stars|score|overall|bookrating",
     "quantity": "quantity|qty|units",
+    "outcome": "(is)?(click|clicked|label|target|y|converted|conversion|purchased|bought|liked)",
     "id": "id",
 }
 # Good enough only where no column has one of the names above.

@@ -19,7 +19,8 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambd
 
 
 def is_json(block: str) -> bool:
-    return bool(re.match(r"""\s*(\{\s*["'}]|\[\s*[\[\]{"0-9])""", block))
+    """Also below a comment or a code fence, so that the error names that line."""
+    return bool(re.match(r"""((//|#|```).*\n){0,5}\s*(\{\s*["'}]|\[\s*[\[\]{"0-9])""", block))
 
 
 def read_json(name: str, first: str, rest: Iterator[str], report: Report) -> Iterator[pl.DataFrame]:

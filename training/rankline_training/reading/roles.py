@@ -85,7 +85,7 @@ def _chosen(batch: Batch, options: Columns) -> tuple[dict[str, str], set[str]]:
         if len(found) != 1:
             raise DataError(
                 f"--{role}-column {quoted(wanted)} matches {len(found) or 'none'} of the "
-                f"columns of {batch.origin}: {listed(batch.names)}. Give one of these names, or its number."
+                f"columns of {batch.origin}: {listed(batch.names)}. Give a name or a number."
             )
         if other := next((other for other, name in roles.items() if name == found[0]), None):
             raise DataError(
@@ -97,7 +97,7 @@ def _chosen(batch: Batch, options: Columns) -> tuple[dict[str, str], set[str]]:
 
 
 def _not_found(batch: Batch, role: str) -> str:
-    advice = f"Name it with --{role}-column"
+    advice = f"Give its name, or its number if the first row is data, with --{role}-column"
     if not batch.headed:
         advice = f"The file has no header, so give the column's number: --{role}-column N"
     elif role == "user" and (sessions := candidates(batch.names, "session")):
@@ -153,7 +153,9 @@ def _by_position(batch: Batch, roles: dict[str, str], declined: set[str], report
         guessed["time"] = times[0]
     if not {"user", "item", "history", "session"} & set(roles):
         rest = [name for name in names if name not in times and name not in roles.values()]
-        if not _is_user_and_item(batch, rest, bool(times)):
+        # A long number ahead of both ids may be an id itself.
+        early = [n for n in names[:2] if n in times and not look_like_dates(sample(batch, n))]
+        if early or not _is_user_and_item(batch, rest, bool(times)):
             first_row = listed(batch.frame.select(batch.names).row(0), most=8)
             raise DataError(
                 f"{batch.origin} has no header, and its columns cannot be told apart. It starts: "
@@ -165,6 +167,8 @@ def _by_position(batch: Batch, roles: dict[str, str], declined: set[str], report
     if guessed:
         taken = ", ".join(f"{name} as the {role}" for role, name in guessed.items())
         report.note(f"There is no header. Check this reading: {taken}.")
+    else:
+        report.note("There is no header: the first row was read as data.")
     if "user" in guessed and len(rest) == 3:
         roles.setdefault("rating", rest[2])
 

@@ -37,6 +37,7 @@ _UNSUPPORTED = {
     rb"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
 _NOT_DATA = re.compile(r"(?i)[._]|~\$|(readme|licen[cs]e)(\.|$)|.*\.(md|crc)$")
+_ENDINGS = re.compile(r"(?i)(\.(csv|tsv|jsonl?|parquet|xlsx|gz|xz|bz2|zip|bak))+$")
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 
@@ -91,6 +92,13 @@ def _files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
     if not files:
         problem = "holds no data files" if root.is_dir() else "does not exist"
         raise DataError(f"{_shown(str(root))} {problem}. Check the path.")
+    stems: dict[str, Path] = {}
+    for path in files:
+        if (twin := stems.setdefault(_ENDINGS.sub("", str(path)), path)) != path:
+            raise DataError(
+                f"{_shown(str(twin))} and {_shown(path.name)} look like copies of one table. "
+                "Name one file, or a glob of its parts."
+            )
     return [(path, _partition(path, root)) for path in files]
 
 

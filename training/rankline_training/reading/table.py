@@ -25,11 +25,14 @@ Source: TypeAlias = str | Path | pl.DataFrame | Any
 
 def batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
     """At least one batch. All have rows, and the same columns in the same order."""
-    first = None
+    first, origins = None, {}
     for batch in _any_batches(source, options, hints, report):
         if batch.frame.height:
             first = first or batch
+            origins[batch.origin] = True
             yield _aligned(batch, first)
+    if len(origins) > 1:
+        report.note(f"{len(origins):,} parts were read, starting with {next(iter(origins))}.")
     if first is None:
         name = source if isinstance(source, str | PathLike) else "The DataFrame"
         raise DataError(f"{name} is empty: it has no rows of data. Check the export.")

@@ -65,6 +65,8 @@ def _numbers(values: pl.Series) -> pl.Series:
     whole = values.cast(pl.Int64, strict=False)
     if not whole.null_count():
         return whole
+    if values.str.contains(r"^[0-9]{1,3}([,.\s][0-9]{3}){2,}$").all():
+        return values.str.replace_all("[^0-9]", "").cast(pl.Int64, strict=False)
     numbers = values.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     return numbers.fill_nan(None)
 

@@ -16,10 +16,11 @@ _WHOLE_WITH_POINT = r"^(-?(?:0|[1-9][0-9]*))[.,]00?$"
 _POINT = r"^[-+]?(([0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _COMMA = r"^[-+]?([0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3})+)(,[0-9]+)?([eE][-+]?[0-9]+)?$"
 _LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1}
+_LABELS |= {"no": 0, "yes": 1}
 
 
 def _without(values: pl.Series, rows: pl.Series) -> pl.Series:
-    return values.set(rows.fill_null(False), None) if rows.any() else values  # type: ignore[arg-type]
+    return values.set(rows.fill_null(False), None) if rows.any() else values
 
 
 def trimmed(values: pl.Series) -> pl.Series:
@@ -66,6 +67,14 @@ def ids(cells: Cells) -> pl.Series:
         cells.refuse(
             rows_of(broken), "but an id cannot hold a line break or a NUL. Check the quotes."
         )
+    if (nested := clean.str.contains(r"""^\{["']|^\[.*[,"'].*\]$""")).any():
+        cells.refuse(
+            rows_of(nested),
+            "which is a list or an object, not an id. Write plain ids, and name a column of lists "
+            "with --history-column.",
+        )
+    if len(grouped := clean.filter(clean.str.contains(r"^[0-9]{1,3}([,.\s][0-9]{3})+$"))):
+        cells.report.note(f"{column}, ids such as {quoted(min(grouped))} keep their separators.")
     # Beside 1.5, an id such as 1.0 is a name and not a spreadsheet's way to write 1.
     fractions = clean.str.contains(r"^-?[0-9]+[.,][0-9]*[1-9][0-9]*$")
     if whole.count() and not fractions.any():
@@ -81,7 +90,7 @@ def ids(cells: Cells) -> pl.Series:
 def numbers(cells: Cells, sign_only: bool = False) -> pl.Series:
     """Float64, null where a cell is not a finite number. The column decides what a comma means."""
     text = (
-        present(cells.values)
+        present(cells.values.str.normalize("NFKC"))
         .str.replace_all(r"^\p{Sc}\s*|\s*[\p{Sc}%]$", "")
         .str.replace("\u2212", "-")
         .str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
