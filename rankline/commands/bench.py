@@ -66,7 +66,7 @@ def bench(
         int, _requests("--batch-size", "-b", metavar="N", text="Samples in a gRPC request.")
     ] = 1,
     concurrency_range: Annotated[
-        str | None, _load(metavar="RANGE", text="Requests in flight: start:end:step, or 1,4,16.")
+        str | None, _load(metavar="RANGE", text="Requests in flight: 1,4,16 or a range, 1:9:2.")
     ] = None,
     request_rate_range: Annotated[
         str | None, _load(metavar="RANGE", text="Requests a second, written the same way.")
