@@ -171,7 +171,7 @@ def test_it_ignores_ctrl_c_but_dies_with_its_owner(repository, tmp_path, childre
 
 
 def test_python_models_can_run_in_an_environment_with_only_numpy(models, tmp_path, monkeypatch):
-    environment = tmp_path / "only numpy"
+    environment = tmp_path / "only numpy, voilà"
     venv.create(environment, symlinks=True)
     packages = next(environment.glob("lib/*/site-packages"))
     for folder in Path(np.__file__).parents[1].glob("numpy*"):

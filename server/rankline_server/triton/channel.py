@@ -17,7 +17,8 @@ _SCHEMES = {"grpc": "http", "http": "http", "grpcs": "https", "https": "https"}
 _DEFAULT_PORTS = {"http": 8001, "https": 443}
 _CONNECT_SECONDS = 5.0
 _CLOSE_SECONDS = 2.0
-_ATTEMPTS = 3
+# A gRPC server at its limit of streams refuses new ones until its handlers have returned.
+_RETRY_PAUSES = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
 _CLOSED = "the client is closed"
 # Notice within half a minute that the server's machine is gone. Some systems lack some of these.
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 30_000}
@@ -55,7 +56,7 @@ class Channel:
     async def call(self, method: bytes, message: bytes, timeout: float | None) -> bytes:
         """Make a unary call, or raise CallError. `timeout` is in seconds and covers connecting."""
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-        attempts = 0
+        retries = 0
         while True:
             try:
                 if self._connections and self._connections[-1].accepting:
@@ -66,9 +67,13 @@ class Channel:
             except asyncio.TimeoutError:
                 raise CallError(f"no answer within {timeout:g} seconds") from None
             except NotProcessedError:
-                attempts += 1
-                if attempts == _ATTEMPTS:
+                if retries == len(_RETRY_PAUSES):
                     raise
+                pause = _RETRY_PAUSES[retries]
+                if deadline is not None and asyncio.get_running_loop().time() + pause > deadline:
+                    raise
+                await asyncio.sleep(pause)
+                retries += 1
 
     async def close(self) -> None:
         self._closed = True

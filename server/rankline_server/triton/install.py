@@ -26,7 +26,7 @@ _BACKENDS = {
 _BACKEND_MODEL = """\
 import sys
 
-sys.path += [path for path in {paths!a} if path not in sys.path]
+sys.path += [path for path in {paths!r} if path not in sys.path]
 
 from rankline_server.triton.backends.{module} import {name} as TritonPythonModel
 """
@@ -44,8 +44,9 @@ def prepare(workspace: Path, environment: Path | None = None) -> tuple[Path, dic
     The tensor backends always import from this process's.
     """
     server = _usable_server()
-    own_paths = _own_import_paths()
-    model_paths = own_paths if environment is None else [_site_packages(environment)]
+    own_paths = model_paths = _in_ascii(_own_import_paths(), workspace / "own-imports")
+    if environment is not None:
+        model_paths = _in_ascii([_site_packages(environment)], workspace / "model-imports")
     _require_numpy_1(model_paths)
 
     python_backend = workspace / "backends" / "python"
@@ -66,7 +67,6 @@ def prepare(workspace: Path, environment: Path | None = None) -> tuple[Path, dic
         "LD_LIBRARY_PATH": _search_path(
             "LD_LIBRARY_PATH", "", interpreter / "lib", workspace / "libraries"
         ),
-        "PYTHONUTF8": "1",
         # The backends compute on the CPU, so Triton must not place instances on a GPU.
         "CUDA_VISIBLE_DEVICES": "",
     }
@@ -143,7 +143,7 @@ def _lay_out_interpreter(folder: Path, import_paths: list[str]) -> None:
     )
     _write(
         folder / "lib" / f"python{_PYTHON}" / "site-packages" / "rankline.pth",
-        "".join(f"import site; site.addsitedir({path!a})\n" for path in import_paths),
+        "".join(f"import site; site.addsitedir({path!r})\n" for path in import_paths),
     )
 
 
@@ -160,6 +160,16 @@ def _shared_python() -> Path:
         f"(`apt install libpython{_PYTHON}`), or use a Python built with --enable-shared. "
         f"{_ALTERNATIVES}"
     )
+
+
+def _in_ascii(paths: list[str], links: Path) -> list[str]:
+    """From Python 3.11, Triton's interpreter ignores the locale and takes file names as ASCII."""
+    spellings = list(paths)
+    for place, path in enumerate(paths):
+        if not path.isascii():
+            spellings[place] = str(links / str(place))
+            _link(links / str(place), Path(path))
+    return spellings
 
 
 def _search_path(variable: str, default: str, *first: Path) -> str:
