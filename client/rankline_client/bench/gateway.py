@@ -27,6 +27,7 @@ from .link import (
     Failure,
     Link,
     Outputs,
+    Reading,
     check_headers,
 )
 from .triton import Statistics
@@ -117,7 +118,7 @@ class _Pool:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def read(self, reply: bytes, decode: bool) -> tuple[bool, Sequence[Outputs]] | Failure:
+    def read(self, reply: bytes, decode: bool) -> Reading:
         try:
             answer = orjson.loads(reply)
             fallback = isinstance(answer, dict) and answer.get("source", "model") != "model"

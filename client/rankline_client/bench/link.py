@@ -37,6 +37,7 @@ PAUSE_AFTER_REFUSAL = 0.01
 # One periodic check costs less than a timer for each request.
 TIMEOUT_CHECKS_APART = 0.05
 Done = Callable[[bytes | Failure], None]
+Reading = tuple[bool, Sequence[Outputs]] | Failure
 
 
 class Link(Protocol):
@@ -48,7 +49,7 @@ class Link(Protocol):
     def send(self, request: int, done: Done) -> None:
         """Call `done` exactly once, within the timeout, and never before returning."""
 
-    def read(self, reply: bytes, decode: bool) -> tuple[bool, Sequence[Outputs]] | Failure:
+    def read(self, reply: bytes, decode: bool) -> Reading:
         """Whether the reply is a fallback and, if `decode`, each sample's outputs."""
 
 

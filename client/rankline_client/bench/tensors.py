@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import (
     deserialize_bytes_tensor,
@@ -19,8 +20,11 @@ from tritonclient.utils import (
 from rankline_contract.errors import ConfigError, DataError
 
 from .comparing import without_padding
-from .link import Outputs
+from .link import Failure, Outputs, Reading
 from .samples import Sample, content
+
+_FROM_MODEL = serialize_byte_tensor(np.array([b"model"], object)).item()
+_WHO_ANSWERED = ("release", "source")
 
 
 class Signature:
@@ -33,6 +37,7 @@ class Signature:
         self.datatypes = {tensor.name: _datatype(tensor.data_type) for tensor in config.input}
         self.dims = {tensor.name: list(tensor.dims) for tensor in config.input}
         self.required = [tensor.name for tensor in config.input if not tensor.optional]
+        self.is_entry_model = self.datatypes.get("history") == "BYTES"
 
     def batches(self, samples: int, batch_size: int) -> list[list[int]]:
         """Consecutive samples share a request, and the last is filled from the start."""
@@ -56,6 +61,18 @@ class Signature:
             request.raw_input_contents.append(raw)
         return bytes(request.SerializeToString())
 
+    def read(self, reply: bytes, rows: int, decode: bool) -> Reading:
+        try:
+            response = service_pb2.ModelInferResponse.FromString(reply)
+            fallback = self.is_entry_model and any(
+                output.name == "source" and raw != _FROM_MODEL * rows
+                for output, raw in zip(response.outputs, response.raw_output_contents, strict=True)
+            )
+            left_out = _WHO_ANSWERED if self.is_entry_model else ()
+            return fallback, _rows(response, rows, left_out) if decode else ()
+        except (DecodeError, ValueError, struct.error) as error:
+            return Failure("unreadable reply", str(error))
+
     def _tensors(self, sample: Sample, number: int) -> dict[str, np.ndarray]:
         try:
             if unknown := [name for name in sample if name not in self.dims]:
@@ -75,7 +92,7 @@ class Signature:
         if len({row.shape for row in rows}) == 1:
             return np.stack(rows)
         # Only the entry model is known to ignore padding.
-        if self.datatypes.get("history") != "BYTES" or rows[0].ndim != 1:
+        if not self.is_entry_model or rows[0].ndim != 1:
             raise DataError(f"Samples whose {name!r} differ in shape need -b 1.")
         padding = b"" if rows[0].dtype == object else 0
         batch = np.full((len(rows), max(map(len, rows))), padding, rows[0].dtype)
@@ -84,19 +101,17 @@ class Signature:
         return batch
 
 
-def decode_reply(reply: bytes, rows: int) -> list[Outputs]:
-    response = service_pb2.ModelInferResponse.FromString(reply)
+def _rows(response: Any, rows: int, left_out: Sequence[str]) -> list[Outputs]:
     answers: list[dict[str, Any]] = [{} for _ in range(rows)]
     for output, raw in zip(response.outputs, response.raw_output_contents, strict=True):
+        if output.name in left_out:
+            continue
         values = _from_bytes(raw, output.datatype).tolist()
         if output.datatype == "BYTES":
             values = [value.decode(errors="surrogateescape") for value in values]
         width = len(values) // rows
         for row, answer in enumerate(answers):
             answer[output.name] = values[row * width : (row + 1) * width]
-    for answer in answers:
-        # It says who answered, and is no part of the answer.
-        answer.pop("release", None)
     return [without_padding(answer) for answer in answers]
 
 

@@ -5,7 +5,7 @@ tritonclient is slow to import, so that waits until its messages are needed.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,6 @@ from .link import (
     Done,
     Failure,
     Link,
-    Outputs,
     check_headers,
 )
 from .method import check_range
@@ -60,14 +59,12 @@ class GrpcTarget:
 
     @asynccontextmanager
     async def _connect(self, timeout: float) -> AsyncIterator[Link]:
-        from .tensors import decode_reply
-
         channel = Channel(self._address, self._headers, timeout)
         try:
             signature = await self._signature(channel)
             batches = signature.batches(self.size, self._batch_size)
             requests = [signature.encode(self._samples, batch) for batch in batches]
-            yield _Calls(channel, requests, batches, decode_reply)
+            yield _Calls(channel, requests, batches, signature)
         finally:
             await channel.close()
 
@@ -95,18 +92,18 @@ class _Calls:
         channel: Channel,
         requests: Sequence[bytes],
         samples: Sequence[Sequence[int]],
-        decode: Callable[[bytes, int], Sequence[Outputs]],
+        signature: Signature,
     ) -> None:
         self.samples = samples
-        self._channel, self._decode = channel, decode
+        self._channel, self._signature = channel, signature
         self._head = channel.head(f"{_SERVICE}/ModelInfer")
         self._messages = [frame_message(request) for request in requests]
 
     def send(self, request: int, done: Done) -> None:
         self._channel.call(self._head, self._messages[request], done)
 
-    def read(self, reply: bytes, decode: bool) -> tuple[bool, Sequence[Outputs]] | Failure:
-        return False, self._decode(reply, len(self.samples[0])) if decode else ()
+    def read(self, reply: bytes, decode: bool) -> Reading:
+        return self._signature.read(reply, len(self.samples[0]), decode)
 
 
 class Statistics:
