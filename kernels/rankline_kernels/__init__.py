@@ -3,8 +3,10 @@
 Importing this package does not import Triton. A kernel is loaded when it is first chosen.
 """
 
+from .adagrad import RowwiseAdagrad
 from .attention import hstu_attention, jagged_hstu_attention
 from .dispatch import force_implementation, implementation
+from .embedding import embedding_bag
 from .interaction import dot_interaction
 from .layout import TIME_BUCKETS, AttentionLayout, attention_layout, time_buckets
 from .loss import softmax_loss
@@ -13,8 +15,10 @@ from .norm import norm_gate_dropout
 __all__ = [
     "TIME_BUCKETS",
     "AttentionLayout",
+    "RowwiseAdagrad",
     "attention_layout",
     "dot_interaction",
+    "embedding_bag",
     "force_implementation",
     "hstu_attention",
     "implementation",

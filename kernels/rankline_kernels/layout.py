@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .checks import between, require
 from .dispatch import exporting, uses_triton
 
 TIME_BUCKETS = 129
 BUCKET_WIDTH = 0.301
+BAD_LENGTHS = "Each sequence needs 0 <= num_targets <= length <= the width or max_length."
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class AttentionLayout:
     """The result of `attention_layout`. Pass it on; its fields are private to this package."""
 
     lengths: Tensor
+    width: int
     times: Tensor | None
     query_times: Tensor | None
     num_targets: Tensor | None
@@ -51,9 +54,12 @@ def attention_layout(
     if not exporting():
         check_sequences(lengths, num_targets, times, query_times, (lengths.shape[0], width))
     pairs = None
-    if not uses_triton(lengths):
+    if uses_triton(lengths):
+        # The kernels use lengths as addresses. The PyTorch path cannot leave its tensors.
+        require(lengths_fit(lengths, width, num_targets), BAD_LENGTHS)
+    else:
         pairs = pair_up(lengths, width, times, query_times, num_targets)
-    return AttentionLayout(lengths, times, query_times, num_targets, pairs)
+    return AttentionLayout(lengths, width, times, query_times, num_targets, pairs)
 
 
 def check_sequences(
@@ -75,6 +81,11 @@ def check_sequences(
                 f"Times must be int64 seconds of shape {list(time_shape)}, "
                 f"not {value.dtype} of shape {list(value.shape)}."
             )
+
+
+def lengths_fit(lengths: Tensor, width: int, num_targets: Tensor | None) -> Tensor:
+    fit = between(lengths, 0, width)
+    return fit if num_targets is None else fit & (num_targets >= 0) & (num_targets <= lengths)
 
 
 def pair_up(

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .checks import between, check_integers, product_dtype, require
+from .dispatch import uses_triton
+
 # Logits held at once: about a core's share of cache on a CPU, enough to fill a GPU otherwise.
 _CHUNK_LOGITS = {"cpu": 1 << 19}
 _LARGE_CHUNK_LOGITS = 1 << 26
@@ -28,8 +31,20 @@ def softmax_loss(
     every other item, or with those entries of `negatives` [S] that are not the target itself.
     `log_q` [V] corrects targets and negatives alike. A tensor `temperature` gets a gradient.
     """
+    _check(queries, item_vectors, targets, temperature, negatives, log_q)
     if isinstance(temperature, Tensor):
-        queries, temperature = queries / temperature, 1.0
+        queries, temperature = queries.float() / temperature, 1.0
+    if log_q is not None:
+        log_q = log_q.detach().float()
+    if uses_triton(queries):
+        from .gpu.loss import mean_loss
+
+        require(between(targets, 0, item_vectors.shape[0] - 1), "A target is not a known item.")
+        dtype = product_dtype(queries, item_vectors)
+        learning = torch.is_grad_enabled() and (queries.requires_grad or item_vectors.requires_grad)
+        inputs = (queries, item_vectors, targets, negatives, log_q)
+        return mean_loss(*inputs, 1 / temperature, dtype, learning)[0]
+    targets = targets.long()
     positives = (queries.float() * item_vectors.index_select(0, targets)).sum(1) / temperature
     pool, pool_log_q = item_vectors, log_q
     if log_q is not None:
@@ -41,6 +56,34 @@ def softmax_loss(
         queries.float(), pool.float(), positives, targets, negatives, pool_log_q, 1 / temperature
     )
     return total / max(len(queries), 1)
+
+
+def _check(
+    queries: Tensor,
+    item_vectors: Tensor,
+    targets: Tensor,
+    temperature: float | Tensor,
+    negatives: Tensor | None,
+    log_q: Tensor | None,
+) -> None:
+    if queries.dim() != 2 or item_vectors.shape[1:] != queries.shape[1:]:
+        raise ValueError(
+            f"Queries and items must be [T, size] and [V, size], not {list(queries.shape)} and "
+            f"{list(item_vectors.shape)}."
+        )
+    if not 0 < item_vectors.shape[0] < 1 << 31:
+        raise ValueError(f"The loss takes 1 to 2^31 - 1 items, not {item_vectors.shape[0]}.")
+    check_integers("targets", targets)
+    if targets.shape != queries.shape[:1]:
+        raise ValueError(f"Give one target for each of {queries.shape[0]} queries.")
+    if negatives is not None:
+        check_integers("negatives", negatives)
+        if negatives.dim() != 1 or negatives.shape[0] == 0:
+            raise ValueError("Give negatives as one row of at least one item, for all queries.")
+    if log_q is not None and log_q.shape != item_vectors.shape[:1]:
+        raise ValueError(f"log_q needs one entry for each of {item_vectors.shape[0]} items.")
+    if not isinstance(temperature, Tensor) and not temperature > 0:
+        raise ValueError(f"The temperature must be positive, not {temperature}.")
 
 
 class _ChunkedLoss(torch.autograd.Function):

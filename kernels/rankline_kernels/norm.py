@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.nn import functional
+
+from .dispatch import exporting, uses_triton
 
 EPSILON = 1e-6
 
 
 def norm_gate_dropout(attended: Tensor, gate: Tensor, p: float, training: bool) -> Tensor:
     """Normalise the last axis, with no affine terms, then gate it and drop a share `p`."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"The dropout share must lie between 0 and 1, not {p}.")
+    if not exporting() and attended.shape != gate.shape:
+        raise ValueError(f"The gate is {list(gate.shape)}, but the input {list(attended.shape)}.")
+    if uses_triton(attended):
+        from .gpu.norm import gated_norm
+
+        # Drawn by PyTorch on the device, so seeding, checkpointing and CUDA graphs all work.
+        seed = torch.randint(1 << 62, (1,), device=gate.device) if training and p else None
+        size = gate.shape[-1]
+        rows = gated_norm(attended.reshape(-1, size), gate.reshape(-1, size), seed, float(p))
+        return rows.view(gate.shape)
     gated = gate * functional.layer_norm(attended, [int(attended.shape[-1])], eps=EPSILON)
     return functional.dropout(gated, p, training)

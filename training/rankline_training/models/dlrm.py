@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rankline_kernels import dot_interaction
+from rankline_kernels import dot_interaction, embedding_bag
 
 from .standardise import Standardise
 
@@ -65,5 +65,6 @@ class DlrmRanker(nn.Module):
             # Requests often come without a known user, and new items have no record.
             rows = rows * (torch.rand(rows.shape, device=rows.device) >= self.dropout)
         summary = self.bottom(dense)
-        pairs = dot_interaction(torch.cat((summary[:, None], self.table(rows)), dim=1))
+        vectors = embedding_bag(self.table.weight, rows, padding_idx=0)
+        pairs = dot_interaction(torch.cat((summary[:, None], vectors), dim=1))
         return self.top(torch.cat((dense, summary, pairs), dim=1)).reshape(-1, items.shape[1])
