@@ -231,6 +231,17 @@ def test_what_is_no_source_is_refused(source, cause):
         read_events(source)
 
 
+def test_a_far_stray_cell_is_refused_before_the_sheet_is_loaded(refusal, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_SHEET_CELLS", 100)
+    assert "cell AB5" in refusal(workbook(A=[HEADER, *ROWS, [None] * 27 + ["x"]]))
+
+
+def test_a_workbooks_date_and_time_columns_are_joined(read):
+    moment = datetime(2024, 1, 31, 11, 20)
+    rows = [["user", "item", "date", "time"], [17850, "007", moment.date(), moment.time()]]
+    assert read(workbook(A=rows)).frame.rows() == [("17850", "007", 1706700000)]
+
+
 def test_limits_on_unpacked_size_and_line_length(refusal, read, monkeypatch):
     repetitive = "user,item\n" + "1,2\n" * 100_000
     monkeypatch.setattr(sources, "ALWAYS_ALLOWED_BYTES", 1000)

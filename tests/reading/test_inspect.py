@@ -1,6 +1,8 @@
 import dataclasses
 import inspect as signatures
 import json
+import re
+from pathlib import Path
 
 import typer
 from typer.testing import CliRunner
@@ -40,3 +42,13 @@ def test_a_files_text_cannot_steer_the_terminal(save):
 def test_every_reading_option_has_a_flag():
     parameters = signatures.signature(inspect).parameters
     assert {f"columns_{field.name}" for field in dataclasses.fields(Columns)} <= set(parameters)
+
+
+def test_the_manuals_example_is_what_the_command_prints(save, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
+    content = re.search(r"```csv\n(.*?)```", manual, re.DOTALL)[1]
+    arguments, output = re.search(
+        r"\$ rankline inspect (.*?)\n(.*?)```", manual, re.DOTALL
+    ).groups()
+    monkeypatch.chdir(save(content, "orders.csv").parent)
+    assert run(*arguments.split()) == output

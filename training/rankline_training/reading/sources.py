@@ -22,6 +22,7 @@ from rankline_contract.errors import DataError
 # Real logs shrink 5 to 30 times. A file that grows by more than both limits is refused.
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 256 << 20
+MAX_SHEET_CELLS = 200_000_000
 
 _COMPRESSED: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
@@ -174,6 +175,7 @@ def _unpack(
         with zipfile.ZipFile(stream) as archive:
             if {"[Content_Types].xml", "content.xml"} & set(archive.namelist()):
                 allowance.spend(sum(member.file_size for member in archive.infolist()))
+                _check_sheet_sizes(archive, name)
                 stream.seek(0)
                 yield Part(name, "workbook", stream, partition)
                 return
@@ -186,6 +188,20 @@ def _unpack(
         yield Part(
             name, "parquet" if re.match(rb"PAR1[\0-\x1f]", start) else "text", stream, partition
         )
+
+
+def _check_sheet_sizes(archive: zipfile.ZipFile, name: str) -> None:
+    """A sheet is loaded as a full rectangle, which one stray cell can make larger than memory."""
+    for member in (member for member in archive.namelist() if "/worksheets/" in member):
+        with _open(archive, member, name) as sheet:
+            corner = re.search(rb'dimension ref="\w+:([A-Z]{1,3})([0-9]{1,9})"', sheet.read(4096))
+        if corner:
+            width = sum((letter - 64) * 26**n for n, letter in enumerate(reversed(corner[1])))
+            if width * int(corner[2]) > MAX_SHEET_CELLS:
+                raise DataError(
+                    f"A sheet of {name} reaches to cell {(corner[1] + corner[2]).decode()}. "
+                    "Delete the rows and columns beyond the table, or export it as CSV."
+                )
 
 
 def _open(archive: zipfile.ZipFile, member: str, name: str) -> IO[bytes]:
