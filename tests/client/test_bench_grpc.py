@@ -19,6 +19,7 @@ CONFIGS = {
         input { name: "times" data_type: TYPE_INT64 dims: -1 optional: true }
         output { name: "item_ids" data_type: TYPE_STRING dims: -1 }
         output { name: "scores" data_type: TYPE_FP32 dims: -1 }
+        output { name: "source" data_type: TYPE_STRING dims: 1 }
     """,
     "double": """
         input { name: "x" data_type: TYPE_INT32 dims: [2, -1] }
@@ -42,7 +43,9 @@ class TritonPythonModel:
         if b"refuse" in history:
             return pb.InferenceResponse(error=pb.TritonError("No.", pb.TritonError.INVALID_ARG))
         scores = given.get("times", np.ones(history.shape)).astype(np.float32)
-        return pb.InferenceResponse([pb.Tensor("item_ids", history), pb.Tensor("scores", scores)])
+        source = np.where(history[:, :1] == b"cold", b"popular", b"model").astype(object)
+        outputs = {"item_ids": history, "scores": scores, "source": source}
+        return pb.InferenceResponse([pb.Tensor(*output) for output in outputs.items()])
 """
 SAMPLES = [
     {"history": {"content": ["a", "é"], "shape": [2]}, "times": {"content": [5, 6], "shape": [2]}},
@@ -100,12 +103,14 @@ def test_the_breakdown_and_the_batch_size_reach_the_reports(url, run_bench, inpu
     assert int(row["Server Queue"]) == round(times["queue_ms"] * 1000)
 
 
-def test_errors_and_wrong_answers_are_counted_at_a_rate(url, quick):
-    target = GrpcTarget(url, "recommend", [*SAMPLES[:2], {"history": ["refuse"]}])
+def test_errors_fallbacks_and_wrong_answers_are_counted_at_a_rate(url, quick):
+    samples = [*SAMPLES[:2], {"history": ["refuse"]}, {"history": ["cold"]}]
+    target = GrpcTarget(url, "recommend", samples)
     method = quick(measurement_interval_ms=100, request_distribution="poisson")
-    (result,) = sweep(target, rates=[80], method=method, expected=[ECHOES[0]] * 3)
-    assert result.error_reasons == {"gRPC INVALID_ARGUMENT": result.requests // 3}
-    assert result.wrong == (result.requests + 1) // 3 > 0
+    (result,) = sweep(target, rates=[80], method=method, expected=[ECHOES[0]] * 4)
+    assert result.wrong == (result.requests + 2) // 4
+    assert result.error_reasons == {"gRPC INVALID_ARGUMENT": (result.requests + 1) // 4}
+    assert result.fallbacks == result.requests // 4 > 0
 
 
 def test_the_triton_behind_a_gateway_gives_the_breakdown(url, server, quick, refusing_address):

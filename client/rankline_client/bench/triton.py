@@ -17,6 +17,7 @@ from .link import (
     Done,
     Failure,
     Link,
+    Reading,
     check_headers,
 )
 from .method import check_range
