@@ -1,0 +1,53 @@
+"""From an interaction log to a live recommender.
+
+>>> run = rankline.train("events.csv", out="runs/shop")
+>>> rankline.export(run, "model_repository")
+>>> rankline.load("model_repository").recommend("12347").ids
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rankline_contract.errors import RanklineError
+
+if TYPE_CHECKING:
+    from rankline_client import AsyncClient, Client, Event, Recommendations
+    from rankline_training.reading import Columns
+
+    from ._api import evaluate, export, load, train
+    from ._recommender import Recommender
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Columns",
+    "Event",
+    "RanklineError",
+    "Recommendations",
+    "Recommender",
+    "evaluate",
+    "export",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that `rankline --help` answers at once.
+_HOMES = {
+    "rankline._api": ("evaluate", "export", "load", "train"),
+    "rankline._recommender": ("Recommender",),
+    "rankline_client": ("AsyncClient", "Client", "Event", "Recommendations"),
+    "rankline_training.reading": ("Columns",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'rankline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -52,7 +52,7 @@ class Snapshot:
         encoded = [user_id.encode() for user_id in user_ids]
         digests = np.array([_digest(user_id) for user_id in encoded], np.int64)
         by_digest = np.argsort(digests, kind="stable").astype(np.int64)
-        arrays = {
+        arrays: Arrays = {
             "format_version": np.array([FORMAT_VERSION], np.int32),
             "id_bytes": np.frombuffer(b"".join(encoded), np.uint8),
             "id_offsets": np.cumsum([0, *map(len, encoded)], dtype=np.int64),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from .errors import RequestError
 from .history import History
@@ -27,11 +26,6 @@ class Query:
     candidates: Sequence[str] = ()
 
 
-class ScoredItem(NamedTuple):
-    id: str
-    score: float | None
-
-
 @dataclass(slots=True)
 class Answer:
     """Items best first. A candidate that the release does not know has no score."""
@@ -41,12 +35,16 @@ class Answer:
     source: str
     unknown_items: list[str]
 
-    @property
-    def items(self) -> list[ScoredItem]:
-        return list(map(ScoredItem, self.item_ids, self.scores))
-
 
 def check_k(k: int) -> int:
     if not 1 <= k <= MAX_K:
         raise RequestError(f"k must be between 1 and {MAX_K}, not {k}.")
     return k
+
+
+def check_time(seconds: float) -> int:
+    if not EARLIEST_TIME <= seconds <= LATEST_TIME:
+        raise RequestError(
+            f"{seconds} is not a time in epoch seconds. If it counts milliseconds, divide by 1,000."
+        )
+    return int(seconds // 1)

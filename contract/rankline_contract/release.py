@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -54,17 +56,11 @@ class Release:
     def __init__(self, repository: Path, entry_model: str, number: int) -> None:
         folder = repository / entry_model / str(number)
         self.repository = repository
-        try:
+        self.name = str(number)
+        with self._blaming():
             self.manifest = Manifest.read(folder)
             verify(repository, self.manifest.checksums)
             self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
-            self.snapshot = Snapshot.open(repository / self.manifest.history_file)
-        except StorageError as error:
-            raise StorageError(
-                f"Release {number} cannot be used. {error} Export the run again, or choose "
-                "another release with `rankline releases`."
-            ) from error
-        self.name = str(number)
 
     @classmethod
     def live(cls, repository: Path) -> Release:
@@ -75,6 +71,20 @@ class Release:
                 f"`rankline export RUN --repository {repository}`."
             )
         return cls(repository, live.entry_model, live.number)
+
+    def open_snapshot(self) -> Snapshot:
+        with self._blaming():
+            return Snapshot.open(self.repository / self.manifest.history_file)
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            raise StorageError(
+                f"Release {self.name} cannot be used. {error} Export the run again, or choose "
+                "another release with `rankline releases`."
+            ) from error
 
     def model_file(self, stage: str) -> Path:
         model = self.repository / self.manifest.tensor_models[stage]

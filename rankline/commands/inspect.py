@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .columns import with_columns
+from .terminal import JsonOption, printable
 
 if TYPE_CHECKING:
     from rankline_training.reading import Columns
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def inspect(
     data: Annotated[str, typer.Argument(help="A log: a file, a folder of parts or a quoted glob.")],
     columns: Columns,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON only.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show how a file is read: its columns, its counts and every row that is dropped."""
     from rankline_training.reading import describe
@@ -40,9 +41,4 @@ def _as_text(summary: dict[str, Any]) -> str:
         lines.append(("Features", ", ".join(summary["features"])))
     lines += [("Note", note) for note in summary["notes"]]
     width = max(len(label) for label, _ in lines)
-    return "\n".join(f"{label:<{width}}  {_printable(text)}" for label, text in lines)
-
-
-def _printable(text: str) -> str:
-    """Spell out control characters, with which a file could otherwise steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return "\n".join(f"{label:<{width}}  {printable(text)}" for label, text in lines)

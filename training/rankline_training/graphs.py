@@ -1,4 +1,4 @@
-"""The models with the inputs and outputs of a release. Export and evaluation run these same ones."""
+"""The models with the inputs and outputs of a release, which export and evaluation both run."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ def unpack(events: Tensor, widths: Tensor, timed: bool) -> Sequences:
     rows = events[starts + torch.minimum(places, widths - 1)]
     items = rows[:, :, ITEM]
     lengths = ((items >= 0) & (places < widths)).sum(1)
-    times = (rows[:, :, TIME], rows[:, :, NEXT_TIME]) if timed else (None, None)
-    return Sequences(items.clamp(min=0), lengths, *times, rows[:, :, TYPE])
+    times, next_times = (rows[:, :, TIME], rows[:, :, NEXT_TIME]) if timed else (None, None)
+    return Sequences(items.clamp(min=0), lengths, times, next_times, rows[:, :, TYPE])
 
 
 class RetrievalGraph(nn.Module):

@@ -64,7 +64,7 @@ class RetrievalLoss:
         return self.sampler.draw(count)
 
     def _vectors(self, model: Encoder, parts: list[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Encode each item of a step once: the items, their vectors, and `parts` as rows of them."""
+        """Encode each item once. Returns the items, their vectors, and `parts` as rows of them."""
         if sum(part.numel() for part in parts) >= self.catalogue_size:
             everything = torch.arange(self.catalogue_size, device=parts[0].device)
             return everything, model.item_vectors(), parts

@@ -47,9 +47,8 @@ class Lists:
         labels = np.array([np.isin(*pair) for pair in zip(inputs["items"], targets, strict=True)])
         labels &= np.arange(labels.shape[1]) < np.array(counts)[:, None]
         tensors = {name: torch.from_numpy(a).to(eager.device) for name, a in inputs.items()}
-        return cls(
-            tensors, *(torch.tensor(a, device=eager.device) for a in (counts, labels)), targets
-        )
+        counted, labelled = (torch.tensor(a, device=eager.device) for a in (counts, labels))
+        return cls(tensors, counted, labelled, targets)
 
     def scores(self, model: nn.Module, rows: Tensor) -> Tensor:
         batch = (

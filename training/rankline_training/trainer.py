@@ -60,7 +60,7 @@ class Trainer:
         config: Optimisation,
         validate: Callable[[], float] | None = None,
     ) -> list[dict[str, Any]]:
-        """Train, leave the model at its best epoch by `validate`, and return each epoch's record."""
+        """Train, keep the best epoch by `validate`, and return a record of each epoch."""
         assert config.epochs is not None
         optimiser = torch.optim.AdamW(
             task.model.parameters(), betas=(0.9, 0.98), weight_decay=config.weight_decay, fused=True

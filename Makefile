@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+REPOSITORY ?= model_repository
+RUN ?= runs/$(shell date +%Y%m%d-%H%M%S)
+RUN := $(RUN)
+BUNDLED := rankline/data/online-retail
+
+# Your own log: make train-and-export DATA=events.csv [ITEMS=items.csv] [USERS=users.csv]
+ifndef DATA
+DATA := $(BUNDLED)/events.csv.xz
+ITEMS ?= $(BUNDLED)/items.csv.xz
+USERS ?= $(BUNDLED)/users.csv.xz
+endif
+# Recipes read these from the environment, so the shell takes any path as plain text.
+export DATA ITEMS USERS RUN REPOSITORY
+
+.PHONY: demo test lint train-and-export serve load-test benchmark
+
+demo: .venv/installed
+	$(BIN)/rankline demo $(ARGS)
+
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+train-and-export: .venv/installed
+	$(BIN)/rankline train "$$DATA" --out "$$RUN" $(if $(ITEMS),--items "$$ITEMS") $(if $(USERS),--users "$$USERS") $(ARGS)
+	$(BIN)/rankline export "$$RUN" --repository "$$REPOSITORY"
+
+serve: .venv/installed
+	$(BIN)/rankline serve --repository "$$REPOSITORY" $(ARGS)
+
+load-test: .venv/installed
+	$(BIN)/python -m benchmarks.load_test $(ARGS)
+
+benchmark: .venv/installed build/rectools/installed
+	$(BIN)/python -m benchmarks.serving "$$DATA" $(ARGS)
+
+INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[triton-server]'
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[triton-server,dev]'
+	touch $@ .venv/installed
+
+# The peer has an environment of its own, with the same PyTorch.
+build/rectools/installed:
+	$(PYTHON) -m venv build/rectools
+	build/rectools/bin/python $(INSTALL) $(shell grep '^torch==' constraints.txt) 'rectools[torch]==0.19.*'
+	touch $@

@@ -1,0 +1,53 @@
+"""The `rankline` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from rankline_contract.errors import RanklineError
+
+from .commands.bench import bench
+from .commands.demo import demo
+from .commands.evaluate import evaluate
+from .commands.export import export
+from .commands.inspect import inspect
+from .commands.predict import predict
+from .commands.releases import releases
+from .commands.serve import serve
+from .commands.terminal import tell
+from .commands.train import train
+
+_MISTAKE = 2
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, inspect, train, evaluate, export, serve, predict, bench):
+    app.command()(command)
+app.add_typer(releases, name="releases")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(version("rankline"))
+        raise typer.Exit
+
+
+@app.callback()
+def _rankline(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """From an interaction log to a live recommender. Start with `rankline demo`."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="rankline")
+    except RanklineError as error:
+        tell(f"Error: {error}")
+        sys.exit(_MISTAKE)

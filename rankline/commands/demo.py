@@ -1,0 +1,100 @@
+"""`rankline demo`: the whole path on the bundled purchase log."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .. import _api
+from .evaluate import report_text
+from .serve import EngineOption, announce
+from .terminal import stopping_on_signals, table, tell
+
+if TYPE_CHECKING:
+    from rankline_client import Client
+    from rankline_contract.release import Release
+
+DATA = Path(__file__).parent.parent / "data" / "online-retail"
+_CUSTOMER = "12347"
+_SHOWN = 6
+_TIMED_CUSTOMERS = 500
+
+
+def demo(
+    keep_serving: Annotated[bool, typer.Option("--serve", help="Stay up afterwards.")] = False,
+    engine: EngineOption = None,
+    port: Annotated[
+        int | None, typer.Option(help="The gateway's port: 8080 with --serve, or else a free one.")
+    ] = None,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As for train.")
+    ] = None,
+) -> None:
+    """Train on real purchases, export, serve, and show recommendations, quality and latency."""
+    from rankline_client import Client
+    from rankline_server.ports import LOOPBACK, require_free
+    from rankline_server.supervisor import Options, Supervisor
+    from rankline_training.recipe import parse_overrides
+
+    port, grpc_port = (8080, 8001) if keep_serving and port is None else (port or 0, 0)
+    # Better to hear of a taken port before training than after.
+    require_free(LOOPBACK, port, "--port")
+    require_free(LOOPBACK, grpc_port, "--port (gRPC then takes a free one)")
+    with stopping_on_signals(), tempfile.TemporaryDirectory(prefix="rankline-demo-") as scratch:
+        run, repository = Path(scratch, "run"), Path(scratch, "model_repository")
+        tell(
+            "1/3 Training on a year of a UK gift shop's purchases (Online Retail, Daqing Chen, UCI)"
+        )
+        events, items, users = (DATA / f"{name}.csv.xz" for name in ("events", "items", "users"))
+        _api.train(events, run, items=items, users=users, settings=parse_overrides(changes or []))
+        tell("2/3 Exporting to ONNX")
+        _api.export(run, repository)
+        tell("3/3 Starting the servers")
+        chosen = engine.value if engine else None
+        options = Options(repository, chosen, port=port, triton_grpc_port=grpc_port)
+        with Supervisor(options, tell) as server, Client(server.url) as client:
+            typer.echo(report_text(_api.evaluate(run)))
+            _show_customer(client, server.release)
+            typer.echo(f"\n{_latency(client, server.release)}, on the {server.engine} engine.")
+            if keep_serving:
+                announce(server)
+                tell(f"""Try: curl {server.url}/v1/recommend -d '{{"user_id": "{_CUSTOMER}"}}'""")
+                with suppress(KeyboardInterrupt):
+                    server.watch()
+
+
+def _show_customer(client: Client, release: Release) -> None:
+    from rankline_training.reading import read_attributes
+
+    items = read_attributes(DATA / "items.csv.xz", "item")
+    titles = dict(zip(items.ids, items.text["Description"], strict=True))
+    history = release.open_snapshot().find(_CUSTOMER).items
+    bought = [release.pipeline.catalogue.ids[item] for item in history[::-1]]
+    lists = {
+        f"Customer {_CUSTOMER} recently bought": bought[:_SHOWN],
+        "Recommended": client.recommend(_CUSTOMER, k=_SHOWN).ids,
+        "Recommended, new to this customer": client.recommend(
+            _CUSTOMER, k=_SHOWN, exclude_seen=True
+        ).ids,
+    }
+    for heading, ids in lists.items():
+        typer.echo(f"\n{heading}\n{table([(f'{id_:7}', titles[id_] or '') for id_ in ids])}")
+
+
+def _latency(client: Client, release: Release) -> str:
+    milliseconds = []
+    for customer in list(release.open_snapshot().user_ids())[:_TIMED_CUSTOMERS]:
+        started = time.perf_counter()
+        client.recommend(customer)
+        milliseconds.append((time.perf_counter() - started) * 1000)
+    cuts = statistics.quantiles(milliseconds, n=100)
+    return (
+        f"Latency over HTTP for {len(milliseconds)} customers, one at a time: "
+        f"p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms"
+    )

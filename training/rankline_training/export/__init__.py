@@ -1,0 +1,1 @@
+"""From a run to a numbered release in a Triton model repository."""

@@ -1,0 +1,106 @@
+"""Writes a graph as ONNX or TorchScript, and checks the file against the eager model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import nn
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.errors import StorageError
+from rankline_contract.pipeline import RAGGED_INPUT, TENSOR_OUTPUTS, flattened
+from rankline_contract.settings import RETRIEVE
+
+from ..graphs import call_graph
+
+TOLERANCE = 1e-4
+# The newest that ONNX Runtime 1.19, in Triton's 24.10 container, can load.
+_OPSET, _NEWEST_IR = 20, 10
+
+Call = tuple[Arrays, Arrays]
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    # The tracer warns of every shape that it reads. The parity check tells if one was frozen.
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def write_artifact(graph: nn.Module, stage: str, example: Call, path: Path) -> None:
+    inputs = {name: torch.from_numpy(array) for name, array in flattened(example[0]).items()}
+    with _tracing():
+        if path.suffix == ".pt":
+            torch.jit.save(torch.jit.trace(graph, tuple(inputs.values()), check_trace=False), path)
+            return
+        axes = {name: {0: "events" if name == RAGGED_INPUT else "batch"} for name in inputs}
+        torch.onnx.export(
+            graph,
+            tuple(inputs.values()),
+            str(path),
+            input_names=list(inputs),
+            output_names=list(TENSOR_OUTPUTS[stage]),
+            dynamic_axes=axes | {name: {0: "batch"} for name in TENSOR_OUTPUTS[stage]},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    _declare_outputs(path, example[1])
+
+
+def _declare_outputs(path: Path, outputs: Arrays) -> None:
+    """Triton compares output shapes exactly, and the exporter leaves fixed ones symbolic."""
+    model = onnx.load(path, load_external_data=False)
+    model.ir_version = min(model.ir_version, _NEWEST_IR)
+    for output in model.graph.output:
+        dims = output.type.tensor_type.shape.dim
+        del dims[:]
+        dims.add(dim_param="batch")
+        for size in outputs[output.name].shape[1:]:
+            dims.add(dim_value=size)
+    onnx.save(model, path)
+
+
+def check_parity(stage: str, path: Path, calls: Sequence[Call], vectors: np.ndarray) -> None:
+    """Refuse a file whose outputs differ from those that the eager model gave in `calls`."""
+    run = _open(stage, path)
+    for inputs, expected in calls:
+        found = run(inputs)
+        if stage == RETRIEVE:
+            # Near ties may swap places, so an item is judged by the score that it should have.
+            deserved = vectors[found["items"]] @ expected["user_vector"][:, :, None]
+            found, expected = (
+                found | {"items": deserved[..., 0]},
+                expected | {"items": expected["scores"]},
+            )
+        for name, values in expected.items():
+            same_shape = found[name].shape == values.shape
+            error = np.abs(found[name] - values).max() if same_shape else np.inf
+            if not error <= TOLERANCE:
+                raise StorageError(
+                    f"The exported {stage} model differs from the trained one by {error:.2g} in "
+                    f"'{name}', above the limit of {TOLERANCE}. Nothing was published. Try the "
+                    "other --format."
+                )
+
+
+def _open(stage: str, path: Path) -> Callable[[Arrays], Arrays]:
+    if path.suffix == ".pt":
+        with _tracing():
+            module = torch.jit.load(path)
+
+        def call(inputs: Arrays) -> Arrays:
+            with torch.jit.optimized_execution(False):
+                return call_graph(module, stage, inputs, torch.device("cpu"))
+
+        return call
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    names = TENSOR_OUTPUTS[stage]
+    return lambda inputs: dict(zip(names, session.run(names, flattened(inputs)), strict=True))

@@ -1,0 +1,92 @@
+"""Each Triton model's config.pbtxt, built with Triton's own schema."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.pipeline import RAGGED_INPUT
+from rankline_contract.release import MODEL_FILES
+from rankline_contract.settings import MAX_BATCH
+
+CONFIG_FILE = "config.pbtxt"
+
+_BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch"}
+_THREAD_PARAMETERS = {
+    "onnx": ("intra_op_thread_count", "inter_op_thread_count"),
+    "torchscript": ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT"),
+}
+_TYPES = {"float32": schema.TYPE_FP32, "int32": schema.TYPE_INT32, "int64": schema.TYPE_INT64}
+_WARMUP_CALLS = 3
+
+_ENTRY_INPUTS = {
+    "history": (schema.TYPE_STRING, -1),
+    "times": (schema.TYPE_INT64, -1),
+    "types": (schema.TYPE_STRING, -1),
+    "exclude": (schema.TYPE_STRING, -1),
+    "k": (schema.TYPE_INT32, 1),
+    "time": (schema.TYPE_INT64, 1),
+    "exclude_seen": (schema.TYPE_BOOL, 1),
+}
+_ENTRY_OUTPUTS = {
+    "item_ids": (schema.TYPE_STRING, -1),
+    "scores": (schema.TYPE_FP32, -1),
+    "release": (schema.TYPE_STRING, 1),
+    "source": (schema.TYPE_STRING, 1),
+}
+
+
+def _batching_model(name: str, backend: str, instances: int) -> Any:
+    config = schema.ModelConfig(name=name, backend=backend, max_batch_size=MAX_BATCH)
+    # With no queue delay, a batch is whatever arrived while the last one ran.
+    config.dynamic_batching.SetInParent()
+    config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=instances)
+    return config
+
+
+def entry_config(name: str, live: int) -> str:
+    config = _batching_model(name, "python", 1)
+    config.version_policy.specific.versions.append(live)
+    for key, (kind, size) in _ENTRY_INPUTS.items():
+        config.input.add(
+            name=key,
+            data_type=kind,
+            dims=[size],
+            allow_ragged_batch=size == -1,
+            optional=key != "history",
+        )
+    for key, (kind, size) in _ENTRY_OUTPUTS.items():
+        config.output.add(name=key, data_type=kind, dims=[size])
+    return text_format.MessageToString(config)
+
+
+def write_tensor_config(
+    folder: Path, model_format: str, inputs: Arrays, outputs: Arrays, instances: int, threads: int
+) -> None:
+    """`inputs` and `outputs` are a real call's. Its first row becomes the warm-up request."""
+    config = _batching_model(folder.name, _BACKENDS[model_format], instances)
+    config.default_model_filename = MODEL_FILES[model_format]
+    for parameter, count in zip(_THREAD_PARAMETERS[model_format], (threads, 1), strict=True):
+        config.parameters[parameter].string_value = str(count)
+    if model_format == "torchscript":
+        # The optimiser compiles again for each new shape, which stalls live requests.
+        config.parameters["DISABLE_OPTIMIZED_EXECUTION"].string_value = "true"
+
+    warmup = config.model_warmup.add(name="real_request", batch_size=1, count=_WARMUP_CALLS)
+    (folder / "warmup").mkdir()
+    for name, array in inputs.items():
+        kind, dims, ragged = _TYPES[array.dtype.name], array.shape[1:], name == RAGGED_INPUT
+        declared = (-1, *dims[1:]) if ragged else dims
+        config.input.add(name=name, data_type=kind, dims=declared, allow_ragged_batch=ragged)
+        warmup.inputs[name].CopyFrom(
+            schema.ModelWarmup.Input(data_type=kind, dims=dims, input_data_file=name)
+        )
+        (folder / "warmup" / name).write_bytes(np.ascontiguousarray(array[0]).tobytes())
+    for name, array in outputs.items():
+        config.output.add(name=name, data_type=_TYPES[array.dtype.name], dims=array.shape[1:])
+    (folder / CONFIG_FILE).write_text(text_format.MessageToString(config), encoding="utf-8")

@@ -1,0 +1,72 @@
+"""The Triton model `recommend`: raw ids in, ranked ids out.
+
+Export copies this file into each release as model.py, beside a copy of the contract package. It
+needs NumPy and nothing else, as in NVIDIA's stock container.
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+# The release's own copy comes first, so that an upgrade never changes what a release answers.
+sys.path.insert(0, str(Path(__file__).parent))
+sys.dont_write_bytecode = True
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.errors import RequestError, ServingError
+from rankline_contract.pipeline import TENSOR_OUTPUTS, drive
+from rankline_contract.query import Query
+from rankline_contract.raw_tensors import read_queries, write_answers
+from rankline_contract.release import Release
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        folder = Path(arguments["model_repository"])
+        self.release = Release(folder.parent, folder.name, int(arguments["model_version"]))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """All requests share each tensor call, and a malformed one fails alone."""
+        pipeline = self.release.pipeline
+        responses: list[Any] = [None] * len(requests)
+        accepted: dict[int, list[Query]] = {}
+        for place, request in enumerate(requests):
+            try:
+                inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+                accepted[place] = read_queries(inputs, pipeline)
+            except RequestError as error:
+                responses[place] = _failure(error, triton.TritonError.INVALID_ARG)
+        try:
+            queries = [query for rows in accepted.values() for query in rows]
+            answers = iter(drive(pipeline.recommend(queries), self._call))
+        except ServingError as error:
+            return [found or _failure(error, triton.TritonError.UNAVAILABLE) for found in responses]
+        for place, rows in accepted.items():
+            outputs = write_answers(rows, [next(answers) for _ in rows], self.release.name)
+            responses[place] = triton.InferenceResponse(_tensors(outputs))
+        return responses
+
+    def _call(self, stage: str, inputs: Arrays) -> Arrays:
+        response = triton.InferenceRequest(
+            model_name=self.release.manifest.tensor_models[stage],
+            inputs=_tensors(inputs),
+            requested_output_names=list(TENSOR_OUTPUTS[stage]),
+            preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
+        ).exec()
+        if response.has_error():
+            raise ServingError(response.error().message())
+        # Copies, since the response's shared memory is released with it.
+        return {tensor.name(): np.array(tensor.as_numpy()) for tensor in response.output_tensors()}
+
+
+def _tensors(arrays: Arrays) -> list[Any]:
+    return [triton.Tensor(name, array) for name, array in arrays.items()]
+
+
+def _failure(error: Exception, code: Any) -> Any:
+    return triton.InferenceResponse([], triton.TritonError(str(error), code))
