@@ -53,8 +53,8 @@ def serve(
 
 
 def announce(server: Supervisor) -> None:
-    tell(f"Serving release {server.release.name} at {server.url} (docs at {server.url}/docs)")
     if server.triton_url:
         tell(
             f"Triton's gRPC is at {server.triton_url}, model {server.release.manifest.entry_model}"
         )
+    tell(f"Serving release {server.release.name} at {server.url} (docs at {server.url}/docs)")

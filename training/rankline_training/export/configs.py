@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from rankline_contract.arrays import Arrays
+from rankline_contract.errors import StorageError
 from rankline_contract.pipeline import RAGGED_INPUT
 from rankline_contract.release import MODEL_FILES
 from rankline_contract.settings import MAX_BATCH
@@ -62,6 +63,18 @@ def entry_config(name: str, live: int) -> str:
         )
     for key, (kind, size) in _ENTRY_OUTPUTS.items():
         config.output.add(name=key, data_type=kind, dims=[size])
+    return text_format.MessageToString(config)
+
+
+def with_live_version(path: Path, live: int) -> str | None:
+    """The config at `path`, edits kept, set to serve release `live`. None if it does already."""
+    try:
+        config = text_format.Parse(path.read_bytes(), schema.ModelConfig())
+    except (text_format.ParseError, UnicodeError) as error:
+        raise StorageError(f"{path} is damaged: {error}. Remove it to get a new one.") from error
+    if list(config.version_policy.specific.versions) == [live]:
+        return None
+    config.version_policy.specific.versions[:] = [live]
     return text_format.MessageToString(config)
 
 

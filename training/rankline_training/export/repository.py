@@ -22,7 +22,7 @@ from rankline_contract.release import (
     read_live,
 )
 
-from .configs import CONFIG_FILE, entry_config
+from .configs import CONFIG_FILE, entry_config, with_live_version
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOCK_FILE = ".lock"
@@ -107,8 +107,9 @@ class Repository:
         live, path = read_live(self.root), self.root / self.entry_model / CONFIG_FILE
         if live is None or not path.parent.is_dir():
             return None
-        config = entry_config(self.entry_model, live.number)
-        return None if path.is_file() and path.read_bytes() == config.encode() else config
+        if not path.exists():
+            return entry_config(self.entry_model, live.number)
+        return with_live_version(path, live.number)
 
     def _make_live(self, number: int, earlier: list[int]) -> None:
         if number not in self.numbers():

@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+import rankline
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, rankline.cli; print(*{'torch', 'polars', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_from_a_csv_to_a_served_release(command, serve, ring_log, tmp_path):
+    log, run, repository = tmp_path / "my log.csv", tmp_path / "run", tmp_path / "models"
+    ring_log().rename({"user": "who", "item": "sku"}).drop("time").write_csv(log)
+    trained = command(
+        "train", log, "--out", run, "--user-column", "who", "--set", "retrieval.epochs=8"
+    )
+    assert trained.returncode == 0 and "recent-popularity" in trained.stdout
+    metrics = json.loads(command("evaluate", run, "--json").stdout)["metrics"]
+    assert metrics["retrieval"]["ndcg@10"] > 3 * metrics["popularity"]["ndcg@10"]
+    assert command("export", run, "--repository", repository).returncode == 0
+    with serve(repository) as server, rankline.Client(server.url) as client:
+        assert "i8" in client.recommend(history=["i5", "i6", "i7"], k=3).ids
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ("", [], "empty"),
+        ("user,price\na,1.5\nb,2.5\n", [], "--item-column"),
+        ("user,item\na,x\nb,y\n", [], "nothing to predict"),
+        ("user,item\na,x\na,y\n", [], "nothing to learn"),
+        ("user,item\na,x\na,y\n", ["--set", "split.method=time"], "needs a log with times"),
+        (
+            "user,item\na,x\n",
+            ["--set", "epochs=3"],
+            "Did you mean retrieval.epochs or ranker.epochs",
+        ),
+        ("user,item\na,x\n", ["--set", "retrieval.heads=3"], "not a multiple of heads"),
+        ("user,item\na,x\n", ["--set", "refit"], "KEY=VALUE"),
+        ("user,item\na,x\n", ["--recipe", "hsut"], "neither a recipe"),
+    ],
+)
+def test_a_mistake_names_its_cause_and_leaves_the_folder_free(
+    command, tmp_path, content, options, cause
+):
+    (tmp_path / "log.csv").write_text(content)
+    result = command("train", tmp_path / "log.csv", "--out", tmp_path / "run", *options)
+    assert result.returncode == 2 and cause in result.stderr
+    assert not list((tmp_path / "run").glob("*"))
+
+
+def test_nothing_is_overwritten(command, retail_run, tmp_path):
+    (tmp_path / "log.csv").write_text("user,item\na,x\n")
+    for out, cause in ((retail_run, "finished run"), (tmp_path, "not an empty folder")):
+        assert cause in command("train", tmp_path / "log.csv", "--out", out).stderr
+
+
+def test_commands_say_what_is_missing(command, tmp_path):
+    assert "is not a run" in command("evaluate", tmp_path).stderr
+    assert "no live release" in command("serve", "--repository", tmp_path, "--port", 0).stderr
+    assert "no releases" in command("releases", "list", "--repository", tmp_path).stderr
+
+
+def test_predict_covers_everyone_or_the_listed_users(command, repositories, retail_log, tmp_path):
+    options = ["predict", "--repository", repositories["onnx"], "--out"]
+    assert command(*options, tmp_path / "all.parquet", "-k", 3).returncode == 0
+    everyone = pl.read_parquet(tmp_path / "all.parquet")
+    assert everyone.columns == ["user_id", "rank", "item_id", "score"]
+    assert len(everyone) == 3 * retail_log["user"].n_unique()
+    expected = rankline.load(repositories["onnx"]).recommend("12348", k=3).ids
+    assert everyone.filter(user_id="12348")["item_id"].to_list() == expected
+
+    (tmp_path / "users.csv").write_text("user_id\n12348\n=1+1\n")
+    result = command(*options, tmp_path / "some.csv", tmp_path / "users.csv")
+    assert "1 of them have no history" in result.stderr
+    some = pl.read_csv(tmp_path / "some.csv", infer_schema=False)
+    assert some["user_id"].to_list() == ["12348"] * 10 + ["'=1+1"] * 10

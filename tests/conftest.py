@@ -1,0 +1,132 @@
+"""Logs, runs and servers that tests of several packages share. Imports are lazy, because the
+kernel tests also run on machines that have only torch."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+BUNDLED = Path(__file__).parent.parent / "rankline" / "data" / "online-retail"
+DAY = 86_400
+
+
+@pytest.fixture(scope="session")
+def retail_log():
+    """A sixth of the real customers."""
+    import polars as pl
+
+    from rankline_training.reading import read_events
+
+    frame = read_events(BUNDLED / "events.csv.xz").frame
+    return frame.filter(pl.col("user").cast(pl.Int64) % 6 == 0)
+
+
+@pytest.fixture(scope="session")
+def retail_run(retail_log, tmp_path_factory):
+    import rankline
+
+    return rankline.train(
+        retail_log,
+        tmp_path_factory.mktemp("retail") / "run",
+        items=BUNDLED / "items.csv.xz",
+        users=BUNDLED / "users.csv.xz",
+        settings={
+            "refit": False,
+            "retrieval": {"epochs": 1, "max_length": 32, "width": 32},
+            "ranker": {"epochs": 3, "keep": "always"},
+        },
+        quiet=True,
+    )
+
+
+@pytest.fixture(scope="session")
+def repositories(retail_run, tmp_path_factory):
+    """The same run in each format. Tests must not change these."""
+    import rankline
+
+    root = tmp_path_factory.mktemp("repositories")
+    for model_format in ("onnx", "torchscript"):
+        rankline.export(retail_run, root / model_format, format=model_format)
+    return {path.name: path for path in root.iterdir()}
+
+
+@pytest.fixture
+def repository(repositories, tmp_path):
+    """A copy to change or damage."""
+    return shutil.copytree(repositories["onnx"], tmp_path / "repository")
+
+
+@pytest.fixture(scope="session")
+def ring_log():
+    """Each user walks a ring of items, a step or two a day, so order alone predicts the next."""
+    import numpy as np
+    import polars as pl
+
+    def make(users=200, items=60, seed=0):
+        random, rows = np.random.default_rng(seed), []
+        for user in range(users):
+            steps = random.choice([1, 2], random.integers(6, 20), p=[0.8, 0.2])
+            start = 1_600_000_000 + int(random.integers(100)) * DAY
+            for day, place in enumerate(random.integers(items) + steps.cumsum()):
+                rows.append((f"u{user}", f"i{place % items}", start + day * DAY))
+        return pl.DataFrame(rows, ["user", "item", "time"], orient="row")
+
+    return make
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `rankline` in this process, and returns its exit code, output and errors."""
+    from rankline.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rankline", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+@dataclass
+class Served:
+    process: subprocess.Popen
+    url: str
+    grpc_url: str | None
+    log: Path
+
+
+@pytest.fixture(scope="session")
+def serve(tmp_path_factory):
+    """Starts the real `rankline serve` on free loopback ports."""
+
+    @contextlib.contextmanager
+    def started(repository, *options):
+        log = tmp_path_factory.mktemp("serve") / "log"
+        arguments = ["--repository", repository, "--port", "0", "--triton-grpc-port", "0", *options]
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "rankline", "serve", *map(str, arguments)],
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        try:
+            deadline = time.monotonic() + 120
+            while not (url := re.search(r"Serving release \d+ at (\S+)", log.read_text())):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            grpc_url = re.search(r"gRPC is at (\S+),", log.read_text())
+            yield Served(process, url[1], grpc_url and grpc_url[1], log)
+        finally:
+            process.terminate()
+            process.wait(60)
+
+    return started
