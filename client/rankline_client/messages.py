@@ -21,6 +21,7 @@ class Event:
 
     item_id: Id
     time: Time | None = None
+    type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,10 @@ def _many(values: Iterable[Any], name: str) -> Iterable[Any]:
 def _entry(entry: Id | Event) -> str | dict[str, Any]:
     if not isinstance(entry, Event):
         return _id(entry)
-    if entry.time is None:
-        return _id(entry.item_id)
-    return {"item_id": _id(entry.item_id), "time": _time(entry.time)}
+    details: dict[str, Any] = {} if entry.time is None else {"time": _time(entry.time)}
+    if entry.type is not None:
+        details["type"] = entry.type
+    return {"item_id": _id(entry.item_id), **details} if details else _id(entry.item_id)
 
 
 def _id(value: object) -> str:

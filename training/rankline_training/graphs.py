@@ -46,7 +46,7 @@ class RetrievalGraph(nn.Module):
 
     def __init__(self, encoder: Encoder, settings: Settings) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder = encoder.eval()
         with torch.no_grad():
             self.register_buffer("catalogue", encoder.item_vectors().T.contiguous())
         self.shortlist = min(settings.shortlist, self.catalogue.shape[1])

@@ -75,6 +75,7 @@ class Retrieval(Optimisation):
     heads: Count = 1
     max_length: Count | None = None
     dropout: Share | None = None
+    start: Literal["svd", "random"] = "svd"
     time_bias: bool = True
     time_dropout: Share = 0.15
     same_basket: Share = 0.3

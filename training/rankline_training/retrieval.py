@@ -59,7 +59,6 @@ class RetrievalTask:
 
     @torch.no_grad()
     def _mine(self) -> HardNegatives:
-        self.model.eval()
         histories = [self.data.history(*pair) for pair in enumerate(self.data.offsets[1:])]
         users = user_vectors(self.model, histories, self.settings)
         return HardNegatives.mine(users, self.model.item_vectors(), self.data)

@@ -22,6 +22,7 @@ from .ranking import Lists, RankingTask
 from .recipe import Ranker, Recipe
 from .retrieval import RetrievalTask
 from .split import Case, Holdout
+from .starting_vectors import svd_vectors
 from .trainer import Trainer, best_score
 
 _VALIDATION_USERS = 3_000
@@ -84,6 +85,9 @@ class Stages:
 
     def _fit_retrieval(self) -> None:
         task = self._task(self.early)
+        config = self.recipe.retrieval
+        if config.start == "svd" and not isinstance(self.encoder, TwoTower):
+            self.encoder.input.start_from(svd_vectors(self.early, config.width))
         cases = self.validation.cases(self.data, _VALIDATION_USERS)
         popularity = popularity_table(self.early)
 
@@ -95,7 +99,7 @@ class Stages:
                 "No history is long enough for validation, so the last epoch is kept."
             )
         self.curves[RETRIEVAL] = self.trainer.fit(
-            RETRIEVAL, task, self.recipe.retrieval, validate if cases else None
+            RETRIEVAL, task, config, validate if cases else None
         )
 
     def _catch_up(self, phase: str, known: Dataset, data: Dataset) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 INITIAL_SPREAD = 0.02
+_START_SPREAD = 0.06
 
 
 class Sequences(NamedTuple):
@@ -64,6 +65,11 @@ class SequenceInput(nn.Module):
         if self.types is not None:
             x = x + self.types(sequences.types)
         return self.dropout(x)
+
+    @torch.no_grad()
+    def start_from(self, unit_vectors: Tensor) -> None:
+        """The random start stays underneath, to tell apart items that always occur together."""
+        self.items.weight.add_(unit_vectors.to(self.items.weight) * self.scale * _START_SPREAD)
 
     def unit_vectors(self, items: Tensor | None) -> Tensor:
         return functional.normalize(

@@ -1,0 +1,132 @@
+"""The contract of every model: it learns, resumes, and serves the scores that it evaluates."""
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+import rankline
+from rankline_contract.query import Query
+from rankline_training.checkpoint import Checkpoint
+from rankline_training.models.encoder import Sequences, at_last
+from rankline_training.models.hstu import Hstu
+from rankline_training.models.hstu_ranker import HstuRanker
+from rankline_training.run import Run
+
+SMALL = {
+    "retrieval": {"epochs": 4, "width": 16, "max_length": 12, "dropout": 0.1},
+    "candidates": 30,
+}
+RANKED = {"ranker": {"keep": "always", "epochs": 12, "batch_lists": 8}}
+MODELS = {
+    "hstu": ("hstu", {}),
+    "hstu-large": ("hstu-large", {"retrieval.blocks": 3}),
+    "sasrec": ("sasrec", {"retrieval.loss.negatives": "per-position", "retrieval.loss.count": 16}),
+    "two-tower": ("two-tower", {}),
+    "hinge": ("two-tower", {"retrieval.loss": {"kind": "hinge", "hard_count": 2}}),
+    "dlrm-ranker": ("default", RANKED),
+    "hstu-ranker": ("default", RANKED | {"ranker.model": "hstu"}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def train(request, ring_log):
+    recipe, settings = MODELS[request.param]
+    items = pl.DataFrame({"item": [f"i{n}" for n in range(60)], "price": np.arange(60) / 2})
+    users = pl.DataFrame({"user": [f"u{n}" for n in range(200)], "land": ["x", "y"] * 100})
+
+    def run(out, **options):
+        options |= {"items": items, "users": users, "recipe": recipe, "settings": SMALL | settings}
+        return rankline.train(ring_log(), out, quiet=True, **options)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def run(train, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("model") / "run")
+
+
+def test_it_learns(run):
+    metrics = rankline.evaluate(run)["metrics"]
+    served = metrics.get("ranker", metrics["retrieval"])
+    assert served["ndcg@10"] > max(0.4, 3 * metrics["popularity"]["ndcg@10"])
+
+
+def test_it_resumes_to_the_same_weights(train, run, tmp_path, monkeypatch):
+    save = Checkpoint.save
+
+    def stop_in_each_phase(self, *arguments):
+        save(self, *arguments)
+        if len(self.epochs) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "save", stop_in_each_phase)
+    for _ in Run.open(run).record["models"]:
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path / "run", resume=True)
+    resumed = train(tmp_path / "run", resume=True)
+    assert Run.open(resumed).record["checksums"] == Run.open(run).record["checksums"]
+
+
+@pytest.mark.parametrize("model_format", ["onnx", "torchscript"])
+def test_it_serves_the_scores_that_it_evaluates(run, tmp_path, model_format):
+    rankline.export(run, tmp_path / "repository", format=model_format)
+    served, stored = rankline.load(tmp_path / "repository"), Run.open(run)
+    eager, users = stored.eager(), [f"u{n}" for n in range(20)]
+    batch = eager.run(eager.pipeline.recommend([Query(stored.snapshot().find(u)) for u in users]))
+    for user, expected in zip(users, batch, strict=True):
+        scores = [item.score for item in served.recommend(user).items]
+        assert scores == pytest.approx(expected.scores, abs=1e-4)
+
+
+def histories():
+    torch.manual_seed(0)
+    times = torch.randint(10**6, (4, 9)).cumsum(1)
+    items, types = torch.randint(50, (4, 9)), torch.randint(2, (4, 9))
+    return Sequences(items, torch.tensor([9, 1, 4, 8]), times, times + 5000, types)
+
+
+def unsettled(model):
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return model.eval()
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_the_last_position_alone_equals_the_full_pass(blocks):
+    batch, model = histories(), unsettled(Hstu(50, 8, blocks, 2, 9, timed=True, event_types=2))
+    torch.testing.assert_close(model.latest(batch), at_last(model(batch), batch.lengths))
+
+
+def test_candidates_in_one_pass_score_as_each_does_alone():
+    batch, model = histories(), unsettled(HstuRanker(3, 50, 6, 8, 8, 9, 0.0, True, 2))
+    model.prepare(torch.randn(9, 3), torch.randn(50, 6))
+    features, items = torch.randn(4, 5, 3), torch.randint(50, (4, 5))
+    together = model(features, items, batch)
+    for row, length in enumerate(batch.lengths):
+        own = Sequences(*(v[row, None] if v.dim() == 1 else v[row, None, :length] for v in batch))
+        for place in range(5):
+            alone = model(features[row, None, place, None], items[row, None, place, None], own)
+            torch.testing.assert_close(alone[0, 0], together[row, place], atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(
+        together, model(features, items, batch._replace(items=49 - batch.items))
+    )
+
+
+def test_two_towers_retrieve_an_item_with_no_events_from_its_attributes(tmp_path):
+    random, kinds = np.random.default_rng(0), ["tea", "wool", "ink", "oak", "tin"]
+    log = [
+        (f"u{user}", f"{kinds[user % 5]}{n}")
+        for user in range(200)
+        for n in random.choice(8, 6, replace=False)
+    ]
+    items = pl.DataFrame([{"item": f"{kind}{n}", "kind": kind} for kind in kinds for n in range(9)])
+    frame, settings = pl.DataFrame(log, ["user", "item"], orient="row"), {"retrieval.epochs": 8}
+    run = rankline.train(
+        frame, tmp_path / "run", items=items, recipe="two-tower", settings=settings, quiet=True
+    )
+    rankline.export(run, tmp_path / "repository")
+    served = rankline.load(tmp_path / "repository")
+    for kind in kinds:
+        assert f"{kind}8" in served.recommend(history=[f"{kind}0", f"{kind}1"], k=7).ids
