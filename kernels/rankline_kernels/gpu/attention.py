@@ -12,6 +12,7 @@ from torch.library import custom_op
 from ..layout import TIME_BUCKETS, time_buckets
 from .attention_kernels import COPIES, LANES, attention_backward, attention_forward
 from .launch import (
+    KEEPS_TENSORS,
     Tile,
     announce_atomics,
     block_for,
@@ -84,7 +85,7 @@ def _arguments(
     return inputs, named, block_for(max(key, value)) * q.element_size()
 
 
-@custom_op("rankline::hstu_attention", mutates_args=())
+@custom_op("rankline::hstu_attention", mutates_args=(), tags=KEEPS_TENSORS)
 def attend(
     q: Tensor,
     k: Tensor,

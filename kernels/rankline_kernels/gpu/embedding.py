@@ -14,7 +14,7 @@ from torch.library import custom_op
 from ..adagrad import RowwiseAdagrad
 from ..checks import require
 from .embedding_kernels import finish_rows, pool_bags, sum_spills
-from .launch import block_for, blocks, on_device, packed
+from .launch import KEEPS_TENSORS, block_for, blocks, on_device, packed
 
 _WIDEST = 1024
 _TILE_ENTRIES = 2048
@@ -49,7 +49,7 @@ def _upload(
     return torch.tensor([entries[table] for table in table_of], device=device)
 
 
-@custom_op("rankline::embedding_bag", mutates_args=())
+@custom_op("rankline::embedding_bag", mutates_args=(), tags=KEEPS_TENSORS)
 def look_up(
     tables: list[Tensor],
     table_of: list[int],

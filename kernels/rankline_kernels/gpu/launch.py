@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .tiles import INTERPRETED
 
+# For operators that cache a tensor, which must not come from Inductor's CUDA graph memory.
+KEEPS_TENSORS = (torch.Tag.cudagraph_unsafe,)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SMALLEST_DOT = 16
 
