@@ -35,10 +35,10 @@ train-and-export: .venv/installed
 serve: .venv/installed
 	$(BIN)/rankline serve --repository "$$REPOSITORY" $(ARGS)
 
-load-test: .venv/installed
+load-test: .venv/installed-dev
 	$(BIN)/python -m benchmarks.load_test $(ARGS)
 
-benchmark: .venv/installed build/rectools/installed
+benchmark: .venv/installed-dev build/rectools/installed
 	$(BIN)/python -m benchmarks.serving "$$DATA" $(ARGS)
 
 INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile

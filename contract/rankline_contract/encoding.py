@@ -11,10 +11,15 @@ from .history import History
 from .query import Query
 from .settings import Gaps, Settings
 
-# The last axis of `events`: the item, its time, the time of the step after it, and its type.
-ITEM, TIME, NEXT_TIME, TYPE = range(4)
-EVENT_FIELDS = 4
+# The last axis of `events`: the item, its time, the time of the step after it, its type, and
+# whether to keep the item out of the results.
+ITEM, TIME, NEXT_TIME, TYPE, HIDE = range(5)
+EVENT_FIELDS = 5
 PADDING = -1
+# The last axis of `sizes`: the row's events, padding included, and how many items it wants.
+WIDTH, WANTED = range(2)
+# Room for what is filtered after the model. Past it, the whole catalogue is scored again.
+_SPARE_ITEMS = 64
 
 
 def request_time(history: History, time: int | None, gaps: Gaps | None) -> int | None:
@@ -31,29 +36,38 @@ def request_time(history: History, time: int | None, gaps: Gaps | None) -> int |
     return last + min(max(time - last, gaps.shortest), gaps.longest)
 
 
-def encode(queries: Sequence[Query], settings: Settings, width: int | None = None) -> Arrays:
-    """`events` [rows, width, 4], padded on the right, and `widths` [rows, 1].
+def encode(
+    queries: Sequence[Query], settings: Settings, least: int = 0, width: int | None = None
+) -> Arrays:
+    """`events` [rows, width, 5], padded on the right, and `sizes` [rows, 2].
 
-    A history without times has all its times at zero, as some had in training.
+    Each row asks for its query's k items, or `least` if that is more. A history without times has
+    all its times at zero, as some had in training.
     """
-    width = width or min(max(len(query.history.items) for query in queries), settings.max_length)
+    width = width or min(max([len(query.history.items) for query in queries]), settings.max_length)
     events = np.zeros((len(queries), width, EVENT_FIELDS), np.int64)
-    for row, query in zip(events, queries, strict=True):
+    sizes = []
+    for place, query in enumerate(queries):
         history = query.history
-        now = request_time(history, query.time, settings.gaps)
         items = history.items[-width:]
-        length = len(items)
-        row[:length, ITEM] = items
-        if length < width:
-            row[length:, ITEM] = PADDING
+        row = events[place, : len(items)]
+        row[:, ITEM] = items
+        if len(items) < width:
+            events[place, len(items) :, ITEM] = PADDING
+        now = request_time(history, query.time, settings.gaps)
         if now is not None and history.times is not None:
-            times = history.times[-width:]
-            row[:length, TIME] = times
+            times = row[:, TIME] = history.times[-width:]
             following = times.searchsorted(times, "right") if settings.baskets else slice(1, None)
-            row[:length, NEXT_TIME] = np.concatenate((times, (now,)))[following]
+            row[:, NEXT_TIME] = np.concatenate((times, (now,)))[following]
         if history.types is not None:
-            row[:length, TYPE] = history.types[-width:]
-    return {"events": events, "widths": np.full((len(queries), 1), width, np.int64)}
+            row[:, TYPE] = history.types[-width:]
+        filtered_later = len(query.exclude)
+        if settings.excludes_seen(query):
+            types = settings.event_types
+            row[:, HIDE] = 1 if types is None else np.take(types.seen, row[:, TYPE])
+            filtered_later += len(history.items) - len(items)
+        sizes.append((width, max(query.k, least) + min(filtered_later, _SPARE_ITEMS)))
+    return {"events": events, "sizes": np.array(sizes, np.int64)}
 
 
 def user_attributes(queries: Sequence[Query], settings: Settings) -> np.ndarray:

@@ -12,7 +12,7 @@ from .query import Query
 from .selection import Retrieved
 from .settings import Settings
 
-_SIMILARITY = ("retrieval_score", "below_best_score", "like_history", "like_latest")
+_SIMILARITY = ("retrieval_score", "like_history", "like_latest")
 _WITH_ITEM = (
     "count",
     "count_in_latest_events",
@@ -61,10 +61,8 @@ def _similarity(
     past = catalogue.vectors.take(query.history.items[-_SIMILAR_EVENTS:], axis=0)
     latest = past[-_LATEST_EVENTS:]
     user = retrieved.user_vector
-    tastes = np.array((user, user, past.sum(0) / len(past), latest.sum(0) / len(latest)))
-    similarity = catalogue.vectors.take(candidates, axis=0) @ tastes.T
-    similarity[:, 1] -= retrieved.scores[0]
-    return similarity
+    tastes = np.array((user, past.sum(0) / len(past), latest.sum(0) / len(latest)))
+    return catalogue.vectors.take(candidates, axis=0) @ tastes.T
 
 
 def _past(

@@ -31,6 +31,7 @@ from .settings import MAX_BATCH, RANK, RETRIEVE, Settings
 TENSOR_OUTPUTS = {RETRIEVE: ("items", "scores", "user_vector"), RANK: ("scores",)}
 # Triton hands this input to a model as one flat array, whatever the shapes of a batch's requests.
 RAGGED_INPUT = "events"
+_EVENTS_WORTH_A_CALL = 128
 FROM_MODEL, FROM_POPULARITY = "model", "popular"
 
 Result = TypeVar("Result")
@@ -65,22 +66,36 @@ def flattened(inputs: Arrays) -> Arrays:
     return inputs | {RAGGED_INPUT: inputs[RAGGED_INPUT].reshape(-1)}
 
 
-def shortlists(queries: Sequence[Query], settings: Settings) -> Steps[list[Retrieved | None]]:
-    """Retrieval's output for each query; None where the history is empty."""
+def shortlists(
+    queries: Sequence[Query], settings: Settings, least: int = 0
+) -> Steps[list[Retrieved | None]]:
+    """Retrieval's output for each query, `least` items or more; None where the history is empty."""
     found: list[Retrieved | None] = [None] * len(queries)
-    rows = [row for row, query in enumerate(queries) if len(query.history.items)]
-    # Similar lengths share a call, so little of it is padding.
-    rows.sort(key=lambda row: len(queries[row].history.items))
-    for start in range(0, len(rows), MAX_BATCH):
-        batch = [queries[row] for row in rows[start : start + MAX_BATCH]]
-        inputs = encode(batch, settings)
+    for rows in _by_length([min(len(q.history.items), settings.max_length) for q in queries]):
+        batch = [queries[row] for row in rows]
+        inputs = encode(batch, settings, least)
         if "user_attributes" in settings.inputs[RETRIEVE]:
             inputs["user_attributes"] = user_attributes(batch, settings)
         outputs = yield RETRIEVE, inputs
         items, scores, vectors = outputs["items"], outputs["scores"], outputs["user_vector"]
-        for place, row in enumerate(rows[start : start + MAX_BATCH]):
+        for place, row in enumerate(rows):
             found[row] = Retrieved(items[place], scores[place], vectors[place])
     return found
+
+
+def _by_length(lengths: Sequence[int]) -> list[list[int]]:
+    """Group the rows that are not empty, so that padding never costs more than another call."""
+    groups: list[list[int]] = []
+    padding = 0
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        if not lengths[row]:
+            break
+        padding += lengths[groups[-1][0]] - lengths[row] if groups else 0
+        if not groups or padding > _EVENTS_WORTH_A_CALL or len(groups[-1]) == MAX_BATCH:
+            groups.append([])
+            padding = 0
+        groups[-1].append(row)
+    return groups
 
 
 class Pipeline:
@@ -97,7 +112,7 @@ class Pipeline:
         """Both stages, or the first where the release has no ranker."""
         if not self.settings.has_ranker:
             return (yield from self.retrieve(queries))
-        found = yield from shortlists(queries, self.settings)
+        found = yield from shortlists(queries, self.settings, self.settings.candidates)
         candidates = [self.candidates(*pair) for pair in zip(queries, found, strict=True)]
         scores = yield from self._ranker_scores(queries, found, candidates)
         return [
@@ -158,7 +173,7 @@ class Pipeline:
             "user_attributes": user_attributes([query] * rows, settings),
         }
         if "events" in settings.inputs[RANK]:
-            inputs |= encode([query] * rows, settings, settings.max_length)
+            inputs |= encode([query] * rows, settings, width=settings.max_length)
         return {name: inputs[name] for name in settings.inputs[RANK]}
 
     def _ranker_scores(
@@ -188,9 +203,7 @@ class Pipeline:
 
     def allowed(self, query: Query) -> np.ndarray:
         """A mask over the catalogue."""
-        exclude_seen = query.exclude_seen
-        if exclude_seen is None:
-            exclude_seen = self.settings.exclude_seen
+        exclude_seen = self.settings.excludes_seen(query)
         seen = seen_items(query.history, self.settings) if exclude_seen else NO_ITEMS
         allowed = allowed_items(seen, self.catalogue)
         if query.exclude:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .query import Query
+
 # Rows in one call to a tensor model, and so every model's `max_batch_size`.
 MAX_BATCH = 64
 
@@ -36,8 +38,6 @@ class Settings:
     """The encoder reads this many of the latest events."""
     candidates: int
     """Items ranked for a request, and the width of one row of the ranker's input."""
-    shortlist: int
-    """Items that the retrieval model returns, unless the catalogue is smaller."""
     inputs: dict[str, list[str]]
     """The stages of the release, and the inputs of each one's model in order."""
     exclude_seen: bool
@@ -51,6 +51,9 @@ class Settings:
     @property
     def has_ranker(self) -> bool:
         return RANK in self.inputs
+
+    def excludes_seen(self, query: Query) -> bool:
+        return self.exclude_seen if query.exclude_seen is None else query.exclude_seen
 
     @classmethod
     def from_json(cls, content: dict) -> Settings:

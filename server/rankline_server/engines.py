@@ -39,10 +39,10 @@ class LocalEngine:
                 self._sessions[stage] = open_torchscript(path, inputs, outputs, threads)
 
     def run_now(self, steps: Steps[list[Answer]]) -> list[Answer]:
-        return drive(steps, self._call)
+        return drive(steps, self.call)
 
     async def run(self, steps: Steps[list[Answer]]) -> list[Answer]:
-        return drive(steps, self._call)
+        return drive(steps, self.call)
 
     async def is_ready(self) -> bool:
         return True
@@ -50,7 +50,7 @@ class LocalEngine:
     async def close(self) -> None:
         self._sessions.clear()
 
-    def _call(self, stage: str, inputs: Arrays) -> Arrays:
+    def call(self, stage: str, inputs: Arrays) -> Arrays:
         return self._sessions[stage](flattened(inputs))
 
 

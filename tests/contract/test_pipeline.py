@@ -25,8 +25,8 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60)
 SIZE = 40
 IDS = [f"i{index}" for index in range(SIZE)]
 TYPES = EventTypes(["buy", "view"], [True, False], [True, False])
-INPUTS = {"retrieve": ["events", "widths"], "rank": ["features", "items", "user_attributes"]}
-SETTINGS = Settings(6, 8, 12, INPUTS, False, 0, Gaps(10, 100, 1000), True, TYPES)
+INPUTS = {"retrieve": ["events", "sizes"], "rank": ["features", "items", "user_attributes"]}
+SETTINGS = Settings(6, 8, INPUTS, False, 0, Gaps(10, 100, 1000), True, TYPES)
 
 _random = np.random.default_rng(0)
 CATALOGUE = Catalogue(
@@ -47,7 +47,10 @@ def models(stage, inputs):
     items = inputs["events"][:, :, 0]
     users = (CATALOGUE.vectors[items] * (items >= 0)[:, :, None]).sum(1)
     scores = users @ CATALOGUE.vectors.T
-    top = np.argsort(-scores, 1)[:, : SETTINGS.shortlist]
+    for row, events in zip(scores, inputs["events"], strict=True):
+        row[events[events[:, 4] == 1, 0]] = -1e6
+    # Shorter than asked, so that the search of the whole catalogue is tested too.
+    top = np.argsort(-scores, 1)[:, : min(inputs["sizes"][:, 1].max(), 12)]
     return {"items": top, "scores": np.take_along_axis(scores, top, 1), "user_vector": users}
 
 
@@ -136,8 +139,8 @@ def test_events_are_ordered_by_time_and_look_ahead_to_the_next_basket():
         CATALOGUE, TYPES, ["i4", "?", "i1", "i2"], [70, 5, 20, None], [None, None, "view", "buy"]
     )
     assert history.unknown_items == ["?"]
-    rows = encode([Query(history, time=90)], SETTINGS)["events"][0]
-    assert rows.tolist() == [[1, 20, 70, 1], [2, 20, 70, 0], [4, 70, 90, 0]]
+    rows = encode([Query(history, time=90, exclude_seen=True)], SETTINGS)["events"][0]
+    assert rows.tolist() == [[1, 20, 70, 1, 0], [2, 20, 70, 0, 1], [4, 70, 90, 0, 1]]
     with pytest.raises(RequestError, match="knows buy, view"):
         map_history(CATALOGUE, TYPES, ["i1"], None, ["click"])
 

@@ -129,10 +129,10 @@ def test_triton_batches_requests_of_mixed_lengths(server, histories, grpc_inputs
         return np.divide(*counts(model) - before)
 
     def tensors(length):
-        events = triton.InferInput("events", [1, length, 4], "INT64")
-        widths = triton.InferInput("widths", [1, 1], "INT64")
-        events.set_data_from_numpy(np.zeros((1, length, 4), np.int64))
-        return [events, widths.set_data_from_numpy(np.array([[length]]))]
+        events = triton.InferInput("events", [1, length, 5], "INT64")
+        sizes = triton.InferInput("sizes", [1, 2], "INT64")
+        events.set_data_from_numpy(np.zeros((1, length, 5), np.int64))
+        return [events, sizes.set_data_from_numpy(np.array([[length, 10]]))]
 
     with triton.InferenceServerClient(server.grpc_url) as client:
         assert mean_batch("recommend", [grpc_inputs(history=[ids]) for ids, _ in histories]) > 1

@@ -8,7 +8,7 @@ import torch
 import rankline
 from rankline_contract.query import Query
 from rankline_training.checkpoint import Checkpoint
-from rankline_training.models.encoder import Sequences, at_last
+from rankline_training.models.encoder import Sequences
 from rankline_training.models.hstu import Hstu
 from rankline_training.models.hstu_ranker import HstuRanker
 from rankline_training.run import Run
@@ -94,9 +94,10 @@ def unsettled(model):
 
 
 @pytest.mark.parametrize("blocks", [1, 3])
-def test_the_last_position_alone_equals_the_full_pass(blocks):
-    batch, model = histories(), unsettled(Hstu(50, 8, blocks, 2, 9, timed=True, event_types=2))
-    torch.testing.assert_close(model.latest(batch), at_last(model(batch), batch.lengths))
+@pytest.mark.parametrize("heads", [1, 2])
+def test_the_serving_form_equals_the_full_pass(blocks, heads):
+    batch, model = histories(), unsettled(Hstu(50, 8, blocks, heads, 12, timed=True, event_types=2))
+    torch.testing.assert_close(model.for_serving()(batch), model.latest(batch))
 
 
 def test_candidates_in_one_pass_score_as_each_does_alone():

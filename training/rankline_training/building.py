@@ -20,7 +20,7 @@ from .models.sasrec import SasRec
 from .models.two_tower import TwoTower
 from .recipe import Recipe
 
-_HISTORY = ["events", "widths"]
+_HISTORY = ["events", "sizes"]
 # By stage and name: the class, and the inputs of its graph.
 _MODELS: dict[str, dict[str, tuple[type[nn.Module], list[str]]]] = {
     RETRIEVE: {

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.settings import RETRIEVE, Gaps, Settings
+from rankline_contract.settings import Gaps, Settings
 
 from .dataset import Dataset
 from .recipe import Loss, Recipe, Retrieval, Section
@@ -79,8 +79,6 @@ def pipeline_settings(recipe: Recipe, data: Dataset, inputs: dict[str, list[str]
     return Settings(
         max_length=recipe.retrieval.max_length,
         candidates=recipe.candidates,
-        # Room for what a request excludes, before the whole catalogue has to be scored again.
-        shortlist=recipe.candidates * (1 if set(inputs) == {RETRIEVE} else 2),
         inputs=inputs,
         exclude_seen=recipe.exclude_seen,
         user_attributes=data.user_attributes.columns,

@@ -9,7 +9,16 @@ from torch import Tensor, nn
 
 from rankline_contract.arrays import Arrays
 from rankline_contract.catalogue import Catalogue
-from rankline_contract.encoding import EVENT_FIELDS, ITEM, NEXT_TIME, TIME, TYPE
+from rankline_contract.encoding import (
+    EVENT_FIELDS,
+    HIDE,
+    ITEM,
+    NEXT_TIME,
+    TIME,
+    TYPE,
+    WANTED,
+    WIDTH,
+)
 from rankline_contract.history import History
 from rankline_contract.pipeline import (
     TENSOR_OUTPUTS,
@@ -27,16 +36,22 @@ from .models.encoder import Encoder, Sequences
 from .models.hstu_ranker import HstuRanker
 
 
-def unpack(events: Tensor, widths: Tensor, timed: bool) -> Sequences:
-    """Lay the flat events of a ragged batch out in rows, padded on the right."""
-    events = events.reshape(-1, EVENT_FIELDS)
+# Cosines lie within one of zero, so this puts an item below all others.
+_HIDDEN = -4.0
+
+
+def unpack(events: Tensor, sizes: Tensor, timed: bool) -> tuple[Sequences, Tensor]:
+    """Lay a ragged batch's flat events out in rows. Also returns which events hide their item."""
+    widths = sizes[:, WIDTH : WIDTH + 1]
     places = torch.arange(widths.max(), device=events.device)  # type: ignore[call-overload]
-    starts = widths.cumsum(0) - widths
-    rows = events[starts + torch.minimum(places, widths - 1)]
+    # A row's last event fills its padding, so every value there is valid.
+    index = widths.cumsum(0) - widths + torch.minimum(places, widths - 1)
+    rows = events.reshape(-1, EVENT_FIELDS)[index]
     items = rows[:, :, ITEM]
     lengths = ((items >= 0) & (places < widths)).sum(1)
     times, next_times = (rows[:, :, TIME], rows[:, :, NEXT_TIME]) if timed else (None, None)
-    return Sequences(items.clamp(min=0), lengths, times, next_times, rows[:, :, TYPE])
+    sequences = Sequences(items.clamp(min=0), lengths, times, next_times, rows[:, :, TYPE])
+    return sequences, rows[:, :, HIDE]
 
 
 class RetrievalGraph(nn.Module):
@@ -44,18 +59,23 @@ class RetrievalGraph(nn.Module):
 
     catalogue: Tensor
 
-    def __init__(self, encoder: Encoder, settings: Settings) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        self.encoder = encoder.eval()
+        self.timed = encoder.timed
+        self.encoder = encoder.eval().for_serving()
         with torch.no_grad():
             self.register_buffer("catalogue", encoder.item_vectors().T.contiguous())
-        self.shortlist = min(settings.shortlist, self.catalogue.shape[1])
+        self.items = self.catalogue.shape[1]
+        self.eval()
 
     def forward(
-        self, events: Tensor, widths: Tensor, user_attributes: Tensor | None = None
+        self, events: Tensor, sizes: Tensor, user_attributes: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        user = self.encoder.latest(unpack(events, widths, self.encoder.timed), user_attributes)
-        scores, items = (user @ self.catalogue).topk(self.shortlist)
+        sequences, hide = unpack(events, sizes, self.timed)
+        user = self.encoder(sequences, user_attributes)
+        scores = (user @ self.catalogue).scatter_add(1, sequences.items, hide.float() * _HIDDEN)
+        wanted = sizes[:, WANTED].max().clamp(max=self.items)
+        scores, items = scores.topk(wanted)  # type: ignore[arg-type]
         return items.to(torch.int32), scores, user
 
 
@@ -66,8 +86,8 @@ class SequenceRankerGraph(nn.Module):
         super().__init__()
         self.ranker = ranker
 
-    def forward(self, features: Tensor, items: Tensor, events: Tensor, widths: Tensor) -> Tensor:
-        return self.ranker(features, items, unpack(events, widths, self.ranker.timed))
+    def forward(self, features: Tensor, items: Tensor, events: Tensor, sizes: Tensor) -> Tensor:
+        return self.ranker(features, items, unpack(events, sizes, self.ranker.timed)[0])
 
 
 class Eager:
@@ -81,7 +101,7 @@ class Eager:
         item_ids: Sequence[str],
         popularity: Arrays,
     ) -> None:
-        retrieval = RetrievalGraph(encoder, settings).eval()
+        retrieval = RetrievalGraph(encoder)
         self.device = retrieval.catalogue.device
         self.graphs: dict[str, nn.Module] = {RETRIEVE: retrieval}
         if ranker is not None:
@@ -105,9 +125,9 @@ def call_graph(graph: nn.Module, stage: str, inputs: Arrays, device: torch.devic
 
 def user_vectors(encoder: Encoder, histories: Sequence[History], settings: Settings) -> Tensor:
     """The vector of each history, and zeros for an empty one."""
-    graph = RetrievalGraph(encoder, settings)
+    graph = RetrievalGraph(encoder)
     device = graph.catalogue.device
-    steps = shortlists([Query(history) for history in histories], settings)
+    steps = shortlists([Query(history) for history in histories], settings, 1)
     found = drive(steps, lambda stage, inputs: call_graph(graph, stage, inputs, device))
     nothing = torch.zeros(len(graph.catalogue))
     rows = [torch.from_numpy(row.user_vector) if row else nothing for row in found]

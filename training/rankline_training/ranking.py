@@ -33,7 +33,11 @@ class Lists:
     def propose(cls, eager: Eager, cases: Sequence[Case]) -> Lists | None:
         """None if no case has a candidate."""
         pipeline = eager.pipeline
-        found = eager.run(shortlists([case.query for case in cases], pipeline.settings))
+        found = eager.run(
+            shortlists(
+                [case.query for case in cases], pipeline.settings, pipeline.settings.candidates
+            )
+        )
         parts, counts, targets = [], [], []
         for case, retrieved in zip(cases, found, strict=True):
             items = pipeline.candidates(case.query, retrieved)[: pipeline.settings.candidates]

@@ -19,10 +19,13 @@ from rankline_contract.pipeline import RAGGED_INPUT, TENSOR_OUTPUTS, flattened
 from rankline_contract.settings import RETRIEVE
 
 from ..graphs import call_graph
+from .configs import output_dims
 
 TOLERANCE = 1e-4
 # The newest that ONNX Runtime 1.19, in Triton's 24.10 container, can load.
 _OPSET, _NEWEST_IR = 20, 10
+
+_HIDDEN_BELOW = -2
 
 Call = tuple[Arrays, Arrays]
 
@@ -52,10 +55,10 @@ def write_artifact(graph: nn.Module, stage: str, example: Call, path: Path) -> N
             opset_version=_OPSET,
             dynamo=False,
         )
-    _declare_outputs(path, example[1])
+    _declare_outputs(path, output_dims(stage, example[1]))
 
 
-def _declare_outputs(path: Path, outputs: Arrays) -> None:
+def _declare_outputs(path: Path, outputs: dict[str, tuple[int, ...]]) -> None:
     """Triton compares output shapes exactly, and the exporter leaves fixed ones symbolic."""
     model = onnx.load(path, load_external_data=False)
     model.ir_version = min(model.ir_version, _NEWEST_IR)
@@ -63,8 +66,8 @@ def _declare_outputs(path: Path, outputs: Arrays) -> None:
         dims = output.type.tensor_type.shape.dim
         del dims[:]
         dims.add(dim_param="batch")
-        for size in outputs[output.name].shape[1:]:
-            dims.add(dim_value=size)
+        for size in outputs[output.name]:
+            dims.add(**{"dim_param": "wanted"} if size < 0 else {"dim_value": size})
     onnx.save(model, path)
 
 
@@ -74,12 +77,8 @@ def check_parity(stage: str, path: Path, calls: Sequence[Call], vectors: np.ndar
     for inputs, expected in calls:
         found = run(inputs)
         if stage == RETRIEVE:
-            # Near ties may swap places, so an item is judged by the score that it should have.
-            deserved = vectors[found["items"]] @ expected["user_vector"][:, :, None]
-            found, expected = (
-                found | {"items": deserved[..., 0]},
-                expected | {"items": expected["scores"]},
-            )
+            found["items"] = _deserved_scores(found, expected["user_vector"], vectors)
+            expected = expected | {"items": expected["scores"]}
         for name, values in expected.items():
             same_shape = found[name].shape == values.shape
             error = np.abs(found[name] - values).max() if same_shape else np.inf
@@ -89,6 +88,12 @@ def check_parity(stage: str, path: Path, calls: Sequence[Call], vectors: np.ndar
                     f"'{name}', above the limit of {TOLERANCE}. Nothing was published. Try the "
                     "other --format."
                 )
+
+
+def _deserved_scores(found: Arrays, users: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Near ties may swap places, so an item is judged by the score that it should have."""
+    cosines = (vectors[found["items"]] @ users[:, :, None])[..., 0]
+    return np.where(found["scores"] < _HIDDEN_BELOW, found["scores"], cosines)
 
 
 def _open(stage: str, path: Path) -> Callable[[Arrays], Arrays]:

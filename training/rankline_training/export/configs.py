@@ -13,7 +13,7 @@ from rankline_contract.arrays import Arrays
 from rankline_contract.errors import StorageError
 from rankline_contract.pipeline import RAGGED_INPUT
 from rankline_contract.release import MODEL_FILES
-from rankline_contract.settings import MAX_BATCH
+from rankline_contract.settings import MAX_BATCH, RETRIEVE
 
 CONFIG_FILE = "config.pbtxt"
 
@@ -78,10 +78,22 @@ def with_live_version(path: Path, live: int) -> str | None:
     return text_format.MessageToString(config)
 
 
+def output_dims(stage: str, outputs: Arrays) -> dict[str, tuple[int, ...]]:
+    """Each output's shape without the batch axis. A shortlist is as long as was asked: -1."""
+    open_ended = ("items", "scores") if stage == RETRIEVE else ()
+    return {name: (-1,) if name in open_ended else a.shape[1:] for name, a in outputs.items()}
+
+
 def write_tensor_config(
-    folder: Path, model_format: str, inputs: Arrays, outputs: Arrays, instances: int, threads: int
+    folder: Path,
+    model_format: str,
+    stage: str,
+    call: tuple[Arrays, Arrays],
+    instances: int,
+    threads: int,
 ) -> None:
-    """`inputs` and `outputs` are a real call's. Its first row becomes the warm-up request."""
+    """`call` is a real one's inputs and outputs. Its first row becomes the warm-up request."""
+    inputs, outputs = call
     config = _batching_model(folder.name, _BACKENDS[model_format], instances)
     config.default_model_filename = MODEL_FILES[model_format]
     for parameter, count in zip(_THREAD_PARAMETERS[model_format], (threads, 1), strict=True):
@@ -100,6 +112,6 @@ def write_tensor_config(
             schema.ModelWarmup.Input(data_type=kind, dims=dims, input_data_file=name)
         )
         (folder / "warmup" / name).write_bytes(np.ascontiguousarray(array[0]).tobytes())
-    for name, array in outputs.items():
-        config.output.add(name=name, data_type=_TYPES[array.dtype.name], dims=array.shape[1:])
+    for name, dims in output_dims(stage, outputs).items():
+        config.output.add(name=name, data_type=_TYPES[outputs[name].dtype.name], dims=dims)
     (folder / CONFIG_FILE).write_text(text_format.MessageToString(config), encoding="utf-8")

@@ -76,7 +76,7 @@ def _stage(
         path.parent.mkdir(parents=True)
         write_artifact(eager.graphs[stage], stage, calls[0], path)
         check_parity(stage, path, calls, pipeline.catalogue.vectors)
-        write_tensor_config(folder, model_format, *calls[0], instances, threads)
+        write_tensor_config(folder, model_format, stage, calls[0], instances, threads)
 
     entry = staged.folder(number)
     shutil.copytree(

@@ -40,8 +40,9 @@ def record_calls(eager: Eager, histories: list[History]) -> dict[str, list[Call]
     longest = max(histories, key=lambda history: len(history.items))
     shortest = History(longest.items[:1])
     untimed = [replace(history, times=None) for history in chosen[:5]]
-    for batch in ([longest, shortest, *chosen], [shortest], [longest], untimed):
-        queries = [Query(history, exclude_seen=False) for history in batch]
+    # The first call is the one traced, so it has several rows and no special sizes.
+    for turn, batch in enumerate(([longest] * 3, chosen, [shortest], [longest, shortest], untimed)):
+        queries = [Query(history, 10 + 100 * turn, exclude_seen=turn % 2 == 1) for history in batch]
         drive(eager.pipeline.recommend(queries), recording)
     return calls
 

@@ -39,11 +39,24 @@ class Encoder(nn.Module):
 
     def latest(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         """The user's vector after the last event: [batch, size]."""
-        return at_last(self(sequences, users), sequences.lengths)
+        return at_last(self(sequences, users), sequences.lengths).flatten(1)
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         """The vectors of `items`, or of the whole catalogue."""
         raise NotImplementedError
+
+    def for_serving(self) -> nn.Module:
+        """A module whose call is `latest`, for the weights as they are now."""
+        return _Latest(self)
+
+
+class _Latest(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
+        return self.encoder.latest(sequences, users)
 
 
 class SequenceInput(nn.Module):
@@ -78,6 +91,6 @@ class SequenceInput(nn.Module):
 
 
 def at_last(values: Tensor, lengths: Tensor) -> Tensor:
-    """[batch, width, size] to [batch, size], taken at each row's last real position."""
+    """[batch, width, size] to [batch, 1, size], taken at each row's last real position."""
     last = (lengths - 1)[:, None, None].expand(-1, 1, values.shape[2])
-    return values.gather(1, last).squeeze(1)
+    return values.gather(1, last)

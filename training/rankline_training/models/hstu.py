@@ -12,10 +12,10 @@ from rankline_kernels import (
     attention_layout,
     hstu_attention,
     norm_gate_dropout,
-    time_buckets,
 )
 
-from .encoder import INITIAL_SPREAD, Encoder, SequenceInput, Sequences, at_last
+from .encoder import INITIAL_SPREAD, Encoder, SequenceInput, Sequences
+from .hstu_serving import ServingHstu
 
 
 class HstuBlock(nn.Module):
@@ -36,38 +36,15 @@ class HstuBlock(nn.Module):
         self.time_bias = nn.Parameter(torch.randn(TIME_BUCKETS) * INITIAL_SPREAD) if timed else None
 
     def forward(self, x: Tensor, layout: AttentionLayout) -> Tensor:
-        gate, *parts = self._project(self.norm(x), self.gate_query_key_value)
-        q, k, v = (self._by_head(part) for part in parts)
+        projected = functional.silu(self.norm(x) @ self.gate_query_key_value)
+        gate, *parts = projected.split(self.width, dim=-1)
+        q, k, v = map(self.by_head, parts)
         attended = hstu_attention(q, k, v, layout, self.position_bias, self.time_bias, self.scale)
-        return self._finish(x, attended.flatten(2), gate)
+        gated = norm_gate_dropout(attended.flatten(2), gate, self.dropout, self.training)
+        return x + self.output(gated)
 
-    def latest(self, x: Tensor, sequences: Sequences) -> Tensor:
-        """The output at the last position alone, which needs a single row of attention."""
-        lengths, split = sequences.lengths, 2 * self.width
-        last = at_last(x, lengths)[:, None]
-        gate, q = self._project(self.norm(last), self.gate_query_key_value[:, :split])
-        k, v = self._project(self.norm(x), self.gate_query_key_value[:, split:])
-
-        distances = (lengths - 1)[:, None] - torch.arange(x.shape[1], device=x.device)
-        bias = self.position_bias[distances.clamp(min=0)]
-        times, next_times = sequences.times, sequences.next_times
-        if self.time_bias is not None and times is not None and next_times is not None:
-            now = next_times.gather(1, (lengths - 1)[:, None])
-            bias = bias + self.time_bias[time_buckets(now - times)]
-
-        q, k, v = (self._by_head(part).transpose(1, 2) for part in (q, k, v))
-        weights = functional.silu(q @ k.transpose(2, 3) + bias[:, None, None])
-        weights = weights * ((distances >= 0).to(x.dtype) * self.scale)[:, None, None]
-        return self._finish(last, (weights @ v).reshape(-1, 1, self.width), gate).squeeze(1)
-
-    def _project(self, normed: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
-        return functional.silu(normed @ weight).split(self.width, dim=-1)
-
-    def _by_head(self, part: Tensor) -> Tensor:
+    def by_head(self, part: Tensor) -> Tensor:
         return part.reshape(part.shape[0], -1, self.heads, self.width // self.heads)
-
-    def _finish(self, x: Tensor, attended: Tensor, gate: Tensor) -> Tensor:
-        return x + self.output(norm_gate_dropout(attended, gate, self.dropout, self.training))
 
 
 class Hstu(Encoder):
@@ -90,23 +67,16 @@ class Hstu(Encoder):
         )
 
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
-        return functional.normalize(self._encode(sequences, len(self.blocks)), dim=-1)
-
-    def latest(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
-        final = self.blocks[-1]
-        assert isinstance(final, HstuBlock)
-        x = self._encode(sequences, len(self.blocks) - 1)
-        return functional.normalize(final.latest(x, sequences), dim=-1)
+        x = self.input(sequences)
+        layout = attention_layout(
+            sequences.lengths, x.shape[1], sequences.times, sequences.next_times
+        )
+        for block in self.blocks:
+            x = block(x, layout)
+        return functional.normalize(x, dim=-1)
 
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         return self.input.unit_vectors(items)
 
-    def _encode(self, sequences: Sequences, blocks: int) -> Tensor:
-        x = self.input(sequences)
-        if blocks:
-            layout = attention_layout(
-                sequences.lengths, x.shape[1], sequences.times, sequences.next_times
-            )
-            for block in self.blocks[:blocks]:
-                x = block(x, layout)
-        return x
+    def for_serving(self) -> nn.Module:
+        return ServingHstu(self.input, self.blocks)

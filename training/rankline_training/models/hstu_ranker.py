@@ -74,7 +74,7 @@ class HstuRanker(nn.Module):
         for block in self.blocks:
             x = block(x, layout)
         scored = _take(x, lengths + torch.arange(count, device=x.device))
-        return self.top(torch.cat((scored, dense), dim=2)).squeeze(2)
+        return self.top(torch.cat((scored, dense), dim=2)).flatten(1)
 
 
 def _take(x: Tensor, places: Tensor) -> Tensor:

@@ -1,0 +1,96 @@
+"""Starts the servers that the benchmarks measure, each on a free loopback port."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from rankline_server.ports import LOOPBACK, free_port
+
+from .baseline_servers import SETTINGS_VARIABLE
+
+_START_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    triton_url: str | None
+    start_seconds: float
+    process: psutil.Process
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def megabytes(self) -> float:
+        """Of all its processes, with shared pages split among them."""
+        return sum(process.memory_full_info().pss for process in self.family()) / 2**20
+
+
+@contextmanager
+def rankline_server(repository: Path, engine: str, workers: int = 1) -> Iterator[Server]:
+    port, grpc_port = free_port(), free_port()
+    command = ["rankline", "serve", "--repository", repository, "--engine", engine, "--port", port]
+    command += ["--workers", workers, "--triton-grpc-port", grpc_port]
+    triton_url = f"{LOOPBACK}:{grpc_port}" if engine == "triton" else None
+    with _running(command, port, "/health/ready", triton_url=triton_url) as server:
+        # The other workers may be a moment behind the first.
+        time.sleep(workers - 1)
+        yield server
+
+
+@contextmanager
+def baseline_server(workers: int = 1, threads: int = 1, **settings: Any) -> Iterator[Server]:
+    port = free_port()
+    command = ["uvicorn", "--factory", "benchmarks.baseline_servers:create", "--port", port]
+    command += ["--host", LOOPBACK, "--workers", workers, "--no-access-log", "--no-proxy-headers"]
+    variables = {
+        SETTINGS_VARIABLE: json.dumps({"threads": threads, **settings}, default=str),
+        "OMP_NUM_THREADS": str(threads),
+    }
+    with _running(command, port, "/pid", variables, distinct_replies=workers) as server:
+        yield server
+
+
+@contextmanager
+def _running(
+    module: list[Any],
+    port: int,
+    probe: str,
+    variables: dict[str, str] | None = None,
+    triton_url: str | None = None,
+    distinct_replies: int = 1,
+) -> Iterator[Server]:
+    url, started, replies = f"http://{LOOPBACK}:{port}", time.perf_counter(), set()
+    command = [sys.executable, "-m", *map(str, module)]
+    fresh = httpx.Limits(max_keepalive_connections=0)
+    with tempfile.TemporaryFile("w+") as log, httpx.Client(limits=fresh) as http:
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | (variables or {})
+        )
+        try:
+            while len(replies) < distinct_replies:
+                if process.poll() is not None or time.perf_counter() - started > _START_SECONDS:
+                    log.seek(0)
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()}")
+                with suppress(httpx.HTTPError):
+                    replies.add(http.get(url + probe).raise_for_status().text)
+                time.sleep(0.02)
+            yield Server(
+                url, triton_url, time.perf_counter() - started, psutil.Process(process.pid)
+            )
+        finally:
+            process.terminate()
+            process.wait()
