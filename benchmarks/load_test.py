@@ -58,8 +58,8 @@ def main() -> None:
                     problems = _problems(result, share, least) + _problems(baseline, 1, 0)
                     failed |= bool(problems)
                     print(
-                        f"/v1/{route}, {engine}: {result.throughput:,.0f} a second, {share:.2f} of "
-                        f"the bare handler, p99 {result.p99_ms:.1f} ms: {', '.join(problems) or 'ok'}"
+                        f"/v1/{route}, {engine}: {result.throughput:,.0f} a second, {share:.2f} "
+                        f"of the bare handler: {', '.join(problems) or 'ok'}"
                     )
     raise SystemExit(failed)
 

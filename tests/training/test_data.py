@@ -84,7 +84,7 @@ def test_each_position_aims_at_a_purchase_that_it_has_not_seen(log, length, seed
 def test_stochastic_length_cuts_long_windows_at_the_published_rate():
     users = np.repeat(np.arange(2000), 65).astype(str)
     data = build_dataset(pl.DataFrame({"user": users, "item": users}))
-    config = Retrieval(max_length=64, batch_events=4096, stochastic_length=1.5)
+    config = Retrieval(max_length=64, batch_events=4096, stochastic_length=1.5, window_cuts=0)
     epoch = Batcher(data, config, True, False, torch.device("cpu")).epoch(np.random.default_rng(0))
     lengths = torch.cat([batch.sequences.lengths for batch in epoch])
     assert set(lengths.tolist()) == {22, 64}

@@ -14,6 +14,7 @@ from .models.encoder import Sequences
 from .recipe import Retrieval
 
 NO_TARGET = -1
+_SHORTEST_TO_CUT = 32
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,14 @@ class Batcher:
         back = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         ends = np.repeat(last + 1, counts) - back * longest
         starts = np.maximum(ends - longest, np.repeat(first, counts))
+
+        # Cutting some in two shows an event at another position, in another context, each epoch.
+        halved = (ends - starts > _SHORTEST_TO_CUT) & (
+            random.random(len(ends)) < self.config.window_cuts
+        )
+        middles = random.integers(starts[halved] + 1, ends[halved])
+        starts = np.concatenate((starts[~halved], starts[halved], middles))
+        ends = np.concatenate((ends[~halved], middles, ends[halved]))
 
         # Stochastic length (Zhai et al., 2024): most long windows keep only their latest events.
         short = max(int(longest ** (self.config.stochastic_length / 2)), 1)

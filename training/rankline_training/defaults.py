@@ -15,7 +15,8 @@ from .recipe import Loss, Recipe, Retrieval, Section
 
 _LEAST_REPEAT_RATE = 0.02
 _LARGE_BASKET = 4
-_SPARSE_EVENTS_PER_ITEM = 30
+_SPARSE_EVENTS_PER_ITEM = 12
+_LARGEST_BATCH = {"cpu": 2048, "cuda": 4096}
 _FULL_SOFTMAX_ITEMS = {"cpu": 20_000, "cuda": 500_000}
 _NEGATIVES = {"shared": 2048, "in-batch": 1024, "per-position": 128, "full": None}
 
@@ -43,18 +44,21 @@ def uses_baskets(recipe: Recipe) -> bool:
 def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> Retrieval:
     events = max(len(data.items), 1)
     basket_size = events / max(len(np.unique(data.steps(baskets)[0])), 1)
-    longest = 128 if basket_size > _LARGE_BASKET else 200
-    sparse = events / len(data.item_ids) < _SPARSE_EVENTS_PER_ITEM
+    longest = 64 if basket_size > _LARGE_BASKET else 200
+    # From 1 for a sparse log towards 0: few events an item call for more regularisation.
+    sparsity = min(_SPARSE_EVENTS_PER_ITEM * len(data.item_ids) / events, 1)
     # A basket is a target for every item of the one before, so it takes fewer passes to learn.
-    epochs = 60 * (100_000 / events) ** 0.3 / basket_size**0.5
+    epochs = 16 * (100_000 / events) ** 0.12 / basket_size**0.4
     config = _filled(
         config,
         max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
-        dropout=0.5 if sparse else 0.2,
-        epochs=int(np.clip(round(epochs), 3, 60)),
-        batch_events=int(np.clip(events // 100, 256, 4096)),
+        dropout=round(max(0.5 * sparsity**0.4, 0.1), 2),
+        epochs=max(round(epochs), 3),
+        batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
     )
-    return config.model_copy(update={"loss": _loss(config, len(data.item_ids), device)})
+    loss = _loss(config, len(data.item_ids), device)
+    loss = _filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
+    return config.model_copy(update={"loss": loss})
 
 
 def _loss(config: Retrieval, items: int, device: str) -> Loss:

@@ -35,7 +35,6 @@ from rankline_contract.settings import RANK, RETRIEVE, Settings
 from .models.encoder import Encoder, Sequences
 from .models.hstu_ranker import HstuRanker
 
-
 # Cosines lie within one of zero, so this puts an item below all others.
 _HIDDEN = -4.0
 

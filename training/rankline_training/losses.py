@@ -18,7 +18,8 @@ _DENSE_ITEMS_PER_NEGATIVE = 64
 
 class RetrievalLoss:
     def __init__(self, config: Loss, counts: Tensor) -> None:
-        self.config = config
+        assert config.temperature is not None
+        self.config, self.temperature = config, config.temperature
         self.catalogue_size = len(counts)
         # In-batch negatives are targets, so they come in proportion to their counts.
         power = 1.0 if config.negatives == "in-batch" else config.popularity_power
@@ -31,13 +32,13 @@ class RetrievalLoss:
         """`hard` [positions, count] adds negatives of each position's own."""
         config = self.config
         if config.negatives == "full":
-            return softmax_loss(queries, model.item_vectors(), targets, config.temperature)
+            return softmax_loss(queries, model.item_vectors(), targets, self.temperature)
         drawn = self._draw(targets)
         parts = [targets, drawn] if hard is None else [targets, drawn, hard.clamp(min=0)]
         items, vectors, (positives, negatives, *extra) = self._vectors(model, parts)
         log_q = None if self.log_q is None else self.log_q[items]
         if config.kind == "softmax" and drawn.dim() == 1 and hard is None:
-            return softmax_loss(queries, vectors, positives, config.temperature, negatives, log_q)
+            return softmax_loss(queries, vectors, positives, self.temperature, negatives, log_q)
 
         positive = (queries * vectors[positives]).sum(1, keepdim=True)
         scores, masked = _scores(queries, vectors, negatives), drawn == targets[:, None]
@@ -51,7 +52,7 @@ class RetrievalLoss:
         if config.kind == "hinge":
             violations = (config.margin + leads).relu().masked_fill(masked, 0)
             return violations.sum() / (~masked).sum().clamp(min=1)
-        logits = leads / config.temperature - (0 if corrections is None else corrections)
+        logits = leads / self.temperature - (0 if corrections is None else corrections)
         return functional.pad(logits.masked_fill(masked, -torch.inf), (1, 0)).logsumexp(1).mean()
 
     def _draw(self, targets: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Events(Section):
 
 class Optimisation(Section):
     epochs: Count | None = None
-    learning_rate: Positive = 4e-3
+    learning_rate: Positive = 8e-3
     weight_decay: NotNegative = 0.0
     warmup: Share = 0.1
     patience: Count | None = None
@@ -45,7 +45,7 @@ class Optimisation(Section):
 
 class Loss(Section):
     kind: Literal["softmax", "hinge"] = "softmax"
-    temperature: Positive = 0.05
+    temperature: Positive | None = None
     margin: Positive = 0.1
     negatives: Literal["full", "shared", "per-position", "in-batch"] | None = None
     count: Count | None = None
@@ -79,6 +79,7 @@ class Retrieval(Optimisation):
     time_bias: bool = True
     time_dropout: Share = 0.15
     same_basket: Share = 0.3
+    window_cuts: Share = 0.5
     stochastic_length: Annotated[float, Field(gt=0, le=2)] = 2.0
     batch_events: Count | None = None
     loss: Loss = Loss()
@@ -95,6 +96,7 @@ class Ranker(Optimisation):
     width: Count = 16
     hidden: Annotated[int, Field(ge=2)] = 64
     dropout: Share = 0.5
+    learning_rate: Positive = 4e-3
     weight_decay: NotNegative = 0.1
     batch_lists: Count = 32
     max_users: Count = 10_000
@@ -117,7 +119,7 @@ class Recipe(Section):
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "hstu": {"ranker": None},
-    "hstu-large": {"ranker": None, "retrieval": {"blocks": 8, "heads": 2}},
+    "hstu-large": {"ranker": None, "retrieval": {"blocks": 8, "heads": 2, "learning_rate": 6e-3}},
     "sasrec": {"ranker": None, "retrieval": {"model": "sasrec"}},
     "two-tower": {"ranker": None, "retrieval": {"model": "two-tower"}},
 }
