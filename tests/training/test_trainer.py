@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ import tritonclient.grpc as triton
 
 import rankline
 from rankline_training.progress import Progress
-from rankline_training.recipe import Optimisation, load_recipe
+from rankline_training.recipe import Optimisation, load_recipe, setting_names
 from rankline_training.report import render_report
 from rankline_training.run import Run
 from rankline_training.trainer import Trainer
@@ -157,3 +158,18 @@ def test_a_recipe_file_extends_a_named_one(tmp_path):
     recipe = load_recipe(tmp_path / "mine.yaml", {"retrieval.width": 32})
     found = recipe.retrieval
     assert (found.blocks, found.learning_rate, found.width, recipe.ranker) == (8, 1e-3, 32, None)
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    for name in setting_names():
+        assert f"`{name}`" in manual or f"| `{name.partition('.')[2]}` |" in manual, name
+
+
+def test_bf16_trains_and_is_recorded(ring_log, tmp_path):
+    settings = {"precision": "bf16", "retrieval": {"epochs": 3, "width": 16}}
+    run = rankline.train(ring_log(), tmp_path / "run", recipe="hstu", settings=settings, quiet=True)
+    record = Run.open(run).record
+    assert (record["recipe"]["precision"], record["training"]["kernels"]) == ("bf16", "pytorch")
+    metrics = record["evaluation"]["metrics"]
+    assert metrics["retrieval"]["ndcg@10"] > 2 * metrics["popularity"]["ndcg@10"]

@@ -1,0 +1,119 @@
+"""Training speed beside RecTools' HSTUModel: the same events, model size, loss and threads.
+
+python -m benchmarks.training ml-100k/u.data
+"""
+
+from __future__ import annotations
+
+import argparse
+import resource
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import rankline
+from rankline_contract.files import write_json
+from rankline_training.dataset import build_dataset
+from rankline_training.reading import read_events
+from rankline_training.recipe import Split
+from rankline_training.run_record import read_record
+from rankline_training.split import split
+from rankline_training.starting_vectors import svd_vectors
+
+from .peer import next_result, rectools
+
+_SAME_MODEL = {
+    "retrieval": {"width": 64, "blocks": 2, "max_length": 200, "loss": {"negatives": "full"}},
+    "split.method": "last-item",
+    "exclude_seen": True,
+    "refit": False,
+}
+
+Curve = list[dict[str, Any]]
+
+
+def run_both(options: argparse.Namespace, folder: Path) -> tuple[Curve, Curve]:
+    """Each epoch's validation NDCG@10, training seconds so far and peak memory: ours, the peer's."""
+    data = build_dataset(read_events(options.data).frame)
+    validation, _ = split(data, Split(method="last-item"))
+    early = data.until(validation.ends)
+
+    run = rankline.train(options.data, folder / "run", recipe="hstu", settings=_SAME_MODEL)
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # The trainer's clock leaves out the starting vectors, which the peer does not have.
+    started = time.perf_counter()
+    svd_vectors(early, 64)
+    start = time.perf_counter() - started
+    ours = [
+        epoch | {"seconds": epoch["seconds"] + start, "megabytes": megabytes}
+        for epoch in read_record(run)["training"]["curves"]["retrieval"]
+    ]
+
+    np.savez(
+        folder / "log.npz",
+        users=early.users,
+        items=early.items,
+        clock=early.clock,
+        asking=validation.users,
+        targets=data.items[validation.target_starts],
+        asked_at=data.clock[validation.target_starts],
+    )
+    with rectools(
+        task="train",
+        log=folder / "log.npz",
+        timed=data.times is not None,
+        threads=torch.get_num_threads(),
+        epochs=options.peer_epochs,
+        settings={"loss": "softmax", "batch_size": options.peer_batch, "lr": options.peer_rate},
+    ) as peer:
+        theirs = []
+        for _ in range(options.peer_epochs):
+            theirs.append(next_result(peer))
+            print("RecTools:", theirs[-1], flush=True)
+    return ours, theirs
+
+
+def summarise(ours: Curve, theirs: Curve) -> dict[str, dict[str, float]]:
+    best = [max(epoch.get("ndcg@10", 0) for epoch in curve) for curve in (ours, theirs)]
+    return {
+        name: {
+            "best NDCG@10": own_best,
+            f"seconds to {min(best):.4f}": next(
+                epoch["seconds"] for epoch in curve if epoch.get("ndcg@10", 0) >= min(best)
+            ),
+            "seconds an epoch": statistics.median(np.diff([0, *(e["seconds"] for e in curve)])),
+            "peak megabytes": curve[-1]["megabytes"],
+        }
+        for name, curve, own_best in zip(
+            ("Rankline", "RecTools"), (ours, theirs), best, strict=True
+        )
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--peer-epochs", type=int, default=30)
+    # Meta's 128 and 0.001 give a small log only a few steps an epoch.
+    parser.add_argument("--peer-batch", type=int, default=32)
+    parser.add_argument("--peer-rate", type=float, default=0.004)
+    parser.add_argument("--out", type=Path, default=Path("build/training.json"))
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        ours, theirs = run_both(options, Path(scratch))
+    summary = summarise(ours, theirs)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    write_json(options.out, {"summary": summary, "Rankline": ours, "RecTools": theirs})
+    print(f"{'':24}{'Rankline':>10}{'RecTools':>10}{'ratio':>8}")
+    for figure, own in summary["Rankline"].items():
+        peer = summary["RecTools"][figure]
+        print(f"{figure:24}{own:10.4g}{peer:10.4g}{peer / own:8.2f}")
+
+
+if __name__ == "__main__":
+    main()
