@@ -38,7 +38,10 @@ def force_implementation(name: str) -> Iterator[None]:
 
 
 def exporting() -> bool:
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    if torch.jit.is_tracing():
+        return True
+    # In torch 2.11, is_exporting() is true under torch.compile too. The flag behind it is not.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def uses_triton(tensor: Tensor) -> bool:

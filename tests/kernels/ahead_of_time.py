@@ -2,7 +2,7 @@
 
 The public functions run on CPU tensors while launches are turned into compilations, so each kernel
 is specialised exactly as in use. By default this takes each kernel's first tile at a usual size in
-bfloat16. `--all` takes every tile, every dtype and the widest sizes, and needs some ten minutes.
+bfloat16. `--all` takes every tile, every dtype and the widest sizes, and takes minutes.
 """
 
 import argparse

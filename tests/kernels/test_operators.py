@@ -73,6 +73,17 @@ def test_autocast_chooses_the_type_of_products(with_kernels, inputs, device):
     assert loss.dtype == torch.float32
 
 
+def test_torch_compile_keeps_every_kernel_in_one_graph(with_kernels, inputs):
+    called = []
+
+    def record(graph, _):
+        called.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compile(everything, backend=record, fullgraph=True)(*inputs)
+    assert {f"rankline.{name}.default" for name in OPERATIONS} <= set(called)
+
+
 def test_fused_update_under_torch_compile(each_implementation, near, device):
     table, ids = torch.ones(3, 4, device=device), torch.tensor([[1], [1]], device=device)
     optimizer = kernels.RowwiseAdagrad(table, 0.25)
@@ -127,6 +138,13 @@ def test_unordered_sums_respect_deterministic_mode(with_kernels, inputs):
 def test_export_takes_the_pytorch_path(with_kernels, device):
     traced = torch.jit.trace(kernels.dot_interaction, torch.randn(2, 3, 4, device=device))
     assert "aten::matmul" in str(traced.graph) and "rankline::" not in str(traced.graph)
+
+    class Interaction(torch.nn.Module):
+        def forward(self, features):
+            return kernels.dot_interaction(features)
+
+    exported = torch.export.export(Interaction(), (torch.randn(2, 3, 4, device=device),))
+    assert "aten.matmul" in str(exported.graph) and "rankline." not in str(exported.graph)
 
 
 def test_nothing_falls_back(monkeypatch, device):
