@@ -25,11 +25,6 @@ _PER_BATCH = ["positions", "length_class", "longest"]
 
 
 @triton.jit
-def _gather(pointers: tl.tensor) -> tl.tensor:
-    return tl.load(pointers)
-
-
-@triton.jit
 def _bucket_of(gaps: tl.tensor, edges: tl.tensor) -> tl.tensor:
     """`time_buckets` exactly, with no logarithm. `edges` holds each bucket's smallest gap."""
     gaps = tl.abs(gaps)
@@ -38,7 +33,7 @@ def _bucket_of(gaps: tl.tensor, edges: tl.tensor) -> tl.tensor:
     octaves = (gaps.to(tl.float32).to(tl.int32, bitcast=True) >> 16) - (127 << 7)
     nearest = (octaves * _BUCKETS_PER_OCTAVE + 40000) >> 16
     nearest = tl.minimum(tl.maximum(nearest, 0), BUCKETS - 1)
-    return nearest - (gaps < _gather(edges + nearest)).to(tl.int32)
+    return nearest - (gaps < tl.load(edges + nearest)).to(tl.int32)
 
 
 @triton.jit
@@ -121,10 +116,10 @@ def attention_forward(
         visible, distance = _relate(
             rows[:, None], columns[None, :], history, num_targets is not None
         )
-        bias = _gather(position_bias + tl.minimum(distance, positions - 1))
+        bias = tl.load(position_bias + tl.minimum(distance, positions - 1))
         if time_bias is not None:
             then = tl.load(times + sources, mask=present, other=0)
-            bias += _gather(time_bias + _bucket_of(now[:, None] - then[None, :], edges))
+            bias += tl.load(time_bias + _bucket_of(now[:, None] - then[None, :], edges))
         scores = dot(queries, tl.trans(keys), None, PRECISION) + bias
         weights = tl.where(visible, scores * tl.sigmoid(scores), 0.0)
         total = dot(weights.to(values.dtype), values, total, PRECISION)
@@ -197,11 +192,11 @@ def attention_backward(
             rows[None, :], columns[:, None], history, num_targets is not None
         )
         visible = visible & asking[None, :]
-        bias = _gather(position_bias + tl.minimum(distance, positions - 1))
+        bias = tl.load(position_bias + tl.minimum(distance, positions - 1))
         if time_bias is not None:
             now = tl.load(query_times + tokens, mask=asking, other=0)
             bucket = _bucket_of(now[None, :] - then[:, None], edges)
-            bias += _gather(time_bias + bucket)
+            bias += tl.load(time_bias + bucket)
         scores = dot(keys, tl.trans(queries), None, PRECISION) + bias
         gate = tl.where(visible, tl.sigmoid(scores), 0.0)
         weights = scores * gate

@@ -123,10 +123,7 @@ def _total_by_row(upstream: Tensor, trace: list[Tensor], **finish: Any) -> None:
     constants = {"SIZE": size, "BLOCK": block, "ROWS": _RUN_TILE, "num_warps": warps}
     with on_device(upstream):
         sum_spills[grid](*shared, **constants)
-        finish_rows[grid](*shared, **finish, PRECISION=_PRECISION, **constants)
-
-
-_PRECISION = "ieee"
+        finish_rows[grid](*shared, **finish, **constants)
 
 
 @custom_op("rankline::embedding_bag_backward", mutates_args=())

@@ -152,7 +152,6 @@ def finish_rows(
     epsilon: tl.tensor,
     FEATURES: tl.constexpr,
     ALIGNED: tl.constexpr,
-    PRECISION: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -180,7 +179,7 @@ def finish_rows(
         vectors = tl.load(cells, mask=mask, other=0.0).to(tl.float32)
         squares = first_squares + tl.load(entries + _SQUARES) + rows
         history = tl.load(squares, mask=leading, other=1.0)
-    totals = dot((key[:, None] == key[None, :]).to(tl.float32), shares, None, PRECISION)
+    totals = dot((key[:, None] == key[None, :]).to(tl.float32), shares, None, "ieee")
 
     later = tile + 1
     spilled = tl.zeros((BLOCK,), tl.float32)
