@@ -36,7 +36,8 @@ class Recommender:
         self.release = release.name
         self._pipeline = release.pipeline
         self._queries = QueryMaker(release)
-        self._engine = LocalEngine(release)
+        # A fixed count would also bind any later training in this process.
+        self._engine = LocalEngine(release, threads=0)
 
     def recommend(
         self,

@@ -48,6 +48,6 @@ def _rankline(
 def main() -> None:
     try:
         app(prog_name="rankline")
-    except RanklineError as error:
+    except (RanklineError, OSError) as error:
         tell(f"Error: {error}")
         sys.exit(_MISTAKE)

@@ -33,7 +33,7 @@ def adapt(recipe: Recipe, data: Dataset) -> Recipe:
     repeat_rate = data.is_repeat.sum() / max(data.is_target.sum(), 1)
     recipe = _filled(recipe, device=device, exclude_seen=bool(repeat_rate < _LEAST_REPEAT_RATE))
     retrieval = _retrieval(recipe.retrieval, data, uses_baskets(recipe), torch.device(device).type)
-    ranker = recipe.ranker and _filled(recipe.ranker, epochs=8)
+    ranker = recipe.ranker and _filled(recipe.ranker, epochs=4)
     return recipe.model_copy(update={"retrieval": retrieval, "ranker": ranker})
 
 

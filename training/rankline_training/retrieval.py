@@ -17,6 +17,12 @@ from .models.encoder import Encoder
 from .negatives import HardNegatives
 from .recipe import Retrieval
 
+NOTHING_TO_LEARN = (
+    "There is nothing to learn from: once validation and test events are held out, no user has an "
+    "event to predict that follows another. Check the columns with `rankline inspect`, or use a "
+    "longer log."
+)
+
 
 class RetrievalTask:
     def __init__(
@@ -39,11 +45,7 @@ class RetrievalTask:
     def batches(self, random: np.random.Generator) -> Epoch:
         epoch = self.batcher.epoch(random)
         if not len(epoch):
-            raise DataError(
-                "There is nothing to learn from: once validation and test events are held out, no "
-                "user has an event that follows another. Check the user column with "
-                "`rankline inspect`, or use a longer log."
-            )
+            raise DataError(NOTHING_TO_LEARN)
         if self.config.loss.hard_count and not self.config.loss.hard_file:
             self.hard = self._mine()
         return epoch

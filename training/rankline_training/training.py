@@ -19,6 +19,7 @@ from .progress import Progress
 from .reading import Columns, Source, read_attributes, read_events
 from .recipe import Recipe
 from .report import render_report
+from .retrieval import NOTHING_TO_LEARN
 from .run import CHECKPOINTS, Run, check_destination, save_run, training_in
 from .run_record import REPORT_FILE
 from .split import split
@@ -70,7 +71,10 @@ def train(
             "Check the columns with `rankline inspect`. If the times are too coarse to order "
             "events, use --set split.method=last-item."
         )
-    recipe = adapt(recipe, data.until(validation.ends))
+    early = data.until(validation.ends)
+    if not early.is_target.any():
+        raise DataError(NOTHING_TO_LEARN)
+    recipe = adapt(recipe, early)
     device = torch.device(recipe.device or "cpu")
     keep_freed_memory()
 

@@ -92,7 +92,7 @@ def write_tensor_config(
     instances: int,
     threads: int,
 ) -> None:
-    """`call` is a real one's inputs and outputs. Its first row becomes the warm-up request."""
+    """`call` holds sample inputs and outputs. Its first row becomes the warm-up request."""
     inputs, outputs = call
     config = _batching_model(folder.name, _BACKENDS[model_format], instances)
     config.default_model_filename = MODEL_FILES[model_format]
@@ -102,7 +102,7 @@ def write_tensor_config(
         # The optimiser compiles again for each new shape, which stalls live requests.
         config.parameters["DISABLE_OPTIMIZED_EXECUTION"].string_value = "true"
 
-    warmup = config.model_warmup.add(name="real_request", batch_size=1, count=_WARMUP_CALLS)
+    warmup = config.model_warmup.add(name="full_history", batch_size=1, count=_WARMUP_CALLS)
     (folder / "warmup").mkdir()
     for name, array in inputs.items():
         kind, dims, ragged = _TYPES[array.dtype.name], array.shape[1:], name == RAGGED_INPUT

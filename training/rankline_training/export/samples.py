@@ -1,4 +1,4 @@
-"""Real histories from a run: for tracing, the parity check, warm-up and load tests."""
+"""Real histories from a run: for the parity check and for load tests."""
 
 from __future__ import annotations
 
@@ -40,10 +40,13 @@ def record_calls(eager: Eager, histories: list[History]) -> dict[str, list[Call]
     longest = max(histories, key=lambda history: len(history.items))
     shortest = History(longest.items[:1])
     untimed = [replace(history, times=None) for history in chosen[:5]]
-    # The first call is the one traced, so it has several rows and no special sizes.
-    for turn, batch in enumerate(([longest] * 3, chosen, [shortest], [longest, shortest], untimed)):
+    # The first call is traced, so it has several rows. It is also stored as the warm-up request,
+    # among files that are never rewritten, so it is nobody's history.
+    pipeline = eager.pipeline
+    made_up = History(np.arange(pipeline.settings.max_length) % len(pipeline.catalogue))
+    for turn, batch in enumerate(([made_up] * 3, chosen, [shortest], [longest, shortest], untimed)):
         queries = [Query(history, 10 + 100 * turn, exclude_seen=turn % 2 == 1) for history in batch]
-        drive(eager.pipeline.recommend(queries), recording)
+        drive(pipeline.recommend(queries), recording)
     return calls
 
 

@@ -1,0 +1,53 @@
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+QUICK = [
+    "retrieval={minutes: 0.02, width: 16}",
+    "ranker={max_users: 200, epochs: 1}",
+    "refit=false",
+]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The built wheel, unpacked away from the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder],
+        cwd=ROOT,
+        check=True,
+    )
+    (wheel,) = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_holds_six_packages_and_credits_its_data(installed):
+    packages = {path.parent.name for path in installed.glob("*/py.typed")}
+    inner = {f"rankline_{name}" for name in ("client", "contract", "kernels", "server", "training")}
+    assert packages == {"rankline", *inner}
+    assert "Daqing Chen" in (installed / "rankline/data/online-retail/README.md").read_text()
+
+
+def test_the_demo_runs_from_the_wheel(installed, tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-m", "rankline", "demo", *(f"--set={change}" for change in QUICK)],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(installed)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    bought, recommended = result.stdout.split("recently bought")[1].split("Recommended\n")
+    assert re.search(r"^  \d{5}\w* +[A-Z]{3,}", bought, re.MULTILINE), "an id, then its title"
+    assert len(re.findall(r"^  \d{5}\w* +\S", recommended, re.MULTILINE)) == 12
+    assert "buy-again" in result.stdout and "on the triton engine" in result.stdout
+    assert not list(tmp_path.iterdir())

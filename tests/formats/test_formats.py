@@ -1,0 +1,55 @@
+"""Stored data keeps opening. Each archive was written by the release that introduced its format,
+and holds a run, its repository and the answers given then. Never write one again."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+
+import rankline
+from rankline_contract import history, release
+from rankline_training import run_record
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def assert_answers_as_then(recommender, stored):
+    for case in json.loads((stored / "answers.json").read_text()):
+        reply = recommender.recommend(**case["request"])
+        assert reply.ids == case["ids"]
+        assert [item.score for item in reply.items] == pytest.approx(case["scores"], abs=1e-4)
+
+
+def test_the_current_formats_have_an_archive():
+    versions = run_record.FORMAT_VERSION, release.FORMAT_VERSION, history.FORMAT_VERSION
+    assert (HERE / "run{}-release{}-history{}.tar.xz".format(*versions)).exists()
+
+
+def test_a_stored_run_evaluates_and_exports(stored):
+    assert rankline.evaluate(stored / "run")["metrics"]["ranker"]["ndcg@10"] > 0
+    assert rankline.export(stored / "run", stored / "repository") == 2
+    assert_answers_as_then(rankline.load(stored / "repository"), stored)
+
+
+def test_a_stored_release_serves_on_both_engines(stored, serve):
+    assert_answers_as_then(rankline.load(stored / "repository"), stored)
+    with serve(stored / "repository", "--engine", "triton") as server:
+        with rankline.Client(server.url) as client:
+            assert_answers_as_then(client, stored)
+            expected = client.recommend(history=["i3"]).ids
+        with triton.InferenceServerClient(server.grpc_url) as client:
+            ids = triton.InferInput("history", [1, 1], "BYTES")
+            result = client.infer(
+                "recommend", [ids.set_data_from_numpy(np.array([["i3"]], object))]
+            )
+    assert [id_.decode() for id_ in result.as_numpy("item_ids")[0]] == expected
