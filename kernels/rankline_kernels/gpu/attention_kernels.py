@@ -212,7 +212,9 @@ def attention_backward(
             cells = by_distance + (copy * longest + distance)
             tl.atomic_add(cells, grad_scores, mask=visible, sem="relaxed")
         if by_bucket is not None:
-            cells = by_bucket + ((copy * BUCKETS + bucket) * LANES + (rows % LANES)[None, :])
+            # The lane differs along both axes, because the compiler may lay a warp along either.
+            lane = (rows[None, :] + columns[:, None]) & (LANES - 1)
+            cells = by_bucket + ((copy * BUCKETS + bucket) * LANES + lane)
             tl.atomic_add(cells, grad_scores, mask=visible, sem="relaxed")
 
     slots = sources * HEADS + head
