@@ -113,7 +113,8 @@ def _look_up(
         if optimizer is None:
             return look_up(*arguments)[0].view(shape)
         anchor = tables[0].new_empty(0).requires_grad_()
-        return LearningLookUp.apply(anchor, optimizer, arguments).view(shape)
+        bags = LearningLookUp.apply(anchor, optimizer, arguments)
+        return bags if bags.shape[1] == shape[1] else bags.view(shape)
 
     sparse = optimizer is not None
     if optimizer is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .dispatch import uses_triton
 _CHUNK_LOGITS = {"cpu": 1 << 19}
 _LARGE_CHUNK_LOGITS = 1 << 26
 _MIN_CHUNK_ROWS = 64
+_LOG2_E = math.log2(math.e)
 
 
 def softmax_loss(
@@ -120,7 +122,8 @@ class _ChunkedLoss(torch.autograd.Function):
                     logits.masked_fill_(targets[rows, None] == pool_ids, lowest)
                 positive = positives[rows, None]
                 peak = torch.maximum(logits.amax(1, keepdim=True), positive)
-                weights = logits.sub_(peak).exp_()
+                # exp2 takes half the time of exp on a CPU.
+                weights = torch.add(peak * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_()
                 total = weights.sum(1, keepdim=True) + (positive - peak).exp()
                 losses[rows] = (total.log() + (peak - positive))[:, 0]
                 if learning:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .dispatch import exporting, uses_triton
+from .dispatch import eager_on_cpu, exporting, uses_triton
 
 EPSILON = 1e-6
 
@@ -22,8 +22,14 @@ def norm_gate_dropout(attended: Tensor, gate: Tensor, p: float, training: bool) 
 
         # Drawn by PyTorch on the device, so seeding, checkpointing and CUDA graphs all work.
         seed = torch.randint(1 << 62, (1,), device=gate.device) if training and p else None
+        if gate.dim() == 2:
+            # Even a reshape that changes nothing is a step of the backward pass.
+            return gated_norm(attended, gate, seed, float(p))
         size = gate.shape[-1]
         rows = gated_norm(attended.reshape(-1, size), gate.reshape(-1, size), seed, float(p))
         return rows.view(gate.shape)
     gated = gate * functional.layer_norm(attended, [int(attended.shape[-1])], eps=EPSILON)
+    if training and 0 < p < 1 and eager_on_cpu(gated):
+        # PyTorch's own mask takes over twice as long to draw on a CPU.
+        return gated * torch.rand(gated.shape).ge_(p).div_(1 - p).to(gated.dtype)
     return functional.dropout(gated, p, training)

@@ -13,6 +13,7 @@ from torch.library import custom_op
 
 from ..adagrad import RowwiseAdagrad
 from ..checks import require
+from .direct import dispatcher_needed
 from .embedding_kernels import finish_rows, pool_bags, sum_spills
 from .launch import KEEPS_TENSORS, block_for, blocks, on_device, packed
 
@@ -36,7 +37,8 @@ def _directory(tables: list[Tensor], table_of: list[int], squares: list[Tensor])
 
 
 def _distances(tensors: list[Tensor]) -> tuple[int, ...]:
-    return tuple((x.data_ptr() - tensors[0].data_ptr()) // x.element_size() for x in tensors)
+    first, entry = (tensors[0].data_ptr(), tensors[0].element_size()) if tensors else (0, 1)
+    return tuple([(tensor.data_ptr() - first) // entry for tensor in tensors])
 
 
 @lru_cache(maxsize=1024)
@@ -49,8 +51,7 @@ def _upload(
     return torch.tensor([entries[table] for table in table_of], device=device)
 
 
-@custom_op("rankline::embedding_bag", mutates_args=(), tags=KEEPS_TENSORS)
-def look_up(
+def _pool(
     tables: list[Tensor],
     table_of: list[int],
     ids: Tensor,
@@ -135,7 +136,6 @@ def _gradient(upstream: Tensor, trace: list[Tensor], rows: int) -> Tensor:
     return grad
 
 
-@custom_op("rankline::embedding_bag_adagrad", mutates_args=("tables", "squares"))
 def _update(
     upstream: Tensor,
     trace: list[Tensor],
@@ -168,6 +168,10 @@ def _backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Any, ...]:
     return list(grads), *[None] * 5
 
 
+look_up = custom_op("rankline::embedding_bag", _pool, mutates_args=(), tags=KEEPS_TENSORS)
+_update_op = custom_op(
+    "rankline::embedding_bag_adagrad", _update, mutates_args=("tables", "squares")
+)
 look_up.register_fake(_results)
 _gradient.register_fake(lambda upstream, trace, rows: upstream.new_empty(rows, upstream.shape[2]))
 look_up.register_autograd(_backward, setup_context=_remember)
@@ -180,7 +184,7 @@ class LearningLookUp(torch.autograd.Function):
     def forward(
         ctx: Any, anchor: Tensor, optimizer: RowwiseAdagrad, arguments: tuple[Any, ...]
     ) -> Tensor:
-        out, *trace = look_up(*arguments)
+        out, *trace = (look_up if dispatcher_needed() else _pool)(*arguments)
         ctx.optimizer, (ctx.tables, ctx.table_of) = optimizer, arguments[:2]
         ctx.squares = [optimizer.squares_of(table) for table in ctx.tables]
         ctx.save_for_backward(*trace)
@@ -190,5 +194,7 @@ class LearningLookUp(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, None, None]:
         trace, rule = list(ctx.saved_tensors), ctx.optimizer
-        _update(upstream, trace, ctx.tables, ctx.table_of, ctx.squares, rule.lr, rule.eps)
+        update = _update_op if dispatcher_needed() else _update
+        update(upstream, trace, ctx.tables, ctx.table_of, ctx.squares, rule.lr, rule.eps)
+        torch.autograd.graph.increment_version(ctx.tables)
         return None, None, None

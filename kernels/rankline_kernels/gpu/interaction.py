@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import custom_op
 
+from .direct import eager_or_registered
 from .launch import block_for, blocks, dot_precision, on_device, with_dense_rows
 from .tiles import dot, load_rows, store_rows
 
@@ -93,8 +94,7 @@ def _constants(features: Tensor) -> dict[str, Any]:
     }
 
 
-@custom_op("rankline::dot_interaction", mutates_args=())
-def interact(features: Tensor) -> Tensor:
+def _products(features: Tensor) -> Tensor:
     out, constants = _result(features), _constants(features)
     tiles = blocks(features.shape[1], constants["BLOCK"])
     with on_device(features):
@@ -104,7 +104,6 @@ def interact(features: Tensor) -> Tensor:
     return out
 
 
-@custom_op("rankline::dot_interaction_backward", mutates_args=())
 def _gradient(features: Tensor, upstream: Tensor) -> Tensor:
     if not upstream.numel():
         return features.new_zeros(features.shape)
@@ -124,9 +123,17 @@ def _result(features: Tensor) -> Tensor:
     return features.new_empty(batch, count * (count - 1) // 2)
 
 
-interact.register_fake(_result)
-_gradient.register_fake(lambda features, upstream: features.new_empty(features.shape))
-interact.register_autograd(
-    lambda ctx, upstream: _gradient(*ctx.saved_tensors, upstream),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+def _remember(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+_forward_op = custom_op("rankline::dot_interaction", _products, mutates_args=())
+_backward_op = custom_op("rankline::dot_interaction_backward", _gradient, mutates_args=())
+_forward_op.register_fake(_result)
+_backward_op.register_fake(lambda features, upstream: features.new_empty(features.shape))
+_forward_op.register_autograd(
+    lambda ctx, upstream: _backward_op(*ctx.saved_tensors, upstream), setup_context=_remember
+)
+interact = eager_or_registered(
+    _forward_op, _products, _remember, lambda ctx, upstream: _gradient(*ctx.saved_tensors, upstream)
 )

@@ -63,11 +63,13 @@ def on_device(first: Tensor, *others: Tensor | None) -> AbstractContextManager[A
             f"The GPU kernels take float32, bfloat16 or float16, not {first.dtype}. Convert the "
             'inputs, or use rankline_kernels.force_implementation("pytorch").'
         )
+    device = first.device
     for other in others:
-        if other is not None and other.device != first.device:
+        if other is not None and other.device != device:
             raise ValueError(f"Inputs are on {first.device} and {other.device}. Move them to one.")
     if first.is_cuda:
-        return torch.cuda.device(first.device)
+        current = device.index == torch.cuda.current_device()
+        return nullcontext() if current else torch.cuda.device(device)
     if not INTERPRETED:
         raise RuntimeError(
             f"The Triton kernels cannot run on {first.device}. Use a GPU, or set "

@@ -3,6 +3,7 @@
 Nothing but the inputs and a seed is kept: the backward pass draws the same mask again.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from ..norm import EPSILON
+from .direct import eager_or_registered
 from .launch import block_for, blocks, on_device, with_dense_rows
 from .tiles import load_rows, store_rows
 
@@ -88,14 +90,12 @@ def _launch(
             )
 
 
-@custom_op("rankline::norm_gate_dropout", mutates_args=())
-def gated_norm(attended: Tensor, gate: Tensor, seed: Tensor | None, p: float) -> Tensor:
+def _normalise(attended: Tensor, gate: Tensor, seed: Tensor | None, p: float) -> Tensor:
     out = _result(attended, gate)
     _launch(attended, gate, seed, p, None, out, None)
     return out
 
 
-@custom_op("rankline::norm_gate_dropout_backward", mutates_args=())
 def _gradients(
     attended: Tensor, gate: Tensor, seed: Tensor | None, p: float, grad: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -117,10 +117,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.p = inputs[3]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(*ctx.saved_tensors, ctx.p, grad), None, None
+def _backward(gradients: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *gradients(*ctx.saved_tensors, ctx.p, grad), None, None
 
 
-gated_norm.register_fake(_result)
-_gradients.register_fake(_empty_gradients)
-gated_norm.register_autograd(_backward, setup_context=_remember)
+_forward_op = custom_op("rankline::norm_gate_dropout", _normalise, mutates_args=())
+_backward_op = custom_op("rankline::norm_gate_dropout_backward", _gradients, mutates_args=())
+_forward_op.register_fake(_result)
+_backward_op.register_fake(_empty_gradients)
+_forward_op.register_autograd(partial(_backward, _backward_op), setup_context=_remember)
+gated_norm = eager_or_registered(_forward_op, _normalise, _remember, partial(_backward, _gradients))
