@@ -38,7 +38,7 @@ Curve = list[dict[str, Any]]
 
 
 def run_both(options: argparse.Namespace, folder: Path) -> tuple[Curve, Curve]:
-    """Each epoch's validation NDCG@10, training seconds so far and peak memory: ours, the peer's."""
+    """Each epoch's validation NDCG@10, seconds so far and peak memory: ours, then the peer's."""
     data = build_dataset(read_events(options.data).frame)
     validation, _ = split(data, Split(method="last-item"))
     early = data.until(validation.ends)

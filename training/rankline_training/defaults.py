@@ -49,10 +49,12 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
     sparsity = min(_SPARSE_EVENTS_PER_ITEM * len(data.item_ids) / events, 1)
     # A basket is a target for every item of the one before, so it takes fewer passes to learn.
     epochs = 16 * (100_000 / events) ** 0.12 / basket_size**0.4
+    # SASRec drops twice in each block.
+    most_dropout = 0.35 if config.model == "sasrec" else 0.5
     config = _filled(
         config,
         max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
-        dropout=round(max(0.5 * sparsity**0.4, 0.1), 2),
+        dropout=round(max(most_dropout * sparsity**0.4, 0.1), 2),
         epochs=max(round(epochs), 3),
         batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
     )

@@ -120,7 +120,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "hstu": {"ranker": None},
     "hstu-large": {"ranker": None, "retrieval": {"blocks": 8, "heads": 2, "learning_rate": 6e-3}},
-    "sasrec": {"ranker": None, "retrieval": {"model": "sasrec"}},
+    "sasrec": {"ranker": None, "retrieval": {"model": "sasrec", "heads": 2}},
     "two-tower": {"ranker": None, "retrieval": {"model": "two-tower"}},
 }
 

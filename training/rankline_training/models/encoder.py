@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_kernels import TIME_BUCKETS, time_buckets
+
 INITIAL_SPREAD = 0.02
+_BUCKETS_A_WAIT = 2
 _START_SPREAD = 0.06
 
 
@@ -60,9 +63,21 @@ class _Latest(nn.Module):
 
 
 class SequenceInput(nn.Module):
-    """An item's embedding, scaled, plus those of its position and its event type."""
+    """An item's embedding, plus those of its position, its event type and the wait after it.
 
-    def __init__(self, items: int, width: int, max_length: int, event_types: int, dropout: float):
+    A relative time bias alone is slow to learn the difference between a visit that goes on and a
+    new one, which the wait states outright.
+    """
+
+    def __init__(
+        self,
+        items: int,
+        width: int,
+        max_length: int,
+        event_types: int,
+        dropout: float,
+        timed: bool = False,
+    ) -> None:
         super().__init__()
         self.scale = math.sqrt(width)
         self.items = nn.Embedding(items, width)
@@ -71,13 +86,21 @@ class SequenceInput(nn.Module):
         self.types = nn.Embedding(event_types, width) if event_types else None
         if self.types is not None:
             nn.init.normal_(self.types.weight, std=1 / self.scale)
+        self.waits = None
+        if timed:
+            unlearned = torch.zeros(TIME_BUCKETS // _BUCKETS_A_WAIT + 1, width)
+            self.waits = nn.Embedding.from_pretrained(unlearned, freeze=False)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, sequences: Sequences) -> Tensor:
         x = self.items(sequences.items) * self.scale + self.positions[: sequences.items.shape[1]]
         if self.types is not None:
             x = x + self.types(sequences.types)
-        return self.dropout(x)
+        x = self.dropout(x)
+        times, next_times = sequences.times, sequences.next_times
+        if self.waits is not None and times is not None and next_times is not None:
+            x = x + self.waits(time_buckets(next_times - times) // _BUCKETS_A_WAIT)
+        return x
 
     @torch.no_grad()
     def start_from(self, unit_vectors: Tensor) -> None:

@@ -61,7 +61,7 @@ class Hstu(Encoder):
     ) -> None:
         super().__init__()
         self.timed = timed
-        self.input = SequenceInput(items, width, max_length, event_types, dropout)
+        self.input = SequenceInput(items, width, max_length, event_types, dropout, timed)
         self.blocks = nn.ModuleList(
             HstuBlock(width, heads, max_length, dropout, timed) for _ in range(blocks)
         )
