@@ -74,7 +74,7 @@ class RetrievalGraph(nn.Module):
         user = self.encoder(sequences, user_attributes)
         scores = (user @ self.catalogue).scatter_add(1, sequences.items, hide.float() * _HIDDEN)
         wanted = sizes[:, WANTED].max().clamp(max=self.items)
-        scores, items = scores.topk(wanted)  # type: ignore[arg-type]
+        scores, items = scores.topk(wanted)
         return items.to(torch.int32), scores, user
 
 

@@ -135,5 +135,8 @@ _forward_op.register_autograd(
     lambda ctx, upstream: _backward_op(*ctx.saved_tensors, upstream), setup_context=_remember
 )
 interact = eager_or_registered(
-    _forward_op, _products, _remember, lambda ctx, upstream: _gradient(*ctx.saved_tensors, upstream)
+    _forward_op,
+    _products,
+    _remember,
+    lambda ctx, upstream: _gradient(ctx.saved_tensors[0], upstream),
 )
