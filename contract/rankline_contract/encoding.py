@@ -25,15 +25,15 @@ _SPARE_ITEMS = 64
 def request_time(history: History, time: int | None, gaps: Gaps | None) -> int | None:
     """The moment that the models take for now; None where they get no times.
 
-    Requests come long after training, or with no time at all, so the gap since the last event is
-    held to those that training saw.
+    Requests come long after training. Past the gaps that it saw, the models do better with no
+    times, as they were also trained, than with the longest gap.
     """
     if gaps is None or history.times is None:
         return None
     last = int(history.times[-1])
     if time is None:
         return last + gaps.typical
-    return last + min(max(time - last, gaps.shortest), gaps.longest)
+    return None if time - last > gaps.longest else max(time, last + gaps.shortest)
 
 
 def encode(
