@@ -129,7 +129,9 @@ def test_the_ranker_sees_the_record_with_an_item_beyond_the_encoders_window():
     assert known["trending"] == CATALOGUE.arrays["popularity"][0, 3, 0]
 
 
-@pytest.mark.parametrize(("asked", "taken"), [(None, 150), (0, 60), (400, 400), (1050, 1050), (1051, None)])
+@pytest.mark.parametrize(
+    ("asked", "taken"), [(None, 150), (0, 60), (400, 400), (1050, 1050), (1051, None)]
+)
 def test_the_models_see_only_gaps_that_training_had(asked, taken):
     assert request_time(History(np.array([1]), np.array([50])), asked, SETTINGS.gaps) == taken
 
