@@ -42,6 +42,8 @@ class Stages:
         self.early = data.until(validation.ends)
         self.before_test = data.until(test.ends)
         self.served = data if recipe.refit else self.before_test
+        self.early_popularity = popularity_table(self.early)
+        self.test_popularity = popularity_table(self.before_test)
         self.blueprints = blueprints(recipe, data)
         self.curves: dict[str, list[dict[str, Any]]] = {}
         self.notes: list[str] = []
@@ -56,9 +58,10 @@ class Stages:
         self._catch_up("with-validation", self.early, self.before_test)
         self.trainer.progress.say("Testing")
         cases = self.test.cases(self.data, _TEST_USERS)
-        report = evaluate(self._eager(popularity_table(self.before_test)), self.before_test, cases)
+        report = evaluate(self._eager(self.test_popularity), self.before_test, cases)
         self._catch_up("with-test", self.before_test, self.served)
-        return self._eager(popularity_table(self.served)), report
+        popularity = popularity_table(self.served) if self.recipe.refit else self.test_popularity
+        return self._eager(popularity), report
 
     def saved_models(self) -> dict[str, tuple[Blueprint, nn.Module]]:
         return {stage: (self.blueprints[stage], model) for stage, model in self.models.items()}
@@ -89,10 +92,9 @@ class Stages:
         if config.start == "svd" and not isinstance(self.encoder, TwoTower):
             self.encoder.input.start_from(svd_vectors(self.early, config.width))
         cases = self.validation.cases(self.data, _VALIDATION_USERS)
-        popularity = popularity_table(self.early)
 
         def validate() -> float:
-            return float(case_scores(self._eager(popularity), cases, RETRIEVAL).mean())
+            return float(case_scores(self._eager(self.early_popularity), cases, RETRIEVAL).mean())
 
         if not cases:
             self.notes.append(
@@ -117,12 +119,13 @@ class Stages:
     def _fit_ranker(self, config: Ranker) -> None:
         ranker = self._build(RANK)
         # With times, popularity is as of each request, and cannot hold the basket being predicted.
-        known = self.early if self.data.times is None else self.before_test
-        eager = self._eager(popularity_table(known))
+        untimed = self.data.times is None
+        eager = self._eager(self.early_popularity if untimed else self.test_popularity)
         cases = self.validation.cases(self.data, config.max_users, seed=1)
-        judges, teachers = np.split(np.array(cases, object), [len(cases) // _JUDGES])
-        judged = Lists.propose(eager, list(judges))
-        lessons = Lists.propose(eager, self._variants(list(teachers), eager))
+        cut = len(cases) // _JUDGES
+        judges, teachers = cases[:cut], cases[cut:]
+        judged = Lists.propose(eager, judges)
+        lessons = Lists.propose(eager, self._variants(teachers, eager))
         if judged is None or lessons is None or not lessons.labels.any():
             self._drop_ranker("The log has too few validation users to train a ranker")
             return
@@ -131,12 +134,12 @@ class Stages:
         if isinstance(ranker, SequenceRankerGraph):
             ranker.ranker.prepare(task.feature_sample(), self.encoder.item_vectors().detach())
         else:
-            ranker.prepare(task.feature_sample(), torch.from_numpy(known.item_attributes.codes))
+            ranker.prepare(task.feature_sample(), torch.from_numpy(self.data.item_attributes.codes))
         self.curves["ranker"] = self.trainer.fit(
             "ranker", task, config, lambda: judged.ndcg(ranker)
         )
         ranked = best_score(self.curves["ranker"]) or 0.0
-        retrieved = case_scores(eager, list(judges), RETRIEVAL).mean()
+        retrieved = case_scores(eager, judges, RETRIEVAL).mean()
         figures = f"NDCG@10 {ranked:.4f} against {retrieved:.4f}, on {len(judges):,} users"
         if ranked > retrieved:
             self.notes.append(f"The ranker beat retrieval on validation ({figures}).")
