@@ -24,7 +24,7 @@ class Engine(Protocol):
 
 
 class LocalEngine:
-    """Runs on the event loop itself: a hand-over to a thread costs about as much as a call."""
+    """Runs on the event loop itself, which saves a hand-over to a thread for each batch."""
 
     parallel_batches = 1
 
@@ -42,7 +42,7 @@ class LocalEngine:
         return drive(steps, self.call)
 
     async def run(self, steps: Steps[list[Answer]]) -> list[Answer]:
-        return drive(steps, self.call)
+        return self.run_now(steps)
 
     async def is_ready(self) -> bool:
         return True
