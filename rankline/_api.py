@@ -70,16 +70,10 @@ def export(
     Triton runs `instances` copies of each tensor model, each on `threads` threads.
     """
     from rankline_training.export import publish
+    from rankline_training.export.options import ExportOptions
 
-    return publish.export(
-        Path(run),
-        Path(repository),
-        model_format=format,
-        name=name,
-        promote=promote,
-        instances=instances,
-        threads=threads,
-    )
+    options = ExportOptions(format, instances, threads)
+    return publish.export(Path(run), Path(repository), options, name=name, promote=promote)
 
 
 def load(repository: str | Path) -> Recommender:

@@ -13,7 +13,15 @@ from .errors import StorageError
 
 Arrays = dict[str, np.ndarray]
 
-_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}
+_DTYPES = {
+    "U8": "u1",
+    "I32": "<i4",
+    "I64": "<i8",
+    "U64": "<u8",
+    "F16": "<f2",
+    "F32": "<f4",
+    "F64": "<f8",
+}
 _HEADER_START = 8
 
 

@@ -26,9 +26,13 @@ from .selection import (
     top_popular,
     top_retrieved,
 )
-from .settings import MAX_BATCH, RANK, RETRIEVE, Settings
+from .settings import MAX_BATCH, RANK, RETRIEVE, SCORE, Settings
 
-TENSOR_OUTPUTS = {RETRIEVE: ("items", "scores", "user_vector"), RANK: ("scores",)}
+TENSOR_OUTPUTS = {
+    RETRIEVE: ("items", "scores", "user_vector"),
+    RANK: ("scores",),
+    SCORE: ("scores",),
+}
 # Triton hands this input to a model as one flat array, whatever the shapes of a batch's requests.
 RAGGED_INPUT = "events"
 _EVENTS_WORTH_A_CALL = 128

@@ -9,7 +9,7 @@ from .query import Query
 # Rows in one call to a tensor model, and so every model's `max_batch_size`.
 MAX_BATCH = 64
 
-RETRIEVE, RANK = "retrieve", "rank"
+RETRIEVE, RANK, SCORE = "retrieve", "rank", "score"
 
 
 @dataclass(frozen=True)

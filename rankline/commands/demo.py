@@ -40,7 +40,7 @@ def demo(
     from rankline_client import Client
     from rankline_server.ports import LOOPBACK, require_free
     from rankline_server.supervisor import Options, Supervisor
-    from rankline_training.recipe import parse_overrides
+    from rankline_training.recipe_files import parse_overrides
 
     port, grpc_port = (8080, 8001) if keep_serving and port is None else (port or 0, 0)
     # Better to hear of a taken port before training than after.

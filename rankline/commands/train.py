@@ -34,7 +34,7 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Continue an unfinished run.")] = False,
 ) -> None:
     """Train a recommender on an event log, and test it beside simple baselines."""
-    from rankline_training.recipe import parse_overrides
+    from rankline_training.recipe_files import parse_overrides
     from rankline_training.run_record import REPORT_FILE
 
     settings = parse_overrides(changes or [])

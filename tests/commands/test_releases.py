@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rankline
-from rankline_training.export import publish
+from rankline_training.export import publish, recommender
 from rankline_training.export.repository import Repository
 
 
@@ -39,7 +39,7 @@ def test_promotion_and_rollback(command, retail_run, repository):
 
 
 def test_an_artifact_that_differs_is_never_published(monkeypatch, retail_run, repository):
-    write = publish.write_artifact
+    write = recommender.write_artifact
 
     def write_other_weights(graph, *arguments):
         with torch.no_grad():
@@ -47,7 +47,7 @@ def test_an_artifact_that_differs_is_never_published(monkeypatch, retail_run, re
                 parameter.mul_(1.01)
         write(graph, *arguments)
 
-    monkeypatch.setattr(publish, "write_artifact", write_other_weights)
+    monkeypatch.setattr(recommender, "write_artifact", write_other_weights)
     before = contents(repository.parent)
     with pytest.raises(rankline.RanklineError, match="differs from the trained one"):
         rankline.export(retail_run, repository)

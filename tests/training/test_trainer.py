@@ -13,9 +13,11 @@ import tritonclient.grpc as triton
 
 import rankline
 from rankline_training.progress import Progress
-from rankline_training.recipe import Optimisation, load_recipe, setting_names
+from rankline_training.recipe import Recipe, load_recipe
+from rankline_training.recipe_files import setting_names
 from rankline_training.report import render_report
 from rankline_training.run import Run
+from rankline_training.sections import Optimisation
 from rankline_training.trainer import Trainer
 
 QUICK = {"retrieval": {"epochs": 2, "width": 16}}
@@ -162,7 +164,7 @@ def test_a_recipe_file_extends_a_named_one(tmp_path):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    for name in setting_names():
+    for name in setting_names(Recipe().model_dump()):
         assert f"`{name}`" in manual or f"| `{name.partition('.')[2]}` |" in manual, name
 
 

@@ -36,6 +36,8 @@ class Dataset:
     anonymous: np.ndarray
     item_attributes: Attributes
     user_attributes: Attributes
+    item_table: AttributeTable | None
+    """The item file as it was read, in its own order."""
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -157,6 +159,7 @@ def build_dataset(
         anonymous,
         encode_attributes(item_table, item_ids, words=by_content),
         encode_attributes(user_table, user_ids),
+        item_table,
     )
 
 

@@ -11,7 +11,8 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.settings import Gaps, Settings
 
 from .dataset import Dataset
-from .recipe import Loss, Recipe, Retrieval, Section
+from .recipe import Loss, Recipe, Retrieval
+from .sections import Section
 
 _LEAST_REPEAT_RATE = 0.02
 _LARGE_BASKET = 4
@@ -48,7 +49,7 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
     # From 1 for a sparse log towards 0: few events an item call for more regularisation.
     sparsity = min(_SPARSE_EVENTS_PER_ITEM * len(data.item_ids) / events, 1)
     # A basket is a target for every item of the one before, so it takes fewer passes to learn.
-    epochs = 16 * (100_000 / events) ** 0.12 / basket_size**0.4
+    epochs = config.effort * 16 * (100_000 / events) ** 0.12 / basket_size**0.4
     # SASRec drops twice in each block.
     most_dropout = 0.35 if config.model == "sasrec" else 0.5
     config = _filled(

@@ -20,7 +20,7 @@ from rankline_contract.errors import ConfigError
 
 from .checkpoint import Checkpoint, copy_weights
 from .progress import Progress
-from .recipe import Optimisation
+from .sections import Optimisation
 
 _MOST_VALIDATIONS = 20
 _FINAL_RATE = 0.01

@@ -39,7 +39,7 @@ def read_dataset(
     log = read_events(source, columns)
     item_table = None if items is None else read_attributes(items, "item", log.columns.get("item"))
     user_table = None if users is None else read_attributes(users, "user", log.columns.get("user"))
-    by_content = recipe.retrieval.model == "two-tower"
+    by_content = recipe.retrieval.by_content
     data = build_dataset(log.frame, item_table, user_table, recipe.events, by_content)
     counts = {"events": len(data.items), "users": len(data.user_ids), "items": len(data.item_ids)}
     progress.say("Read " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))

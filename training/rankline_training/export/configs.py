@@ -15,6 +15,8 @@ from rankline_contract.pipeline import RAGGED_INPUT
 from rankline_contract.release import MODEL_FILES
 from rankline_contract.settings import MAX_BATCH, RETRIEVE
 
+from .options import ExportOptions
+
 CONFIG_FILE = "config.pbtxt"
 
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch"}
@@ -85,16 +87,14 @@ def output_dims(stage: str, outputs: Arrays) -> dict[str, tuple[int, ...]]:
 
 
 def write_tensor_config(
-    folder: Path,
-    model_format: str,
-    stage: str,
-    call: tuple[Arrays, Arrays],
-    instances: int,
-    threads: int,
+    folder: Path, stage: str, call: tuple[Arrays, Arrays], options: ExportOptions
 ) -> None:
     """`call` holds sample inputs and outputs. Its first row becomes the warm-up request."""
     inputs, outputs = call
-    config = _batching_model(folder.name, _BACKENDS[model_format], instances)
+    model_format, threads = options.model_format, options.threads
+    config = _batching_model(folder.name, _BACKENDS[model_format], options.instances)
+    if options.device == "gpu":
+        config.instance_group[0].kind = schema.ModelInstanceGroup.KIND_GPU
     config.default_model_filename = MODEL_FILES[model_format]
     for parameter, count in zip(_THREAD_PARAMETERS[model_format], (threads, 1), strict=True):
         config.parameters[parameter].string_value = str(count)

@@ -1,0 +1,25 @@
+"""The choices of one export."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankline_contract.errors import ConfigError
+from rankline_contract.release import MODEL_FILES
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    model_format: str = "onnx"
+    instances: int = 1
+    threads: int = 1
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.model_format not in MODEL_FILES:
+            formats = " or ".join(MODEL_FILES)
+            raise ConfigError(f"The format is {formats}, not {self.model_format!r}.")
+        if min(self.instances, self.threads) < 1:
+            raise ConfigError("instances and threads must be at least 1.")
+        if self.device not in ("cpu", "gpu"):
+            raise ConfigError(f"The device is cpu or gpu, not {self.device!r}.")

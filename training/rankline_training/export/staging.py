@@ -1,0 +1,70 @@
+"""A release while it is being built, outside the repository."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import rankline_contract
+from rankline_contract.files import checksum, write_json
+from rankline_contract.release import MANIFEST_FILE, MODEL_FILES, REQUESTS_FILE, Manifest
+
+from .configs import CONFIG_FILE
+from .options import ExportOptions
+from .repository import Repository
+
+
+@dataclass(frozen=True)
+class Staged:
+    repository: Repository
+    """Laid out like the real one, with this release alone."""
+    number: int
+    options: ExportOptions
+
+    @property
+    def stem(self) -> str:
+        return f"{self.repository.prefix}r{self.number}"
+
+    @property
+    def entry(self) -> Path:
+        """The entry model's folder, for whatever the pipeline reads."""
+        folder = self.repository.folder(self.number)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def model_file(self, stage: str) -> Path:
+        folder = self.repository.root / f"{self.stem}_{stage}" / "1"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / MODEL_FILES[self.options.model_format]
+
+    def seal(self, settings: Any, requests: Any, history: Path | None = None) -> Manifest:
+        """Add the pipeline's code, and record the checksum of everything written so far."""
+        root = self.repository.root
+        shutil.copytree(
+            Path(rankline_contract.__file__).parent,
+            self.entry / rankline_contract.__name__,
+            ignore=shutil.ignore_patterns("__pycache__", "py.typed"),
+        )
+        shutil.copyfile(Path(__file__).with_name("entry_model.py"), self.entry / "model.py")
+        # Configs stay open to tuning by hand, and histories to erasure.
+        fixed = sorted(p for p in root.rglob("*") if p.is_file() and p.name != CONFIG_FILE)
+        manifest = Manifest(
+            number=self.number,
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            model_format=self.options.model_format,
+            entry_model=self.repository.entry_model,
+            tensor_models={stage: f"{self.stem}_{stage}" for stage in settings.inputs},
+            history_file=f"{self.stem}.history" if history else "",
+            settings=settings,
+            checksums={path.relative_to(root).as_posix(): checksum(path) for path in fixed},
+        )
+        write_json(self.entry / MANIFEST_FILE, manifest.to_json())
+        if history:
+            shutil.copyfile(history, root / manifest.history_file)
+        text = json.dumps(requests, separators=(",", ":"))
+        (root / REQUESTS_FILE).write_text(text, encoding="utf-8")
+        return manifest
