@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,11 @@ from pathlib import Path
 from typing import Any
 
 _PYTHON = Path("build/rectools/bin/python")
+# What Rankline's trainer sets for itself, so that the allocator favours neither.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 
 @contextmanager
@@ -18,8 +24,9 @@ def rectools(**job: Any) -> Iterator[subprocess.Popen[str]]:
         raise SystemExit("RecTools is not installed. Run `make build/rectools/installed`.")
     script = Path(__file__).with_name("rectools_peer.py")
     command = [str(_PYTHON), "-W", "ignore", str(script), json.dumps(job, default=str)]
+    environment = os.environ | (_KEEP_FREED_MEMORY if job["task"] == "train" else {})
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
         try:
             yield peer

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 import torch
 
 import rankline
@@ -37,23 +38,20 @@ _SAME_MODEL = {
 Curve = list[dict[str, Any]]
 
 
-def run_both(options: argparse.Namespace, folder: Path) -> tuple[Curve, Curve]:
-    """Each epoch's validation NDCG@10, seconds so far and peak memory: ours, then the peer's."""
-    data = build_dataset(read_events(options.data).frame)
+def run_ours(events: pl.DataFrame, folder: Path, epochs: int | None = None) -> Curve:
+    """Each epoch's validation NDCG@10, the seconds so far and the peak memory."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        settings = _SAME_MODEL | {"retrieval.epochs": epochs}
+        run = rankline.train(events, scratch, recipe="hstu", settings=settings)
+        curve = read_record(run)["training"]["curves"]["retrieval"]
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return [epoch | {"megabytes": megabytes} for epoch in curve]
+
+
+def run_peer(events: pl.DataFrame, folder: Path, epochs: int, batch: int, rate: float) -> Curve:
+    data = build_dataset(events)
     validation, _ = split(data, Split(method="last-item"))
     early = data.until(validation.ends)
-
-    run = rankline.train(options.data, folder / "run", recipe="hstu", settings=_SAME_MODEL)
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    # The trainer's clock leaves out the starting vectors, which the peer does not have.
-    started = time.perf_counter()
-    svd_vectors(early, 64)
-    start = time.perf_counter() - started
-    ours = [
-        epoch | {"seconds": epoch["seconds"] + start, "megabytes": megabytes}
-        for epoch in read_record(run)["training"]["curves"]["retrieval"]
-    ]
-
     np.savez(
         folder / "log.npz",
         users=early.users,
@@ -68,14 +66,25 @@ def run_both(options: argparse.Namespace, folder: Path) -> tuple[Curve, Curve]:
         log=folder / "log.npz",
         timed=data.times is not None,
         threads=torch.get_num_threads(),
-        epochs=options.peer_epochs,
-        settings={"loss": "softmax", "batch_size": options.peer_batch, "lr": options.peer_rate},
+        epochs=epochs,
+        settings={"loss": "softmax", "batch_size": batch, "lr": rate},
     ) as peer:
-        theirs = []
-        for _ in range(options.peer_epochs):
-            theirs.append(next_result(peer))
-            print("RecTools:", theirs[-1], flush=True)
-    return ours, theirs
+        curve = []
+        for _ in range(epochs):
+            curve.append(next_result(peer))
+            print("RecTools:", curve[-1], flush=True)
+    return curve
+
+
+def seconds_an_epoch(curve: Curve) -> float:
+    return statistics.median(np.diff([0, *(epoch["seconds"] for epoch in curve)]))
+
+
+def _starting_seconds(events: pl.DataFrame) -> float:
+    """The trainer's clock leaves out the starting vectors, which the peer does not have."""
+    data, started = build_dataset(events), time.perf_counter()
+    svd_vectors(data, 64)
+    return time.perf_counter() - started
 
 
 def summarise(ours: Curve, theirs: Curve) -> dict[str, dict[str, float]]:
@@ -86,7 +95,7 @@ def summarise(ours: Curve, theirs: Curve) -> dict[str, dict[str, float]]:
             f"seconds to {min(best):.4f}": next(
                 epoch["seconds"] for epoch in curve if epoch.get("ndcg@10", 0) >= min(best)
             ),
-            "seconds an epoch": statistics.median(np.diff([0, *(e["seconds"] for e in curve)])),
+            "seconds an epoch": seconds_an_epoch(curve),
             "peak megabytes": curve[-1]["megabytes"],
         }
         for name, curve, own_best in zip(
@@ -98,14 +107,18 @@ def summarise(ours: Curve, theirs: Curve) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--peer-epochs", type=int, default=30)
+    parser.add_argument("--peer-epochs", type=int, default=25)
     # Meta's 128 and 0.001 give a small log only a few steps an epoch.
     parser.add_argument("--peer-batch", type=int, default=32)
     parser.add_argument("--peer-rate", type=float, default=0.004)
     parser.add_argument("--out", type=Path, default=Path("build/training.json"))
     options = parser.parse_args()
+    events = read_events(options.data).frame
     with tempfile.TemporaryDirectory() as scratch:
-        ours, theirs = run_both(options, Path(scratch))
+        ours, start = run_ours(events, Path(scratch)), _starting_seconds(events)
+        ours = [epoch | {"seconds": epoch["seconds"] + start} for epoch in ours]
+        peer_settings = options.peer_epochs, options.peer_batch, options.peer_rate
+        theirs = run_peer(events, Path(scratch), *peer_settings)
     summary = summarise(ours, theirs)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     write_json(options.out, {"summary": summary, "Rankline": ours, "RecTools": theirs})

@@ -20,6 +20,8 @@ from .layout import (
     pair_up,
 )
 
+_UNSEEN = -1e30
+
 
 def hstu_attention(
     q: Tensor,
@@ -145,8 +147,12 @@ def attention_twin(
     if time_bias is not None and pairs.buckets is not None:
         bias = bias + _look_up(time_bias, pairs.buckets)
     scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
-    weights = functional.silu(scores + bias[:, None].to(scores.dtype))
-    weights = weights * pairs.visible[:, None].to(scores.dtype)
+    if eager_on_cpu(q) and scores.dtype == torch.float32:
+        # SiLU is exactly zero down there, which saves two passes over every head's scores.
+        weights = functional.silu(scores.add_(torch.where(pairs.visible, bias, _UNSEEN)[:, None]))
+    else:
+        weights = functional.silu(scores + bias[:, None].to(scores.dtype))
+        weights = weights * pairs.visible[:, None].to(scores.dtype)
     return (weights @ v.transpose(1, 2)).transpose(1, 2) * scale
 
 

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .checks import between, check_integers, product_dtype, require
-from .dispatch import uses_triton
+from .dispatch import eager_on_cpu, uses_triton
 
-# Logits held at once: about a core's share of cache on a CPU, enough to fill a GPU otherwise.
-_CHUNK_LOGITS = {"cpu": 1 << 19}
+# Logits held at once: what stays in cache on a CPU, enough to fill a GPU otherwise.
+_CHUNK_LOGITS = {"cpu": 1 << 20}
 _LARGE_CHUNK_LOGITS = 1 << 26
 _MIN_CHUNK_ROWS = 64
+_SAFE_EXPONENT = 48
 _LOG2_E = math.log2(math.e)
 
 
@@ -88,6 +89,18 @@ def _check(
         raise ValueError(f"The temperature must be positive, not {temperature}.")
 
 
+def _cannot_overflow(
+    queries: Tensor, pool: Tensor, positives: Tensor, log_q: Tensor | None
+) -> bool:
+    """Cosine logits are small enough to skip finding and subtracting each row's largest."""
+    if not (len(queries) and eager_on_cpu(queries)):
+        return False
+    largest = queries.norm(dim=1).max() * pool.norm(dim=1).max()
+    if log_q is not None:
+        largest = largest + log_q.abs().max() * _LOG2_E
+    return bool(torch.maximum(largest, positives.abs().max()) < _SAFE_EXPONENT)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """The summed loss. Gradients are taken while a chunk's probabilities are still in cache."""
 
@@ -103,33 +116,37 @@ class _ChunkedLoss(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         budget = _CHUNK_LOGITS.get(queries.device.type, _LARGE_CHUNK_LOGITS)
-        step = max(budget // len(pool), _MIN_CHUNK_ROWS)
+        step = max(budget // len(pool) // _MIN_CHUNK_ROWS, 1) * _MIN_CHUNK_ROWS
         learning = any(ctx.needs_input_grad)
-        scaled = queries * scale
+        # In base 2, since exp2 takes half the time of exp on a CPU.
+        scaled, positives = queries * (scale * _LOG2_E), positives * _LOG2_E
+        bounded = _cannot_overflow(scaled, pool, positives, log_q)
         columns = pool.T.contiguous()
         losses = torch.empty_like(positives)
-        grad_queries, grad_columns = torch.empty_like(scaled), torch.zeros_like(columns)
+        grad_queries, grad_pool = torch.empty_like(scaled), torch.zeros_like(pool)
         lowest = torch.finfo(queries.dtype).min
         with torch.autocast(queries.device.type, enabled=False):
             for start in range(0, len(queries), step):
                 rows = slice(start, start + step)
-                logits = scaled[rows] @ columns
+                # Items by queries: a CPU runs the products faster this way round.
+                logits, positive = pool @ scaled[rows].T, positives[rows]
                 if log_q is not None:
-                    logits -= log_q
+                    logits.sub_(log_q[:, None], alpha=_LOG2_E)
                 if pool_ids is None:
-                    logits.scatter_(1, targets[rows, None], lowest)
+                    logits.scatter_(0, targets[None, rows], lowest)
                 else:
-                    logits.masked_fill_(targets[rows, None] == pool_ids, lowest)
-                positive = positives[rows, None]
-                peak = torch.maximum(logits.amax(1, keepdim=True), positive)
-                # exp2 takes half the time of exp on a CPU.
-                weights = torch.add(peak * -_LOG2_E, logits, alpha=_LOG2_E, out=logits).exp2_()
-                total = weights.sum(1, keepdim=True) + (positive - peak).exp()
-                losses[rows] = (total.log() + (peak - positive))[:, 0]
+                    logits.masked_fill_(pool_ids[:, None] == targets[rows], lowest)
+                if not bounded:
+                    peak = torch.maximum(logits.amax(0), positive)
+                    logits, positive = logits.sub_(peak), positive - peak
+                weights = logits.exp2_()
+                total = weights.sum(0) + positive.exp2()
+                losses[rows] = (total.log2() - positive) / _LOG2_E
                 if learning:
-                    grad_queries[rows] = (weights @ pool) * (scale / total)
-                    grad_columns.addmm_((scaled[rows] / total).T, weights)
-        ctx.save_for_backward(grad_queries, grad_columns.T, torch.expm1(-losses))
+                    share = (scale / total)[:, None]
+                    grad_queries[rows] = (columns @ weights).T * share
+                    grad_pool.addmm_(weights, queries[rows] * share)
+        ctx.save_for_backward(grad_queries, grad_pool, torch.expm1(-losses))
         return losses.sum()
 
     @staticmethod

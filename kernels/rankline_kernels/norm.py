@@ -9,6 +9,7 @@ from torch.nn import functional
 from .dispatch import eager_on_cpu, exporting, uses_triton
 
 EPSILON = 1e-6
+_LEVELS = 1 << 16
 
 
 def norm_gate_dropout(attended: Tensor, gate: Tensor, p: float, training: bool) -> Tensor:
@@ -29,7 +30,15 @@ def norm_gate_dropout(attended: Tensor, gate: Tensor, p: float, training: bool) 
         rows = gated_norm(attended.reshape(-1, size), gate.reshape(-1, size), seed, float(p))
         return rows.view(gate.shape)
     gated = gate * functional.layer_norm(attended, [int(attended.shape[-1])], eps=EPSILON)
-    if training and 0 < p < 1 and eager_on_cpu(gated):
-        # PyTorch's own mask takes over twice as long to draw on a CPU.
-        return gated * torch.rand(gated.shape).ge_(p).div_(1 - p).to(gated.dtype)
-    return functional.dropout(gated, p, training)
+    return dropout(gated, p, training)
+
+
+def dropout(values: Tensor, p: float, training: bool) -> Tensor:
+    """On a CPU, PyTorch draws a number for each value. Here one draw serves four."""
+    dropped = round(p * _LEVELS)
+    if not (training and 0 < dropped < _LEVELS and eager_on_cpu(values)):
+        return functional.dropout(values, p, training)
+    count = values.numel()
+    bits = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(1 << 63), None)
+    kept = bits.view(torch.int16)[:count].view(values.shape).float().ge_(dropped - _LEVELS // 2)
+    return values * kept.mul_(_LEVELS / (_LEVELS - dropped)).to(values.dtype)
