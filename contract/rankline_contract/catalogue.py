@@ -1,17 +1,24 @@
-"""The items of a release: their ids, vectors and popularity over time."""
+"""The items of a release: their ids, vectors, popularity over time, attributes and availability."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from .arrays import Arrays, map_arrays
+from .attributes import ItemAttributes
 from .files import read_json
+from .filters import FilterCache
+from .index import ItemIndex
+from .rules import ItemChange, Rules, Value
+from .strings import Positions, Strings, pack_strings
 
 IDS_FILE = "items.json"
 ARRAYS_FILE = "catalogue.safetensors"
+# What a small catalogue builds as it opens, a large one's release holds ready to be mapped.
+LOOKUP_FILE = "lookup.safetensors"
 
 # The last axis of the popularity table.
 POPULARITY_FEATURES = ("trending", "recent_popularity", "popularity", "item_repeat_rate")
@@ -21,22 +28,53 @@ RECENT_POPULARITY = POPULARITY_FEATURES.index("recent_popularity")
 class Catalogue:
     """`popularity[m]` describes the events strictly before `moments[m]`."""
 
-    def __init__(self, ids: Sequence[str], arrays: Arrays) -> None:
+    def __init__(
+        self,
+        ids: Sequence[str],
+        arrays: Arrays,
+        attributes: ItemAttributes | None = None,
+        search_index: ItemIndex | None = None,
+    ) -> None:
         self.ids = ids
         self.arrays = arrays
-        self.index = {item_id: index for index, item_id in enumerate(ids)}
+        self.index: Mapping[str, int] = (
+            Positions(ids)
+            if isinstance(ids, Strings)
+            else {item_id: index for index, item_id in enumerate(ids)}
+        )
         self.vectors = arrays["vectors"]
+        self.search_index = search_index
         self._moments = arrays["moments"]
         self._popularity = arrays["popularity"]
         self.recent_popularity = self._popularity[-1, :, RECENT_POPULARITY].astype(np.float32)
-        self.most_popular_first = np.argsort(-self.recent_popularity, kind="stable")
+        order = arrays.get("most_popular_first")
+        self.most_popular_first = (
+            np.argsort(-self.recent_popularity, kind="stable") if order is None else order
+        )
+        self.attributes = attributes or ItemAttributes(len(ids))
+        self.filters = FilterCache(self.attributes, self.most_popular_first)
+        self.available = np.ones(len(ids), np.bool_)
+        self.unavailable_ids: set[str] = set()
+        """With those that the release lacks, since they can still come as candidates."""
+        self.unavailable_count = 0
 
     @classmethod
     def open(cls, folder: Path) -> Catalogue:
-        return cls(read_json(folder / IDS_FILE), map_arrays(folder / ARRAYS_FILE))
+        arrays = map_arrays(folder / ARRAYS_FILE)
+        ids: Sequence[str]
+        if (folder / LOOKUP_FILE).exists():
+            arrays |= map_arrays(folder / LOOKUP_FILE)
+            ids = Strings(arrays, "ids")
+        else:
+            ids = read_json(folder / IDS_FILE)
+        return cls(ids, arrays, ItemAttributes.open(folder, len(ids)), ItemIndex.open(folder))
+
+    def lookup_arrays(self) -> Arrays:
+        order = self.most_popular_first.astype(np.int32)
+        return pack_strings(self.ids, "ids") | {"most_popular_first": order}
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.available)
 
     def popularity_at(self, time: int | None) -> np.ndarray:
         """[items, POPULARITY_FEATURES] as known at `time`; the latest figures without one."""
@@ -50,5 +88,39 @@ class Catalogue:
         indices = [find(item_id, -1) for item_id in item_ids]
         unknown: list[str] = []
         if -1 in indices:
-            unknown = list(dict.fromkeys(id_ for id_ in item_ids if id_ not in self.index))
+            pairs = zip(item_ids, indices, strict=True)
+            unknown = list(dict.fromkeys(id_ for id_, index in pairs if index < 0))
         return np.array(indices, np.int32), unknown
+
+    def check_rules(self, rules: Rules | None) -> None:
+        """Refuse an unknown attribute. The pipeline does not, as it would fail the whole batch."""
+        if rules:
+            self.attributes.check(condition.attribute for condition in rules)
+
+    def attributes_of(self, item_id: str, names: Iterable[str] | None = None) -> dict[str, Value]:
+        """The named attributes that the item has, or all of them. An unknown item has none."""
+        item = self.index.get(item_id)
+        return {} if item is None else self.attributes.of(item, names)
+
+    def apply_changes(self, changes: Iterable[ItemChange]) -> None:
+        """Merge, in order, changes that have passed `check_change`."""
+        touched: set[str] = set()
+        for change in changes:
+            item = self.index.get(change.item_id)
+            if change.available is not None:
+                self._set_available(change.item_id, item, change.available)
+            if item is not None and change.attributes:
+                touched.update(change.attributes)
+                for name, value in change.attributes.items():
+                    self.attributes.set(item, name, value)
+        if touched:
+            self.filters.forget(touched)
+
+    def _set_available(self, item_id: str, item: int | None, available: bool) -> None:
+        if available:
+            self.unavailable_ids.discard(item_id)
+        else:
+            self.unavailable_ids.add(item_id)
+        if item is not None:
+            self.unavailable_count += int(self.available[item]) - available
+            self.available[item] = available

@@ -6,6 +6,7 @@ on eager PyTorch, ONNX Runtime, gRPC or Triton's BLS.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -13,23 +14,27 @@ import numpy as np
 
 from .arrays import Arrays
 from .catalogue import Catalogue
+from .eligibility import Eligible
 from .encoding import encode, user_attributes
 from .features import FEATURES, candidate_features
 from .query import Answer, Query
 from .selection import (
     NO_ITEMS,
+    NO_SCORES,
     Retrieved,
-    allowed_items,
     best_first,
+    nearest,
     propose,
     seen_items,
     top_popular,
     top_retrieved,
+    with_room,
 )
-from .settings import MAX_BATCH, RANK, RETRIEVE, SCORE, Settings
+from .settings import ENCODE, MAX_BATCH, RANK, RETRIEVE, SCORE, Settings
 
 TENSOR_OUTPUTS = {
     RETRIEVE: ("items", "scores", "user_vector"),
+    ENCODE: ("user_vector",),
     RANK: ("scores",),
     SCORE: ("scores",),
 }
@@ -75,15 +80,20 @@ def shortlists(
 ) -> Steps[list[Retrieved | None]]:
     """Retrieval's output for each query, `least` items or more; None where the history is empty."""
     found: list[Retrieved | None] = [None] * len(queries)
+    stage = settings.first_stage
     for rows in _by_length([min(len(q.history.items), settings.max_length) for q in queries]):
         batch = [queries[row] for row in rows]
         inputs = encode(batch, settings, least)
-        if "user_attributes" in settings.inputs[RETRIEVE]:
+        if "user_attributes" in settings.inputs[stage]:
             inputs["user_attributes"] = user_attributes(batch, settings)
-        outputs = yield RETRIEVE, inputs
-        items, scores, vectors = outputs["items"], outputs["scores"], outputs["user_vector"]
+        outputs = yield stage, inputs
+        items, scores = outputs.get("items"), outputs.get("scores")
+        vectors = outputs["user_vector"]
         for place, row in enumerate(rows):
-            found[row] = Retrieved(items[place], scores[place], vectors[place])
+            if items is None or scores is None:
+                found[row] = Retrieved(NO_ITEMS, NO_SCORES, vectors[place])
+            else:
+                found[row] = Retrieved(items[place], scores[place], vectors[place])
     return found
 
 
@@ -103,36 +113,51 @@ def _by_length(lengths: Sequence[int]) -> list[list[int]]:
 
 
 class Pipeline:
+    """No operation raises for one query's sake, or returns a score that is not finite."""
+
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         self.settings = settings
         self.catalogue = catalogue
 
     def retrieve(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """The first stage alone."""
-        found = yield from shortlists(queries, self.settings)
-        return [self._unranked(*pair) for pair in zip(queries, found, strict=True)]
+        found = yield from shortlists(queries, self.settings, self._least(queries, 0))
+        return [
+            self._listed(query, *top_retrieved(retrieved, self.eligible(query), query.k))
+            if retrieved
+            else self._popular(query)
+            for query, retrieved in zip(queries, found, strict=True)
+        ]
 
     def recommend(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """Both stages, or the first where the release has no ranker."""
         if not self.settings.has_ranker:
             return (yield from self.retrieve(queries))
-        found = yield from shortlists(queries, self.settings, self.settings.candidates)
+        least = self._least(queries, self.settings.candidates)
+        found = yield from shortlists(queries, self.settings, least)
         candidates = [self.candidates(*pair) for pair in zip(queries, found, strict=True)]
         scores = yield from self._ranker_scores(queries, found, candidates)
         return [
-            self._answer(query, *best_first(items, item_scores, query.k), FROM_MODEL)
+            self._listed(query, *best_first(items, item_scores, query.k))
             if retrieved
-            else self._unranked(query, None)
+            else self._popular(query)
             for query, retrieved, items, item_scores in zip(
                 queries, found, candidates, scores, strict=True
             )
         ]
 
     def rank(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
-        """Order each query's own candidates, with unknown ones last."""
+        """Order each query's own candidates, with unknown ones last.
+
+        Those that are excluded, filtered or unavailable are left out. The caller chose them, so
+        seen ones stay unless the query itself says otherwise.
+        """
         found = yield from shortlists(queries, self.settings)
         looked_up = [self.catalogue.look_up(query.candidates) for query in queries]
-        candidates = [np.unique(items[items >= 0]) for items, _ in looked_up]
+        candidates = []
+        for query, (items, _) in zip(queries, looked_up, strict=True):
+            items = np.unique(items[items >= 0])
+            candidates.append(items[self._eligible(query, bool(query.exclude_seen)).keeps(items)])
         ranked = None
         if self.settings.has_ranker:
             ranked = yield from self._ranker_scores(queries, found, candidates)
@@ -140,26 +165,41 @@ class Pipeline:
         answers = []
         for row, (query, retrieved) in enumerate(zip(queries, found, strict=True)):
             items, unknown = candidates[row], looked_up[row][1]
-            if retrieved is None:
-                scores = self.catalogue.recent_popularity[items]
-            elif ranked is None:
-                scores = self.catalogue.vectors[items] @ retrieved.user_vector
-            else:
-                scores = ranked[row]
-            source = FROM_MODEL if retrieved else FROM_POPULARITY
-            answer = self._answer(query, *best_first(items, scores, len(items)), source)
-            answer.item_ids += unknown
-            answer.scores += [None] * len(unknown)
-            answer.unknown_items = list(dict.fromkeys([*answer.unknown_items, *unknown]))
+            source, scores = FROM_POPULARITY, self.catalogue.recent_popularity[items]
+            if retrieved:
+                vectors = self.catalogue.vectors
+                own = vectors[items] @ retrieved.user_vector if ranked is None else ranked[row]
+                if np.isfinite(own).all():
+                    source, scores = FROM_MODEL, own
+            items, scores = best_first(items, scores, len(items))
+            answer = self._answer(query, items, scores.tolist(), source)
+            if unknown:
+                self._add_unknown(answer, query, unknown)
             answers.append(answer)
         return answers
+
+    def popular(self, queries: Sequence[Query]) -> list[Answer]:
+        """The most popular eligible items, with no tensor call."""
+        return [self._popular(query) for query in queries]
+
+    def similar(self, item_id: str, query: Query) -> Answer | None:
+        """The eligible items whose vectors are nearest to one item's. None if it is unknown."""
+        item = self.catalogue.index.get(item_id)
+        if item is None:
+            return None
+        others = self.eligible(query).without(np.array([item], np.int32))
+        items, scores = nearest(self.catalogue.vectors[item], others, query.k)
+        if np.isfinite(scores).all():
+            return self._answer(query, items, scores.tolist(), FROM_MODEL)
+        items, scores = top_popular(others, query.k)
+        return self._answer(query, items, scores.tolist(), FROM_POPULARITY)
 
     def candidates(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
         """What the ranker is shown for a query, in index order."""
         if retrieved is None:
             return NO_ITEMS
         count = max(self.settings.candidates, query.k)
-        return propose(retrieved, query.history.items, self.allowed(query), count, self.catalogue)
+        return propose(retrieved, query.history.items, self.eligible(query), count)
 
     def ranker_inputs(self, query: Query, retrieved: Retrieved, items: np.ndarray) -> Arrays:
         """Candidates padded into rows of one width, which lets Triton batch any two requests."""
@@ -186,7 +226,7 @@ class Pipeline:
         found: Sequence[Retrieved | None],
         candidates: Sequence[np.ndarray],
     ) -> Steps[list[np.ndarray]]:
-        scores = [np.empty(0, np.float32)] * len(queries)
+        scores = [NO_SCORES] * len(queries)
         parts = {
             row: self.ranker_inputs(queries[row], retrieved, candidates[row])
             for row, retrieved in enumerate(found)
@@ -205,30 +245,58 @@ class Pipeline:
             start += part["items"].size
         return scores
 
+    def eligible(self, query: Query) -> Eligible:
+        return self._eligible(query, self.settings.excludes_seen(query))
+
     def allowed(self, query: Query) -> np.ndarray:
-        """A mask over the catalogue."""
-        exclude_seen = self.settings.excludes_seen(query)
+        """A mask over the whole catalogue, for baselines that score all of it."""
+        return self.eligible(query).mask()
+
+    def _eligible(self, query: Query, exclude_seen: bool) -> Eligible:
+        catalogue = self.catalogue
         seen = seen_items(query.history, self.settings) if exclude_seen else NO_ITEMS
-        allowed = allowed_items(seen, self.catalogue)
-        if query.exclude:
-            excluded, _ = self.catalogue.look_up(query.exclude)
-            allowed[excluded[excluded >= 0]] = False
-        return allowed
+        matches = catalogue.filters.matches(query.rules) if query.rules else None
+        eligible = Eligible(catalogue, seen, matches)
+        if not query.exclude:
+            return eligible
+        excluded, _ = catalogue.look_up(query.exclude)
+        return eligible.without(excluded[excluded >= 0])
 
-    def _unranked(self, query: Query, retrieved: Retrieved | None) -> Answer:
-        allowed = self.allowed(query)
-        if retrieved is None:
-            items, scores = top_popular(allowed, query.k, self.catalogue)
-            return self._answer(query, items, scores, FROM_POPULARITY)
-        items, scores = top_retrieved(retrieved, allowed, query.k, self.catalogue)
-        return self._answer(query, items, scores, FROM_MODEL)
+    def _least(self, queries: Sequence[Query], least: int) -> int:
+        """Lengthen the shortlists for unavailable items, which the model cannot know of."""
+        gone = self.catalogue.unavailable_count
+        if not gone or 2 * gone > len(self.catalogue):
+            return least
+        least = max([least, *(query.k for query in queries)])
+        return min(least + gone, math.ceil(with_room(least, 1 - gone / len(self.catalogue))) + 2)
 
-    def _answer(self, query: Query, items: np.ndarray, scores: np.ndarray, source: str) -> Answer:
+    def _listed(self, query: Query, items: np.ndarray, scores: np.ndarray) -> Answer:
+        values = scores.tolist()
+        if not math.isfinite(sum(values)):
+            return self._popular(query)
+        return self._answer(query, items, values, FROM_MODEL)
+
+    def _popular(self, query: Query) -> Answer:
+        items, scores = top_popular(self.eligible(query), query.k)
+        return self._answer(query, items, scores.tolist(), FROM_POPULARITY)
+
+    def _answer(
+        self, query: Query, items: np.ndarray, scores: list[float | None], source: str
+    ) -> Answer:
         ids = self.catalogue.ids
         unknown = list(query.history.unknown_items)
         if query.exclude:
             unknown = list(dict.fromkeys(unknown + self.catalogue.look_up(query.exclude)[1]))
-        return Answer([ids[item] for item in items.tolist()], scores.tolist(), source, unknown)
+        return Answer([ids[item] for item in items.tolist()], scores, source, unknown)
+
+    def _add_unknown(self, answer: Answer, query: Query, unknown: list[str]) -> None:
+        answer.unknown_items = list(dict.fromkeys([*answer.unknown_items, *unknown]))
+        # Nothing shows that an unknown item passes a filter.
+        if not query.rules:
+            excluded, unavailable = set(query.exclude), self.catalogue.unavailable_ids
+            kept = [id_ for id_ in unknown if id_ not in excluded and id_ not in unavailable]
+            answer.item_ids += kept
+            answer.scores += [None] * len(kept)
 
 
 def join(parts: Sequence[Arrays]) -> Arrays:

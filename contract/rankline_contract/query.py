@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from .errors import RequestError
 from .history import History
+from .rules import Rules
 
 DEFAULT_K = 10
 MAX_K = 1_000
@@ -24,6 +25,7 @@ class Query:
     exclude_seen: bool | None = None
     time: int | None = None
     candidates: Sequence[str] = ()
+    rules: Rules | None = None
 
 
 @dataclass(slots=True)

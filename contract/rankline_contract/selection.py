@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from .catalogue import Catalogue
+from .eligibility import Eligible
 from .history import History
+from .index import ItemIndex
 from .settings import Settings
 
 NO_ITEMS = np.empty(0, np.int32)
+NO_SCORES = np.empty(0, np.float32)
+# Scoring scattered items costs this many times as much, for each, as scoring a run of them.
+_GATHER_COST = 4
+# The index's own scores are rounded, so a few more than are wanted get their exact ones.
+_RESCORED_SPARE = 4
+# A first search makes room for this many banned items. If more are in the way, it goes deeper.
+_BANNED_SPARE = 128
 
 
 @dataclass(slots=True)
 class Retrieved:
-    """One row of the retrieval model's output: a shortlist, best first, and the user's vector."""
+    """One row of the retrieval model's output: a shortlist, best first, and the user's vector.
+
+    In a release with an index, the shortlist is empty.
+    """
 
     items: np.ndarray
     scores: np.ndarray
@@ -25,7 +37,8 @@ class Retrieved:
 def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The top `k`, ties by item index."""
     if len(items) > 4 * k:
-        contenders = scores >= np.partition(scores, -k)[-k]
+        # Written so that a NaN stays in, to be noticed, and never shortens the list.
+        contenders = ~(scores < np.partition(scores, -k)[-k])
         items, scores = items[contenders], scores[contenders]
     order = np.lexsort((items, -scores))[:k]
     return items[order], scores[order]
@@ -41,39 +54,75 @@ def seen_items(history: History, settings: Settings) -> np.ndarray:
     return history.items[seen[history.types]]
 
 
-def allowed_items(banned: np.ndarray, catalogue: Catalogue) -> np.ndarray:
-    allowed = np.ones(len(catalogue), np.bool_)
-    allowed[banned] = False
-    return allowed
-
-
 def top_retrieved(
-    retrieved: Retrieved, allowed: np.ndarray, k: int, catalogue: Catalogue
+    retrieved: Retrieved, eligible: Eligible, k: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The best `k` allowed items of the whole catalogue, even where the shortlist runs out."""
-    kept = allowed[retrieved.items].nonzero()[0][:k]
+    """The best `k` eligible items of the whole catalogue, even where the shortlist runs out."""
+    kept = eligible.keeps(retrieved.items).nonzero()[0][:k]
     if len(kept) == k:
         return best_first(retrieved.items[kept], retrieved.scores[kept], k)
-    items = allowed.nonzero()[0]
-    return best_first(items, (catalogue.vectors @ retrieved.user_vector)[items], k)
+    return nearest(retrieved.user_vector, eligible, k)
 
 
-def top_popular(allowed: np.ndarray, k: int, catalogue: Catalogue) -> tuple[np.ndarray, np.ndarray]:
-    order = catalogue.most_popular_first
-    items = order[allowed[order]][:k]
-    return items, catalogue.recent_popularity[items]
+def nearest(vector: np.ndarray, eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Search the catalogue. An index only proposes items: their scores are always exact."""
+    catalogue = eligible.catalogue
+    index = catalogue.search_index
+    items = None if index is None else _from_index(index, vector, eligible, k)
+    if items is None:
+        items = eligible.items()
+    if len(items) * _GATHER_COST > len(catalogue):
+        return best_first(items, (catalogue.vectors @ vector).take(items), k)
+    return best_first(items, catalogue.vectors.take(items, axis=0) @ vector, k)
 
 
-def propose(
-    retrieved: Retrieved, seen: np.ndarray, allowed: np.ndarray, count: int, catalogue: Catalogue
-) -> np.ndarray:
-    """Up to `count` candidates in index order, at most half of them for having been seen.
+def _from_index(
+    index: ItemIndex, vector: np.ndarray, eligible: Eligible, k: int
+) -> np.ndarray | None:
+    """None where scoring every eligible item is the better way.
 
-    `allowed` is used up.
+    Searching deeper and filtering afterwards keeps the tuned recall under any filter. A search
+    that skipped items would fill its list with strays whenever the filter keeps a far region.
     """
-    again = _most_habitual(seen[allowed[seen]], count // 2)
-    allowed[again] = False
-    fresh, _ = top_retrieved(retrieved, allowed, count - len(again), catalogue)
+    share = eligible.share()
+    if not share:
+        return None
+    wanted = k + k // 16 + _RESCORED_SPARE
+    depth = wanted + min(len(eligible.banned), _BANNED_SPARE)
+    if share < 1:
+        depth = int(with_room(depth, share))
+    while depth <= index.depths[-1]:
+        if share < 1 and share * len(eligible.catalogue) * _GATHER_COST < index.scanned(depth):
+            break
+        items = index.search(vector, depth)
+        items = items[eligible.keeps(items)]
+        if len(items) >= k:
+            return items[:wanted]
+        depth *= 4
+    return None
+
+
+def with_room(count: int, share: float) -> float:
+    """A list this long nearly always holds `count` items of a random `share` of the catalogue."""
+    return (count + 3 * math.sqrt(count * (1 - share))) / share
+
+
+def top_popular(eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
+    catalogue, matches = eligible.catalogue, eligible.matches
+    order = catalogue.most_popular_first if matches is None else matches.by_popularity
+    depth = 2 * k + len(eligible.banned)
+    while True:
+        items = order[:depth]
+        items = items[eligible.keeps(items)][:k]
+        if len(items) == k or depth >= len(order):
+            return items, catalogue.recent_popularity[items]
+        depth *= 8
+
+
+def propose(retrieved: Retrieved, seen: np.ndarray, eligible: Eligible, count: int) -> np.ndarray:
+    """Up to `count` candidates in index order, at most half of them for having been seen."""
+    again = _most_habitual(seen[eligible.keeps(seen)], count // 2)
+    fresh, _ = top_retrieved(retrieved, eligible.without(again), count - len(again))
     return np.sort(np.concatenate((again, fresh)))
 
 

@@ -10,6 +10,8 @@ from .query import Query
 MAX_BATCH = 64
 
 RETRIEVE, RANK, SCORE = "retrieve", "rank", "score"
+# Takes the place of RETRIEVE in a release with an index: it gives the user's vector alone.
+ENCODE = "encode"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Settings:
     @property
     def has_ranker(self) -> bool:
         return RANK in self.inputs
+
+    @property
+    def first_stage(self) -> str:
+        return ENCODE if ENCODE in self.inputs else RETRIEVE
 
     def excludes_seen(self, query: Query) -> bool:
         return self.exclude_seen if query.exclude_seen is None else query.exclude_seen

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from rankline_contract.arrays import Arrays
+from rankline_contract.attributes import ItemAttributes
 from rankline_contract.catalogue import Catalogue
 from rankline_contract.encoding import (
     EVENT_FIELDS,
@@ -78,6 +80,20 @@ class RetrievalGraph(nn.Module):
         return items.to(torch.int32), scores, user
 
 
+class EncodingGraph(nn.Module):
+    """Retrieval without its scoring of the catalogue, for a release that has an index."""
+
+    def __init__(self, retrieval: RetrievalGraph) -> None:
+        super().__init__()
+        self.timed, self.encoder = retrieval.timed, retrieval.encoder
+        self.eval()
+
+    def forward(
+        self, events: Tensor, sizes: Tensor, user_attributes: Tensor | None = None
+    ) -> Tensor:
+        return self.encoder(unpack(events, sizes, self.timed)[0], user_attributes)
+
+
 class SequenceRankerGraph(nn.Module):
     """Gives a ranker that reads the history the ragged input of a release."""
 
@@ -99,6 +115,7 @@ class Eager:
         settings: Settings,
         item_ids: Sequence[str],
         popularity: Arrays,
+        attributes: ItemAttributes | None = None,
     ) -> None:
         retrieval = RetrievalGraph(encoder)
         self.device = retrieval.catalogue.device
@@ -106,7 +123,14 @@ class Eager:
         if ranker is not None:
             self.graphs[RANK] = ranker.eval()
         vectors = retrieval.catalogue.T.contiguous().cpu().numpy()
-        self.pipeline = Pipeline(settings, Catalogue(item_ids, popularity | {"vectors": vectors}))
+        catalogue = Catalogue(item_ids, popularity | {"vectors": vectors}, attributes)
+        self.pipeline = Pipeline(settings, catalogue)
+
+    def having(self, graphs: dict[str, nn.Module], pipeline: Pipeline) -> Eager:
+        """A copy with other parts, as export makes for an index or for int8."""
+        changed = copy.copy(self)
+        changed.graphs, changed.pipeline = graphs, pipeline
+        return changed
 
     def run(self, steps: Steps[Result]) -> Result:
         return drive(steps, self.call)

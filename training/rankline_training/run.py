@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from safetensors.torch import save_file as save_tensors
 from torch import nn
 
 from rankline_contract.arrays import Arrays
+from rankline_contract.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, Catalogue
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import checksum, read_versioned_json, replacing, verify, write_json
@@ -25,6 +26,8 @@ from rankline_contract.settings import RANK, RETRIEVE, Settings
 from .building import Blueprint
 from .checkpoint import copy_weights, read_tensors
 from .graphs import Eager
+from .item_file import raw_attributes
+from .reading import AttributeTable
 from .run_record import FORMAT_VERSION, RUN_FILE, UNFINISHED_FILE, read_record
 
 HISTORY_FILE = "history.safetensors"
@@ -53,7 +56,14 @@ class Run:
             models[stage].load_state_dict(read_tensors(self.folder / f"{stage}.safetensors")[0])
         catalogue = Catalogue.open(self.folder)
         settings = Settings.from_json(self.record["settings"])
-        return Eager(models[RETRIEVE], models.get(RANK), settings, catalogue.ids, catalogue.arrays)
+        return Eager(
+            models[RETRIEVE],
+            models.get(RANK),
+            settings,
+            catalogue.ids,
+            catalogue.arrays,
+            catalogue.attributes,
+        )
 
 
 @contextmanager
@@ -116,8 +126,13 @@ def save_run(
     eager: Eager,
     snapshot: Snapshot,
     record: dict[str, Any],
+    item_table: AttributeTable | None = None,
+    files: Sequence[str] = (),
 ) -> Run:
-    """Writing run.json comes last, and is what finishes the run."""
+    """Writing run.json comes last, and is what finishes the run.
+
+    `files` are already in the folder, and get checksums too.
+    """
     catalogue = eager.pipeline.catalogue
     write_json(folder / IDS_FILE, list(catalogue.ids))
     write_arrays(folder / ARRAYS_FILE, catalogue.arrays)
@@ -126,7 +141,10 @@ def save_run(
         with replacing(folder / f"{stage}.safetensors") as scratch:
             save_tensors(copy_weights(model), scratch)
     # The history is left out, because erasing a user rewrites it.
-    fixed = [IDS_FILE, ARRAYS_FILE, *(f"{stage}.safetensors" for stage in models)]
+    fixed = [IDS_FILE, ARRAYS_FILE, *files, *(f"{stage}.safetensors" for stage in models)]
+    if item_table is not None:
+        write_arrays(folder / ATTRIBUTES_FILE, raw_attributes(catalogue.ids, item_table))
+        fixed.append(ATTRIBUTES_FILE)
     record = {
         "format_version": FORMAT_VERSION,
         **record,

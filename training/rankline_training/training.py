@@ -97,4 +97,6 @@ def train(
             "evaluation": {"split": recipe.split.method, **evaluation, "notes": stages.notes},
         }
         write_text(out / REPORT_FILE, render_report(record))
-        return save_run(out, stages.saved_models(), eager, stages.served.snapshot(), record)
+        files = stages.write_files(out)
+        models, snapshot = stages.saved_models(), stages.served.snapshot()
+        return save_run(out, models, eager, snapshot, record, data.item_table, files)

@@ -14,6 +14,11 @@ class ExportOptions:
     instances: int = 1
     threads: int = 1
     device: str = "cpu"
+    index: str = "auto"
+    """How items are searched: `exact`, `faiss`, or `auto` to choose by the catalogue's size."""
+    recall: float = 0.97
+    """The share of exact search's items that an index is tuned to find."""
+    int8: bool = False
 
     def __post_init__(self) -> None:
         if self.model_format not in MODEL_FILES:
@@ -23,3 +28,7 @@ class ExportOptions:
             raise ConfigError("instances and threads must be at least 1.")
         if self.device not in ("cpu", "gpu"):
             raise ConfigError(f"The device is cpu or gpu, not {self.device!r}.")
+        if self.index not in ("auto", "exact", "faiss"):
+            raise ConfigError(f"The index is auto, exact or faiss, not {self.index!r}.")
+        if not 0.5 <= self.recall <= 1:
+            raise ConfigError(f"recall must be between 0.5 and 1, not {self.recall}.")

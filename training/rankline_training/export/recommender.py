@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 
+from rankline_contract.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE
 from rankline_contract.release import Manifest
 
@@ -22,7 +23,7 @@ def stage_recommender(run: Run, staged: Staged) -> Manifest:
         write_artifact(eager.graphs[stage], stage, calls[0], path)
         check_parity(stage, path, calls, pipeline.catalogue.vectors)
         write_tensor_config(path.parent.parent, stage, calls[0], staged.options)
-    for file in (IDS_FILE, ARRAYS_FILE):
+    for file in {IDS_FILE, ARRAYS_FILE, ATTRIBUTES_FILE} & run.record["checksums"].keys():
         shutil.copyfile(run.folder / file, staged.entry / file)
     requests = load_test_data(histories, pipeline)
     return staged.seal(pipeline.settings, requests, run.folder / HISTORY_FILE)
