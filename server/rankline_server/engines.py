@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Protocol
 
 from rankline_contract.arrays import Arrays
-from rankline_contract.pipeline import TENSOR_OUTPUTS, Steps, drive, drive_async, flattened
-from rankline_contract.query import Answer
+from rankline_contract.errors import ServingError
+from rankline_contract.pipeline import TENSOR_OUTPUTS, Result, Steps, drive, drive_async, flattened
 from rankline_contract.release import Release
 
 from .sessions import Session, open_onnx, open_torchscript
+from .triton.errors import UnavailableError
 
-_TRITON_SECONDS = 30.0
+TRITON_SECONDS = 2.0
+# A trial waits long, so that few pile up in a frozen Triton and the first answer ends the outage.
+_TRIAL_SECONDS = 30.0
+_TRIAL_PAUSE = 0.1
+
+StageTimer = Callable[[str, float], None]
 
 
 class Engine(Protocol):
     parallel_batches: int
     """How many batches are worth having under way at once."""
+    healthy: bool
+    """False while the models are known to be out of reach."""
+    on_stage: StageTimer | None
+    """Is told the stage and the seconds of each tensor call that succeeds."""
 
-    async def run(self, steps: Steps[list[Answer]]) -> list[Answer]: ...
-    async def is_ready(self) -> bool: ...
+    async def run(self, steps: Steps[Result]) -> Result: ...
     async def close(self) -> None: ...
 
 
@@ -29,6 +41,8 @@ class LocalEngine:
     parallel_batches = 1
 
     def __init__(self, release: Release, threads: int = 1) -> None:
+        self.healthy = True
+        self.on_stage: StageTimer | None = None
         self._sessions: dict[str, Session] = {}
         for stage, inputs in release.manifest.settings.inputs.items():
             path = release.model_file(stage)
@@ -38,40 +52,76 @@ class LocalEngine:
                 outputs = TENSOR_OUTPUTS[stage]
                 self._sessions[stage] = open_torchscript(path, inputs, outputs, threads)
 
-    def run_now(self, steps: Steps[list[Answer]]) -> list[Answer]:
+    def run_now(self, steps: Steps[Result]) -> Result:
         return drive(steps, self.call)
 
-    async def run(self, steps: Steps[list[Answer]]) -> list[Answer]:
+    async def run(self, steps: Steps[Result]) -> Result:
         return self.run_now(steps)
-
-    async def is_ready(self) -> bool:
-        return True
 
     async def close(self) -> None:
         self._sessions.clear()
 
     def call(self, stage: str, inputs: Arrays) -> Arrays:
-        return self._sessions[stage](flattened(inputs))
+        started = perf_counter()
+        outputs = self._sessions[stage](flattened(inputs))
+        if self.on_stage is not None:
+            self.on_stage(stage, perf_counter() - started)
+        return outputs
 
 
 class TritonEngine:
+    """After a call that Triton leaves unanswered, all fail at once until a trial succeeds."""
+
     # One batch is prepared here while Triton computes another.
     parallel_batches = 2
 
-    def __init__(self, release: Release, url: str) -> None:
+    def __init__(self, release: Release, url: str, seconds: float = TRITON_SECONDS) -> None:
         from .triton.client import TensorClient
 
+        self.healthy = True
+        self.on_stage: StageTimer | None = None
         self._client = TensorClient(url)
-        self._models = release.manifest.tensor_models
+        self._release, self._models = release, release.manifest.tensor_models
+        self._seconds = seconds
+        self._fault = ""
+        self._recovery: asyncio.Task[None] | None = None
+        self._closed = False
 
-    async def run(self, steps: Steps[list[Answer]]) -> list[Answer]:
+    async def run(self, steps: Steps[Result]) -> Result:
         return await drive_async(steps, self._call)
 
-    async def is_ready(self) -> bool:
-        return all([await self._client.is_ready(model) for model in self._models.values()])
-
     async def close(self) -> None:
+        self._closed = True
+        if self._recovery is not None:
+            self._recovery.cancel()
+            await asyncio.wait([self._recovery])
         await self._client.close()
 
     async def _call(self, stage: str, inputs: Arrays) -> Arrays:
-        return await self._client.infer(self._models[stage], inputs, _TRITON_SECONDS)
+        if not self.healthy:
+            raise ServingError(self._fault)
+        started = perf_counter()
+        try:
+            outputs = await self._client.infer(self._models[stage], inputs, self._seconds)
+        except UnavailableError as error:
+            self._trip(str(error))
+            raise
+        if self.on_stage is not None:
+            self.on_stage(stage, perf_counter() - started)
+        return outputs
+
+    def _trip(self, fault: str) -> None:
+        if self.healthy and not self._closed:
+            self.healthy, self._fault = False, fault
+            self._recovery = asyncio.create_task(self._recover())
+
+    async def _recover(self) -> None:
+        def call(stage: str, inputs: Arrays) -> Awaitable[Arrays]:
+            return self._client.infer(self._models[stage], inputs, _TRIAL_SECONDS)
+
+        while not self.healthy:
+            try:
+                await drive_async(self._release.warm_up(), call)
+                self.healthy = True
+            except Exception:  # Whatever went wrong, ending here would leave it down for good.
+                await asyncio.sleep(_TRIAL_PAUSE)

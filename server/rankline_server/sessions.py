@@ -5,15 +5,31 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.arrays import Arrays
-from rankline_contract.errors import StorageError
+from rankline_contract.errors import ServingError, StorageError
 
 Session = Callable[[Arrays], Arrays]
 
 _ONLY_FATAL_LOGS = 4
+
+
+def import_runtime(model_format: str) -> Any:
+    """The library that runs models of this format."""
+    if model_format == "onnx":
+        return import_module("onnxruntime")
+    # OpenMP reads this once, as torch is imported. Its default is to spin between calls.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    try:
+        return import_module("torch")
+    except ImportError as error:
+        raise ServingError(
+            "The local engine needs torch for a TorchScript release. Install torch, or export "
+            "with --format onnx."
+        ) from error
 
 
 def open_onnx(path: Path, threads: int) -> Session:
@@ -40,9 +56,8 @@ def open_torchscript(
 
 
 def load_onnx(path: Path, threads: int) -> Any:
-    import onnxruntime
-
     _require_file(path)
+    onnxruntime = import_runtime("onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
@@ -69,10 +84,7 @@ def onnx_session(graph: Any, output_names: Sequence[str]) -> Session:
 
 def load_torchscript(path: Path, threads: int) -> Any:
     _require_file(path)
-    # OpenMP reads this once, as torch is imported. Its default is to spin between calls.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    import torch
-
+    torch = import_runtime("torchscript")
     if threads:
         torch.set_num_threads(threads)
     try:

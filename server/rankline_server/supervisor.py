@@ -1,29 +1,41 @@
-"""Owns the port, the gateway's workers and Triton, and starts again whichever of them dies."""
+"""Owns the port, the gateway's workers and Triton.
+
+Each duty is a task of its own on one event loop, so that a slow repair delays no other. The loop
+has a thread to itself, which leaves the main one to signals and to whoever started the server.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import multiprocessing
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+import os
+import socket
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from rankline_contract.errors import ConfigError, RanklineError, ServingError
-from rankline_contract.release import Release
+from rankline_contract.errors import ConfigError, ServingError
+from rankline_contract.release import Release, read_live
 
-from .engines import TritonEngine
+from .background import Say, first_of
+from .engines import TRITON_SECONDS
+from .options import GatewayOptions, gateway_resources
+from .pool import Pool
 from .ports import LOOPBACK, free_port, listen, reachable, require_free
+from .rollout import Rollout, check
+from .switching import Assignment
 from .triton import install
+from .triton.control import KEY_VARIABLE
+from .triton.errors import UnavailableError
+from .triton.hosting import Hosting
+from .triton.managed import ManagedTriton
 from .triton.process import TritonProcess
-from .worker import DRAIN_SECONDS, Assignment, work
+from .worker import Job
 
-_WATCH_SECONDS = 0.25
-_LONGEST_PAUSE = 30.0
+_SIGNAL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,27 +49,52 @@ class Options:
     port: int = 8080
     triton_grpc_port: int = 8001
     workers: int = 1
+    triton_seconds: float = TRITON_SECONDS
+    """How long a worker waits for one call to Triton."""
+    gateway: GatewayOptions = field(default_factory=GatewayOptions)
 
 
 class Supervisor:
     """As a context manager, it is entered once requests can be answered."""
 
-    def __init__(self, options: Options, say: Callable[[str], None]) -> None:
+    def __init__(self, options: Options, say: Say) -> None:
         self._options, self._say = options, say
-        self._workers: list[tuple[BaseProcess, Connection]] = []
-        self._triton: TritonProcess | None = None
-        self.release = Release.live(options.repository)
+        # With no live.json, `Release.live` says what to do.
+        live = read_live(options.repository) or Release.live(options.repository).manifest
+        self._first, self._ticket = check(options.repository, live.entry_model, live.number)
+        self._rollout: Rollout | None = None
+        self._started: Future[None] = Future()
+        self._stop: Future[None] = Future()
+        self._ended: Future[None] = Future()
         self.engine = self._choose_engine()
         self.owns_triton = self.engine == "triton" and not options.triton_url
         self.url = ""
         self.triton_url = options.triton_url
 
+    @property
+    def release(self) -> Release:
+        """The one that is served now."""
+        return self._rollout.release if self._rollout else self._first
+
     def __enter__(self) -> Supervisor:
+        options, host = self._options, reachable(self._options.host)
         with ExitStack() as undo:
-            undo.callback(self._stop_triton)
-            self._listener = listen(self._options.host, self._options.port, "--port")
-            undo.callback(self._stop_workers)
-            self._start()
+            listener = undo.enter_context(listen(options.host, options.port, "--port"))
+            self.url = f"http://{host}:{listener.getsockname()[1]}"
+            if self.owns_triton:
+                self._grpc_port = options.triton_grpc_port or free_port()
+                require_free(options.host, self._grpc_port, "--triton-grpc-port")
+                self.triton_url = f"{host}:{self._grpc_port}"
+            gateway = undo.enter_context(
+                gateway_resources(options.gateway, options.repository, options.host, self._say)
+            )
+            assignment = Assignment(options.repository, self.triton_url, options.triton_seconds)
+            job = Job(assignment, gateway, self.release.manifest.model_format)
+            thread = threading.Thread(target=self._run, args=(job, listener), name="supervisor")
+            thread.start()
+            undo.callback(thread.join)
+            undo.callback(self._stop.cancel)
+            _wait_for(self._started)
             self._undo = undo.pop_all()
         return self
 
@@ -65,16 +102,9 @@ class Supervisor:
         self._undo.close()
 
     def watch(self) -> NoReturn:
-        """Keep everything running, until a signal's handler raises."""
-        pause = _WATCH_SECONDS
-        while True:
-            time.sleep(pause)
-            try:
-                self._revive()
-                pause = _WATCH_SECONDS
-            except RanklineError as error:
-                pause = min(pause * 2, _LONGEST_PAUSE)
-                self._say(f"{error}\nTrying again in {pause:g} s.")
+        """Wait until a signal's handler raises."""
+        _wait_for(self._ended)
+        raise ServingError("The supervisor has stopped.")
 
     def _choose_engine(self) -> str:
         engine = self._options.engine
@@ -88,88 +118,67 @@ class Supervisor:
         self._say("Engine: local, since the triton-server extra is not installed.")
         return "local"
 
-    def _start(self) -> None:
-        options = self._options
-        host = reachable(options.host)
-        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
-        if self.owns_triton:
-            self._grpc_port = options.triton_grpc_port or free_port()
-            require_free(options.host, self._grpc_port, "--triton-grpc-port")
-            self.triton_url = f"{host}:{self._grpc_port}"
-        elif self.triton_url:
-            asyncio.run(self._check_other_triton(self.triton_url))
-        # The workers import their libraries while Triton loads.
-        for _ in range(options.workers):
-            self._workers.append(self._spawn())
-        if self.owns_triton:
-            self._start_triton()
-        for _, report in self._workers:
-            _wait_until_loaded(report)
+    def _run(self, job: Job, listener: socket.socket) -> None:
+        try:
+            asyncio.run(self._supervise(job, listener))
+            self._ended.set_result(None)
+        except BaseException as error:
+            (self._ended if self._started.done() else self._started).set_exception(error)
 
-    async def _check_other_triton(self, url: str) -> None:
-        engine = TritonEngine(self.release, url)
-        ready = await engine.is_ready()
-        await engine.close()
-        if not ready:
+    async def _supervise(self, job: Job, listener: socket.socket) -> None:
+        options, loop, stopping = self._options, asyncio.get_running_loop(), asyncio.Event()
+        self._stop.add_done_callback(
+            lambda _: loop.is_closed() or loop.call_soon_threadsafe(stopping.set)
+        )
+        pool = Pool(job, listener, options.workers, self._say)
+        hosting = triton = None
+        async with AsyncExitStack() as undo:
+            if self.owns_triton:
+                process = TritonProcess(
+                    options.repository, [], host=options.host, grpc_port=self._grpc_port
+                )
+                hosting = self._hosting(process.key, pool)
+                triton = ManagedTriton(process, hosting, self._say, pool.note)
+                undo.push_async_callback(triton.stop)
+            elif self.triton_url:
+                hosting = self._hosting(os.environ.get(KEY_VARIABLE), pool)
+            if hosting is not None:
+                undo.push_async_callback(hosting.close)
+            undo.push_async_callback(pool.stop)
+            self._rollout = Rollout(self._first, pool, hosting, self._say)
+            del self._first
+            # The workers import their libraries while Triton starts.
+            duties = self._serve(self._rollout, hosting, triton)
+            await first_of(stopping.wait(), pool.keep_running(), duties)
+
+    def _hosting(self, key: str | None, pool: Pool) -> Hosting:
+        assert self.triton_url is not None
+        return Hosting(self.triton_url, key, self._say, pool.note, owned=self.owns_triton)
+
+    async def _serve(
+        self, rollout: Rollout, hosting: Hosting | None, triton: ManagedTriton | None
+    ) -> None:
+        if triton is not None:
+            await triton.start()
+        try:
+            await rollout.begin(self._ticket)
+        except UnavailableError as error:
+            if triton is not None:
+                raise ServingError(f"{error}\nIts log ended:\n{triton.log_tail()}") from None
             models = " and ".join(self.release.manifest.tensor_models.values())
             raise ServingError(
-                f"No Triton at {url} has {models} ready. Start it on this repository, and give "
-                "--triton-url its gRPC port."
-            )
-
-    def _start_triton(self) -> None:
-        repository, manifest = self._options.repository, self.release.manifest
-        # After a restart the entry model follows live.json, which may have moved on.
-        live = Release.live(repository).manifest if self._triton else manifest
-        models = [*manifest.tensor_models.values(), *live.tensor_models.values(), live.entry_model]
-        self._triton = TritonProcess(
-            repository, models, host=self._options.host, grpc_port=self._grpc_port
-        )
-        self._triton.start()
-
-    def _spawn(self) -> tuple[BaseProcess, Connection]:
-        manifest, context = self.release.manifest, multiprocessing.get_context("spawn")
-        job = Assignment(
-            self._options.repository, manifest.entry_model, manifest.number, self.triton_url
-        )
-        report, reporter = context.Pipe(duplex=False)
-        with reporter:
-            process = context.Process(target=work, args=(job, self._listener, reporter))
-            process.start()
-        return process, report
-
-    def _revive(self) -> None:
-        if self._triton is not None and not self._triton.running:
-            self._say(
-                f"Triton stopped, and is starting again. Its log ended:\n{self._triton.log_tail(5)}"
-            )
-            self._triton.stop()
-            self._start_triton()
-        for place, (process, _) in enumerate(self._workers):
-            if not process.is_alive():
-                self._say(f"A worker ended with code {process.exitcode}, and is starting again.")
-                self._workers[place] = self._spawn()
-                _wait_until_loaded(self._workers[place][1])
-
-    def _stop_workers(self) -> None:
-        self._listener.close()
-        for process, _ in self._workers:
-            process.terminate()
-        for process, report in self._workers:
-            process.join(DRAIN_SECONDS + 1)
-            process.kill()
-            process.join()
-            report.close()
-
-    def _stop_triton(self) -> None:
-        if self._triton is not None:
-            self._triton.stop()
+                f"No Triton at {self.triton_url} has {models} ready. Start it on this repository, "
+                f"and give --triton-url its gRPC port. {error}"
+            ) from None
+        self._started.set_result(None)
+        duties: list[Awaitable[Any]] = [rollout.follow()]
+        duties += [hosting.tend()] if hosting else []
+        duties += [triton.keep_running()] if triton else []
+        await first_of(*duties)
 
 
-def _wait_until_loaded(report: Connection) -> None:
-    try:
-        error = report.recv()
-    except EOFError:
-        raise ServingError("A gateway worker failed to start. Its error is above.") from None
-    if error is not None:
-        raise error
+def _wait_for(outcome: Future[None]) -> None:
+    # The system may hand a signal to another thread, which would not wake this one.
+    while not outcome.done():
+        wait([outcome], _SIGNAL_SECONDS)
+    outcome.result()

@@ -8,49 +8,56 @@ import os
 import signal
 import socket
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from pathlib import Path
+from importlib import import_module
 
 from rankline_contract.errors import RanklineError
 
-DRAIN_SECONDS = 10
+from .options import GatewayOptions
+from .orders import Report, encode
+from .sessions import import_runtime
+from .switching import DRAIN_SECONDS, Assignment, Prepare, Releases
 
 
 @dataclass(frozen=True)
-class Assignment:
-    repository: Path
-    entry_model: str
-    release: int
-    triton_url: str | None
-    """None for the local engine."""
+class Job:
+    assignment: Assignment
+    options: GatewayOptions
+    model_format: str
+    """Of the first release."""
 
 
-def work(assignment: Assignment, listener: socket.socket, report: Connection) -> None:
-    """Serve until told to stop. `report` gets None once loaded, or the error that prevented it."""
+def work(job: Job, listener: socket.socket, supervisor: socket.socket) -> None:
+    """Serve until told to stop."""
     # Ctrl-C reaches the whole process group, and the supervisor decides the order of stopping.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _serve(job, listener, supervisor)
+    except RanklineError as error:
+        with suppress(OSError):
+            supervisor.sendall(encode(Report(fatal=str(error))))
 
+
+def _serve(job: Job, listener: socket.socket, supervisor: socket.socket) -> None:
     import uvicorn
     from threadpoolctl import threadpool_limits
 
-    from rankline_contract.release import Release
-
-    from .engines import LocalEngine, TritonEngine
     from .gateway import create_gateway
+
+    def open_releases(prepare: Prepare) -> Releases:
+        releases = Releases(job.assignment, prepare, supervisor.dup())
+        app.on_ready = releases.report_accepting
+        return releases
 
     # The pipeline's products are small, and BLAS threads would spin on the other workers' cores.
     threadpool_limits(1)
-    try:
-        release = Release(assignment.repository, assignment.entry_model, assignment.release)
-        url = assignment.triton_url
-        app = create_gateway(release, TritonEngine(release, url) if url else LocalEngine(release))
-    except RanklineError as error:
-        report.send(error)
-        return
+    app = create_gateway(open_releases, job.options)
     config = uvicorn.Config(
         app,
+        http=app.protocol,
+        log_config=None,
         log_level="warning",
         access_log=False,
         proxy_headers=False,
@@ -60,10 +67,18 @@ def work(assignment: Assignment, listener: socket.socket, report: Connection) ->
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     config.load()
-    # A full collection over the imported libraries would stall requests for milliseconds.
+    if job.assignment.triton_url:
+        import_module(".triton.client", __package__)
+    else:
+        import_runtime(job.model_format)
+    # A full collection over the imported libraries would stall requests for milliseconds. No
+    # release is loaded yet: what is frozen is never collected.
     gc.freeze()
-    report.send(None)
-    uvicorn.Server(config).run([listener])
+    try:
+        uvicorn.Server(config).run([listener])
+    finally:
+        if app.startup_error is not None:
+            raise app.startup_error
 
 
 def _end_with_parent() -> None:

@@ -49,9 +49,9 @@ class Channel:
         self._connecting: asyncio.Task[Connection | str] | None = None
         self._closed = False
 
-    def method(self, path: str) -> bytes:
+    def method(self, path: str, headers: dict[str, str] | None = None) -> bytes:
         """What `call` takes to name a method."""
-        return request_headers(self._scheme, self.address, path)
+        return request_headers(self._scheme, self.address, path, headers or {})
 
     async def call(self, method: bytes, message: bytes, timeout: float | None) -> bytes:
         """Make a unary call, or raise CallError. `timeout` is in seconds and covers connecting."""
@@ -75,7 +75,7 @@ class Channel:
                 await asyncio.sleep(pause)
                 retries += 1
 
-    async def close(self) -> None:
+    async def close(self, patient: bool = True) -> None:
         self._closed = True
         if self._connecting is not None:
             self._connecting.cancel()
@@ -83,7 +83,7 @@ class Channel:
         for connection in self._connections:
             connection.wind_down(_CLOSED)
         for connection in self._connections:
-            await asyncio.wait([connection.closed], timeout=_CLOSE_SECONDS)
+            await asyncio.wait([connection.closed], timeout=_CLOSE_SECONDS * patient)
             connection.abort(_CLOSED)
             await asyncio.shield(connection.closed)
 

@@ -9,11 +9,21 @@ from rankline_contract.arrays import Arrays
 from rankline_contract.errors import ServingError
 
 from .channel import Channel
-from .connection import CallError
+from .connection import CallError, RejectedError
+from .errors import UnavailableError
 from .messages import ResponseReader, encode_request
 
-_SERVICE = "/inference.GRPCInferenceService"
+SERVICE = "/inference.GRPCInferenceService"
 _READY_SECONDS = 2.0
+# Triton reports a dead Python process with the same status as an error in the model.
+_DEAD_STUB = "is not healthy"
+
+
+def failure(channel: Channel, action: str, error: CallError) -> ServingError:
+    """An UnavailableError, unless the call itself was at fault."""
+    own_fault = isinstance(error, RejectedError) and _DEAD_STUB not in str(error)
+    kind = ServingError if own_fault else UnavailableError
+    return kind(f"Triton at {channel.address} could not {action}: {error}")
 
 
 class TensorClient:
@@ -25,8 +35,8 @@ class TensorClient:
     def __init__(self, url: str) -> None:
         self._channel = Channel(url)
         self._reader = ResponseReader()
-        self._infer = self._channel.method(f"{_SERVICE}/ModelInfer")
-        self._ready = self._channel.method(f"{_SERVICE}/ModelReady")
+        self._infer = self._channel.method(f"{SERVICE}/ModelInfer")
+        self._ready = self._channel.method(f"{SERVICE}/ModelReady")
 
     async def infer(self, model: str, inputs: Arrays, timeout: float | None = None) -> Arrays:
         """Return all the model's outputs, as read-only arrays. `timeout` is in seconds."""
@@ -34,9 +44,7 @@ class TensorClient:
             request = encode_request(model, inputs)
             return self._reader.read(await self._channel.call(self._infer, request, timeout))
         except CallError as error:
-            raise ServingError(
-                f"Triton at {self._channel.address} could not run '{model}': {error}"
-            ) from None
+            raise failure(self._channel, f"run '{model}'", error) from None
 
     async def is_ready(self, model: str) -> bool:
         """False also when the server cannot be reached."""

@@ -21,6 +21,8 @@ _END_STREAM = _ACK = 0x1
 _END_HEADERS, _PADDED, _PRIORITY = 0x4, 0x8, 0x20
 _TABLE_SIZE, _ENABLE_PUSH, _MAX_STREAMS, _INITIAL_WINDOW, _MAX_FRAME = 1, 2, 3, 4, 5
 _REFUSED_STREAM, _CANCEL = 7, 8
+# gRPC's CANCELLED, DEADLINE_EXCEEDED, NOT_FOUND and UNAVAILABLE.
+_SERVER_FAULTS = ("1", "4", "5", "14")
 
 _LARGEST = 2**31 - 1
 """The limit of both stream ids and flow-control windows."""
@@ -38,6 +40,8 @@ _MESSAGE_HEAD = struct.Struct(">BI")  # compressed, length
 _SETTING = struct.Struct(">HI")
 _WORD = struct.Struct(">I")
 
+_Problem = tuple[type["CallError"], str]
+
 
 class CallError(Exception):
     """A call failed. The message is the server's, where it gave one."""
@@ -47,7 +51,11 @@ class NotProcessedError(CallError):
     """The server never began the call, so it is safe to repeat."""
 
 
-def request_headers(scheme: str, authority: str, method: str) -> bytes:
+class RejectedError(CallError):
+    """The server works, and has found fault with this call."""
+
+
+def request_headers(scheme: str, authority: str, method: str, extra: dict[str, str]) -> bytes:
     """The header block for all calls of one gRPC method."""
     encoder = hpack.Encoder()
     encoder.header_table_size = 0
@@ -58,6 +66,7 @@ def request_headers(scheme: str, authority: str, method: str) -> bytes:
         ":authority": authority,
         "te": "trailers",
         "content-type": "application/grpc",
+        **extra,
     }
     literals = [hpack.NeverIndexedHeaderTuple(*field) for field in fields.items()]
     return encoder.encode(literals, huffman=False)
@@ -173,7 +182,7 @@ class Connection(asyncio.Protocol):
             if call := self._active.get(stream):
                 call.received.append(_unpadded(payload) if flags & _PADDED else payload)
                 if flags & _END_STREAM:
-                    self._finish(call, "the answer has no gRPC status")
+                    self._finish(call, (CallError, "the answer has no gRPC status"))
         elif kind in (_HEADERS, _CONTINUATION):
             self._receive_headers(kind, flags, stream, payload)
         elif kind == _WINDOW_UPDATE:
@@ -209,13 +218,14 @@ class Connection(asyncio.Protocol):
             if self._block_ends_stream:
                 self._finish(call, problem)
             elif problem:
-                _fail(call, CallError(problem))
+                _fail(call, problem[0](problem[1]))
 
-    def _finish(self, call: _Call, problem: str | None) -> None:
+    def _finish(self, call: _Call, problem: _Problem | None) -> None:
         body = b"".join(call.received)
         head, message = body[: _MESSAGE_HEAD.size], body[_MESSAGE_HEAD.size :]
         if problem or head != _MESSAGE_HEAD.pack(0, len(message)):
-            _fail(call, CallError(problem or "the answer is not one uncompressed message"))
+            error, reason = problem or (CallError, "the answer is not one uncompressed message")
+            _fail(call, error(reason))
         elif not call.answer.done():
             call.answer.set_result(message)
         if call.unsent:
@@ -334,13 +344,14 @@ def _expire(answer: asyncio.Future[bytes]) -> None:
 
 
 @lru_cache(maxsize=32)
-def _problem(header_block: bytes, is_last: bool) -> str | None:
+def _problem(header_block: bytes, is_last: bool) -> _Problem | None:
     """What an answer's headers or trailers say went wrong, if anything."""
     pairs = hpack.Decoder().decode(header_block, raw=True)
     fields = {bytes(name): bytes(value).decode(errors="replace") for name, value in pairs}
     status = fields.get(b"grpc-status")
     if status is not None and status != "0":
-        return unquote(fields.get(b"grpc-message", "")) or f"gRPC status {status}"
+        error = CallError if status in _SERVER_FAULTS else RejectedError
+        return error, unquote(fields.get(b"grpc-message", "")) or f"gRPC status {status}"
     if fields.get(b":status", "200") != "200":
-        return f"HTTP status {fields[b':status']}"
-    return "the answer has no gRPC status" if is_last and status is None else None
+        return CallError, f"HTTP status {fields[b':status']}"
+    return (CallError, "the answer has no gRPC status") if is_last and status is None else None

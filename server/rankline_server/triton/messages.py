@@ -15,7 +15,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from rankline_contract.arrays import Arrays
 
-from .connection import CallError
+from .connection import RejectedError
 from .datatypes import DATATYPES, DTYPES
 
 _REMEMBERED_SHAPES = 4096
@@ -56,9 +56,9 @@ class ResponseReader:
                 )
             }
         except KeyError as error:
-            raise CallError(f"an output has the type {error}, which is not a number") from None
+            raise RejectedError(f"an output has the type {error}, which is not a number") from None
         except (DecodeError, ValueError) as error:
-            raise CallError(f"the answer is malformed ({error})") from None
+            raise RejectedError(f"the answer is malformed ({error})") from None
         self._remember(message, outputs)
         return outputs
 
@@ -86,7 +86,9 @@ def _model_part(model: str) -> bytes:
 def _input_part(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     """All that precedes an input's contents."""
     if dtype not in DATATYPES:
-        raise CallError(f"input '{name}' has the dtype {dtype}, which is not a number in Triton")
+        raise RejectedError(
+            f"input '{name}' has the dtype {dtype}, which is not a number in Triton"
+        )
     request = ModelInferRequest()
     request.inputs.add(name=name, datatype=DATATYPES[dtype], shape=shape)
     field = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER

@@ -39,6 +39,7 @@ _LOAD_FAILED = re.compile(r"^E\d{4} .*\] \"?(failed to load |Poll failed )", re.
 _ERROR_LINE = re.compile(
     r"^(?:(?:E\d{4}|\[libprotobuf ERROR) .*?\] |error: )\"?(.*?)\"?$", re.MULTILINE
 )
+_CONTROLS = "model-repository,shared-memory,trace,logging"
 _NO_GPU = re.compile("cuda|pinned", re.IGNORECASE)
 
 
@@ -71,6 +72,8 @@ class TritonProcess:
         self._grpc_port = self._http_port = self._metrics_port = 0
         self.pid: int | None = None
         """The id of the `tritonserver` process, between `start` and `stop`."""
+        self.key = secrets.token_hex()
+        """Opens the gRPC calls that change the server. Loading a model runs code."""
 
     @property
     def running(self) -> bool:
@@ -121,6 +124,10 @@ class TritonProcess:
             self._drain()
         finally:
             self._clear_up()
+
+    def kill(self) -> None:
+        """End Triton at once, frozen or not, and remove all that it made."""
+        self._clear_up()
 
     def log_tail(self, lines: int = 30) -> str:
         """The end of Triton's log, also after it has stopped."""
@@ -188,9 +195,9 @@ class TritonProcess:
             f"--backend-config=python,shm-region-prefix-name={workspace.name}",
             f"--grpc-address={bracketed(self._host)}",
             f"--grpc-port={self._grpc_port}",
-            # Loading a model runs code, and this port may face a network. Nobody is told the key.
-            "--grpc-restricted-protocol=model-repository,shared-memory,trace,logging:"
-            f"key={secrets.token_hex()}",
+            f"--grpc-restricted-protocol={_CONTROLS}:key={self.key}",
+            # Even on loopback, a web page in a browser could post to this port.
+            f"--http-restricted-api={_CONTROLS}:key={secrets.token_hex()}",
             f"--http-address={LOOPBACK}",
             f"--http-port={self._http_port}",
             "--http-thread-count=2",

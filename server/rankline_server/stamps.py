@@ -1,0 +1,38 @@
+"""Tells whether a release's files have changed, without reading them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from rankline_contract.release import MANIFEST_FILE, Manifest
+
+
+class Watch:
+    """Notices when a file is written, replaced, removed or given other permissions."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Path, object] = {}
+
+    def add(self, paths: Iterable[Path]) -> None:
+        """Call it before reading them, so that no change falls between."""
+        self._seen |= {path: _facts(path) for path in paths}
+
+    def changed(self) -> bool:
+        return any(_facts(path) != facts for path, facts in self._seen.items())
+
+
+def release_stamp(repository: Path, manifest: Manifest) -> str:
+    """Of the files that are never meant to change."""
+    own = Path(manifest.entry_model, str(manifest.number), MANIFEST_FILE)
+    facts = [_facts(repository / name) for name in (own, *manifest.checksums)]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _facts(path: Path) -> tuple[int, ...] | None:
+    try:
+        found = path.stat()
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

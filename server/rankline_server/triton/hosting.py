@@ -1,0 +1,195 @@
+"""Keeps the models of the releases in use loaded in a Triton server, and unloads the others."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tritonclient.grpc.service_pb2 import ModelInferRequest
+
+from rankline_contract.arrays import Arrays
+from rankline_contract.errors import RanklineError, ServingError
+from rankline_contract.files import verify
+from rankline_contract.pipeline import drive_async
+from rankline_contract.release import Release
+
+from ..background import Backoff, Say, all_of, in_thread
+from ..stamps import release_stamp
+from .client import TensorClient
+from .control import Control, blank_request, read_config
+from .errors import ControlClosedError, UnavailableError
+from .messages import encode_request
+
+_TEND_SECONDS = 0.5
+# Unloading waits, since other gateways may use the same Triton and switch a little later.
+_LINGER_SECONDS = {True: 2.0, False: 30.0}
+_TRIAL_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """A release whose tensor models have given an answer."""
+
+    release: Release
+    stamp: str
+    entry_config: Any
+    """With this release as its only version. The file follows live.json, even to a refused one."""
+    probes: dict[str, Any]
+    """A ModelInferRequest for each model."""
+
+
+class Hosting:
+    """`owned` says that nobody else loads models into this server."""
+
+    def __init__(
+        self, url: str, key: str | None, say: Say, note: Callable[..., None], *, owned: bool
+    ) -> None:
+        self.control = Control(url, key)
+        self._client = TensorClient(url)
+        self._say, self._note, self.owned = say, note, owned
+        self.served: Hosted | None = None
+        self.crashes = 0
+        self.restored = False
+        """Whether the served release's models are all believed to be loaded."""
+        self._entry_optional = self._restarting = False
+        self._unneeded_since: dict[str, float | None] = {}
+        """Each tensor model that was asked for; None while it is needed."""
+        self._lock = asyncio.Lock()
+        self._wake = asyncio.Event()
+
+    async def load(self, release: Release, stamp: str) -> Hosted:
+        """Load and try a release's tensor models. No caller is affected yet."""
+        manifest, probes = release.manifest, {}
+        config = read_config(release.repository / manifest.entry_model)
+        config.version_policy.specific.versions[:] = [manifest.number]
+        async with self._lock:
+            self._unneeded_since |= dict.fromkeys(manifest.tensor_models.values())
+        await all_of(*map(self._load, manifest.tensor_models.values()))
+
+        async def call(stage: str, inputs: Arrays) -> Arrays:
+            model = manifest.tensor_models[stage]
+            probes[model] = ModelInferRequest.FromString(encode_request(model, inputs))
+            return await self._client.infer(model, inputs, _TRIAL_SECONDS)
+
+        await drive_async(release.warm_up(), call)
+        probes[manifest.entry_model] = blank_request(manifest.entry_model, config)
+        return Hosted(release, stamp, config, probes)
+
+    async def serve(self, hosted: Hosted) -> None:
+        """Switch the entry model. Triton swaps versions only once the new one has loaded."""
+        async with self._lock:
+            await self._supply(hosted, switching=True)
+            self.served = hosted
+            self._set_restored(True)
+
+    def let_go(self) -> None:
+        """Note that no worker uses any release but the served one."""
+        needed = self.served.release.manifest.tensor_models.values() if self.served else ()
+        for model, since in self._unneeded_since.items():
+            if since is None and model not in needed:
+                self._unneeded_since[model] = time.monotonic()
+
+    def lost(self) -> None:
+        """Note that our own Triton is about to be restarted."""
+        self.crashes += 1
+        self._restarting = True
+        self._set_restored(False)
+
+    def restarted(self) -> None:
+        self._restarting = False
+        self._wake.set()
+
+    async def tend(self) -> NoReturn:
+        """Load again what a restart has lost, and unload what has lingered long enough."""
+        backoff, told = Backoff(), ""
+        while True:
+            pause = _TEND_SECONDS
+            self._wake.clear()
+            try:
+                await self._tend_once()
+                told = ""
+            except RanklineError as error:
+                self._set_restored(False)
+                unreachable = isinstance(error, UnavailableError)
+                if not unreachable:
+                    pause = max(pause, backoff.after_failure())
+                # Whoever restarts our own Triton has said why.
+                if str(error) != told and not (unreachable and self.owned):
+                    told = str(error)
+                    self._say(f"The models are out of service. {told}")
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), pause)
+
+    async def close(self) -> None:
+        await self.control.close()
+        await self._client.close()
+
+    async def _tend_once(self) -> None:
+        async with self._lock:
+            if self.served is None or self._restarting:
+                return
+            await self._supply(self.served)
+            if not (self.restored or self._restarting):
+                self._set_restored(True)
+                self._say(f"Triton serves release {self.served.release.name} again.")
+            await self._unload_lingering(self.served.release.manifest.entry_model)
+
+    async def _supply(self, hosted: Hosted, switching: bool = False) -> None:
+        manifest = hosted.release.manifest
+        missing = [m for m in manifest.tensor_models.values() if not await self.control.is_ready(m)]
+        # Other files under the same names would answer in another vocabulary than the workers'.
+        if missing and release_stamp(hosted.release.repository, manifest) != hosted.stamp:
+            await in_thread(verify, hosted.release.repository, manifest.checksums)
+        await all_of(*map(self._load, missing))
+        # Gateways that share a Triton may disagree for a while, and must not fight over it.
+        version = manifest.number if switching or self.owned else None
+        if await self.control.is_ready(manifest.entry_model, version):
+            return
+        if switching or missing or not self._entry_optional:
+            await self._load_entry(hosted)
+
+    async def _load(self, model: str) -> None:
+        try:
+            await self.control.load(model)
+        except ControlClosedError as error:
+            if not await self.control.is_ready(model):
+                raise UnavailableError(
+                    f"Triton does not have '{model}' ready, and will not load it on request "
+                    f"({error})."
+                ) from None
+
+    async def _load_entry(self, hosted: Hosted) -> None:
+        entry = hosted.release.manifest.entry_model
+        try:
+            await self.control.load(entry, hosted.entry_config)
+            self._entry_optional = False
+        except ControlClosedError:
+            # That Triton takes the version from config.pbtxt, if it serves the model at all.
+            self._entry_optional = True
+        except UnavailableError:
+            raise
+        except ServingError as error:
+            if self.owned or await self.control.is_ready(entry):
+                raise
+            self._entry_optional = True
+            self._say(f"{error}\nThe gateway does not need that model, and goes on.")
+
+    async def _unload_lingering(self, entry: str) -> None:
+        limit = time.monotonic() - _LINGER_SECONDS[self.owned]
+        for model, since in list(self._unneeded_since.items()):
+            if since is None or since > limit:
+                continue
+            with suppress(ControlClosedError):
+                # The entry model's last version calls these until its queue is empty.
+                if await self.control.is_unloading(entry):
+                    return
+                await self.control.unload(model)
+            del self._unneeded_since[model]
+
+    def _set_restored(self, restored: bool) -> None:
+        self.restored = restored and not self._restarting
+        self._note(triton_up=self.restored)
