@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,14 +12,18 @@ from torch import nn
 from rankline_contract.features import FEATURES
 from rankline_contract.settings import RANK, RETRIEVE
 
+from .checkpoint import read_tensors
 from .dataset import Dataset
 from .graphs import SequenceRankerGraph
 from .models.dlrm import DlrmRanker
+from .models.hllm import Hllm
 from .models.hstu import Hstu
 from .models.hstu_ranker import HstuRanker
+from .models.llm_id import LlmId
 from .models.sasrec import SasRec
 from .models.two_tower import TwoTower
 from .recipe import Recipe
+from .text.backbone import describe_backbone
 
 _HISTORY = ["events", "sizes"]
 # By stage and name: the class, and the inputs of its graph.
@@ -27,6 +32,8 @@ _MODELS: dict[str, dict[str, tuple[type[nn.Module], list[str]]]] = {
         "hstu": (Hstu, _HISTORY),
         "sasrec": (SasRec, _HISTORY),
         "two-tower": (TwoTower, [*_HISTORY, "user_attributes"]),
+        "hllm": (Hllm, _HISTORY),
+        "llm-id": (LlmId, _HISTORY),
     },
     RANK: {
         "dlrm": (DlrmRanker, ["features", "items", "user_attributes"]),
@@ -49,10 +56,16 @@ class Blueprint:
         model = _MODELS[self.stage][self.model][0](**self.arguments)
         return SequenceRankerGraph(model) if isinstance(model, HstuRanker) else model
 
+    def restore(self, folder: Path) -> Any:
+        """The model with the weights that the run in `folder` holds."""
+        model = self.build()
+        model.load_state_dict(read_tensors(folder / f"{self.stage}.safetensors")[0])
+        return model
 
-def blueprints(recipe: Recipe, data: Dataset) -> dict[str, Blueprint]:
+
+def blueprints(recipe: Recipe, data: Dataset, text_size: int = 0) -> dict[str, Blueprint]:
     """Each model takes from what is known those arguments that its constructor names."""
-    known = {
+    known: dict[str, Any] = {
         "items": len(data.item_ids),
         "features": len(FEATURES),
         "max_length": recipe.retrieval.max_length,
@@ -63,7 +76,12 @@ def blueprints(recipe: Recipe, data: Dataset) -> dict[str, Blueprint]:
         "item_codes": data.item_attributes.size,
         "user_attributes": data.user_attributes.columns,
         "user_codes": data.user_attributes.size,
+        "text_size": text_size,
+        "id_dropout": recipe.retrieval.text.id_dropout,
+        "backbone_rate": recipe.retrieval.backbone.rate,
     }
+    if recipe.retrieval.model == "llm-id":
+        known["backbone_config"] = describe_backbone(recipe.retrieval)
     found = {}
     for stage, config in ((RETRIEVE, recipe.retrieval), (RANK, recipe.ranker)):
         if config is not None:

@@ -114,6 +114,8 @@ class Dataset:
         attributes = self.item_attributes.codes, self.user_attributes.codes
         for array in (self.offsets, self.items, self.clock, self.types, *attributes):
             digest.update(b"" if array is None else array.tobytes())
+        if (table := self.item_table) is not None:
+            digest.update(repr((table.ids, table.text, table.multi, table.categorical)).encode())
         return digest.hexdigest()
 
 

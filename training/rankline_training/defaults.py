@@ -13,6 +13,8 @@ from rankline_contract.settings import Gaps, Settings
 from .dataset import Dataset
 from .recipe import Loss, Recipe, Retrieval
 from .sections import Section
+from .text.backbone import settle_backbone
+from .text.items import settle_text
 
 _LEAST_REPEAT_RATE = 0.02
 _LARGE_BASKET = 4
@@ -61,13 +63,18 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
     )
     loss = _loss(config, len(data.item_ids), device)
     loss = _filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
-    return config.model_copy(update={"loss": loss})
+    settled: dict[str, Any] = {"loss": loss}
+    if config.model == "hllm":
+        settled["text"] = settle_text(config.text, data)
+    elif config.model == "llm-id":
+        settled["backbone"] = settle_backbone(config.backbone)
+    return config.model_copy(update=settled)
 
 
 def _loss(config: Retrieval, items: int, device: str) -> Loss:
     negatives = "full"
-    if config.model == "two-tower":
-        # Items with no events must not be learned as ones that nobody wants.
+    if config.model == "two-tower" or config.text.fine_tune:
+        # A step then encodes no item beyond those of its batch.
         negatives = "in-batch"
     elif config.loss.needs_sampling or items > _FULL_SOFTMAX_ITEMS[device]:
         negatives = "shared"

@@ -17,28 +17,36 @@ _DENSE_ITEMS_PER_NEGATIVE = 64
 
 
 class RetrievalLoss:
-    def __init__(self, config: Loss, counts: Tensor) -> None:
+    def __init__(self, config: Loss, counts: Tensor, eligible: Tensor | None = None) -> None:
+        """Only the items that `eligible` marks are negatives, and every target must be one."""
         assert config.temperature is not None
         self.config, self.temperature = config, config.temperature
         self.catalogue_size = len(counts)
         # In-batch negatives are targets, so they come in proportion to their counts.
         power = 1.0 if config.negatives == "in-batch" else config.popularity_power
-        self.sampler = Sampler(counts, power)
+        self.eligible = None if eligible is None or eligible.all() else eligible
+        self.pool = None if self.eligible is None else self.eligible.nonzero()[:, 0]
+        self.sampler = Sampler(counts if self.pool is None else counts[self.pool], power)
         self.log_q = self.sampler.log_q if power else None
+        if self.log_q is not None and self.pool is not None:
+            self.log_q = self.log_q.new_zeros(len(counts)).index_copy(0, self.pool, self.log_q)
 
     def __call__(
         self, model: Encoder, queries: Tensor, targets: Tensor, hard: Tensor | None = None
     ) -> Tensor:
         """`hard` [positions, count] adds negatives of each position's own."""
-        config = self.config
+        config, temperature = self.config, model.temperature(self.temperature)
         if config.negatives == "full":
-            return softmax_loss(queries, model.item_vectors(), targets, self.temperature)
+            rows = targets if self.pool is None else torch.searchsorted(self.pool, targets)
+            return softmax_loss(queries, model.item_vectors(self.pool), rows, temperature)
+        if hard is not None and self.eligible is not None:
+            hard = hard.masked_fill(~self.eligible[hard], NO_ITEM)
         drawn = self._draw(targets)
         parts = [targets, drawn] if hard is None else [targets, drawn, hard.clamp(min=0)]
         items, vectors, (positives, negatives, *extra) = self._vectors(model, parts)
         log_q = None if self.log_q is None else self.log_q[items]
         if config.kind == "softmax" and drawn.dim() == 1 and hard is None:
-            return softmax_loss(queries, vectors, positives, self.temperature, negatives, log_q)
+            return softmax_loss(queries, vectors, positives, temperature, negatives, log_q)
 
         positive = (queries * vectors[positives]).sum(1, keepdim=True)
         scores, masked = _scores(queries, vectors, negatives), drawn == targets[:, None]
@@ -52,7 +60,7 @@ class RetrievalLoss:
         if config.kind == "hinge":
             violations = (config.margin + leads).relu().masked_fill(masked, 0)
             return violations.sum() / (~masked).sum().clamp(min=1)
-        logits = leads / self.temperature - (0 if corrections is None else corrections)
+        logits = leads / temperature - (0 if corrections is None else corrections)
         return functional.pad(logits.masked_fill(masked, -torch.inf), (1, 0)).logsumexp(1).mean()
 
     def _draw(self, targets: Tensor) -> Tensor:
@@ -60,9 +68,9 @@ class RetrievalLoss:
         assert count is not None
         if self.config.negatives == "in-batch":
             return targets[torch.randperm(len(targets), device=targets.device)[:count]]
-        if self.config.negatives == "per-position":
-            return self.sampler.draw(len(targets), count)
-        return self.sampler.draw(count)
+        shape = (len(targets), count) if self.config.negatives == "per-position" else (count,)
+        drawn = self.sampler.draw(*shape)
+        return drawn if self.pool is None else self.pool[drawn]
 
     def _vectors(self, model: Encoder, parts: list[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Encode each item once. Returns the items, their vectors, and `parts` as rows of them."""

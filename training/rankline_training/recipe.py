@@ -11,6 +11,8 @@ from pydantic import Field, model_validator
 from .recipe_files import load
 from .sections import Count, NotNegative, Optimisation, Positive, Section, Share
 
+Name = Annotated[str, Field(min_length=1)]
+
 
 class Split(Section):
     method: Literal["last-basket", "last-item", "time"] = "last-basket"
@@ -47,8 +49,37 @@ class Loss(Section):
         return self.kind == "hinge" or bool(self.hard_count or self.popularity_power)
 
 
+class Text(Section):
+    encoder: Name = "sentence-transformers/all-MiniLM-L6-v2"
+    revision: Name | None = None
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    prefix: str = ""
+    max_tokens: Annotated[int, Field(ge=4)] = 128
+    id_dropout: Annotated[float, Field(ge=0, le=1)] = 0.3
+    fine_tune: bool = False
+    rate: Positive = 0.005
+    cache: bool | Name = True
+
+
+class Backbone(Section):
+    name: Name | None = None
+    revision: Name | None = None
+    pretrained: bool = True
+    architecture: Name = "llama"
+    config: dict[str, Any] = Field(default_factory=dict)
+    rate: NotNegative | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Backbone:
+        if self.name and self.architecture != "llama":
+            raise ValueError("give name or architecture, not both")
+        if self.revision and not self.name:
+            raise ValueError("revision needs name")
+        return self
+
+
 class Retrieval(Optimisation):
-    model: Literal["hstu", "sasrec", "two-tower"] = "hstu"
+    model: Literal["hstu", "sasrec", "two-tower", "hllm", "llm-id"] = "hstu"
     width: Count = 64
     blocks: Count = 2
     heads: Count = 1
@@ -63,16 +94,26 @@ class Retrieval(Optimisation):
     batch_events: Count | None = None
     effort: Positive = 1.0
     loss: Loss = Loss()
+    text: Text = Text()
+    backbone: Backbone = Backbone()
 
     @property
     def by_content(self) -> bool:
         """Whether the model can retrieve an item that has no events."""
-        return self.model == "two-tower"
+        return self.model in ("two-tower", "hllm")
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Retrieval:
         if self.width % self.heads:
             raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
+        return self
+
+    @model_validator(mode="after")
+    def _sections_suit_the_model(self) -> Retrieval:
+        if self.model != "hllm" and self.text != Text():
+            raise ValueError("the text settings need --recipe hllm")
+        if self.model != "llm-id" and self.backbone != Backbone():
+            raise ValueError("the backbone settings need --recipe llm-id")
         return self
 
 
@@ -107,6 +148,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "hstu-large": {"ranker": None, "retrieval": {"blocks": 8, "heads": 2, "learning_rate": 6e-3}},
     "sasrec": {"ranker": None, "retrieval": {"model": "sasrec", "heads": 2}},
     "two-tower": {"ranker": None, "retrieval": {"model": "two-tower"}},
+    "hllm": {"ranker": None, "retrieval": {"model": "hllm", "effort": 1.5}},
+    "llm-id": {"ranker": None, "retrieval": {"model": "llm-id", "heads": 2}},
 }
 
 

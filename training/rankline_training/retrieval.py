@@ -37,7 +37,11 @@ class RetrievalTask:
         self.batcher = Batcher(data, config, settings.baskets, model.timed, device)
         self.user_codes = self.batcher.tensor(data.user_attributes.codes)
         counts = np.bincount(data.items[data.is_target], minlength=len(data.item_ids))
-        self.objective = RetrievalLoss(config.loss, self.batcher.tensor(counts))
+        has_events = self.batcher.tensor(np.bincount(data.items, minlength=len(counts))) > 0
+        model.prepare(torch.from_numpy(data.item_attributes.codes), has_events)
+        # Items with no events must not be learned as ones that nobody wants.
+        eligible = has_events if config.by_content else None
+        self.objective = RetrievalLoss(config.loss, self.batcher.tensor(counts), eligible)
         self.hard: HardNegatives | None = None
         if config.loss.hard_file:
             self.hard = HardNegatives.from_file(config.loss.hard_file, data, device)

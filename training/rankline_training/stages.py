@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from rankline_contract.arrays import Arrays
 from rankline_contract.settings import RANK, RETRIEVE, Settings
 
+from .attributes import CODES_FILE, write_fields
 from .building import Blueprint, blueprints
 from .dataset import Dataset
 from .defaults import pipeline_settings
 from .evaluation import RETRIEVAL, case_scores, evaluate, new_item_cases, without_times
 from .graphs import Eager, SequenceRankerGraph
-from .models.two_tower import TwoTower
+from .models.encoder import SequenceEncoder
+from .models.llm_id import LlmId
 from .popularity import popularity_table
 from .ranking import Lists, RankingTask
 from .recipe import Ranker, Recipe
 from .retrieval import RetrievalTask
 from .split import Case, Holdout
 from .starting_vectors import svd_vectors
+from .text.items import ItemText
 from .trainer import Trainer, best_score
 
 _VALIDATION_USERS = 3_000
@@ -44,11 +47,20 @@ class Stages:
         self.served = data if recipe.refit else self.before_test
         self.early_popularity = popularity_table(self.early)
         self.test_popularity = popularity_table(self.before_test)
-        self.blueprints = blueprints(recipe, data)
+        self.text = None
+        if recipe.retrieval.model == "hllm":
+            say = trainer.progress.say
+            self.text = ItemText.for_training(recipe.retrieval.text, trainer.device, say)
+        self.blueprints = blueprints(recipe, data, self.text.encoder.size if self.text else 0)
         self.curves: dict[str, list[dict[str, Any]]] = {}
         self.notes: list[str] = []
         self.models: dict[str, nn.Module] = {}
         self.encoder = self._build(RETRIEVE)
+        if self.text is not None:
+            self.text.describe(self.encoder, data)
+        elif isinstance(self.encoder, LlmId):
+            described = self.blueprints[RETRIEVE].arguments["backbone_config"]
+            self.encoder.backbone.load_pretrained(recipe.retrieval.backbone, described)
 
     def run(self) -> tuple[Eager, dict[str, Any]]:
         """Train everything. Returns the pipeline to serve and its test report."""
@@ -60,11 +72,19 @@ class Stages:
         cases = self.test.cases(self.data, _TEST_USERS)
         report = evaluate(self._eager(self.test_popularity), self.before_test, cases)
         self._catch_up("with-test", self.before_test, self.served)
+        if self.text is not None:
+            self.encoder.fine_tune(None)
         popularity = popularity_table(self.served) if self.recipe.refit else self.test_popularity
         return self._eager(popularity), report
 
     def saved_models(self) -> dict[str, tuple[Blueprint, nn.Module]]:
         return {stage: (self.blueprints[stage], model) for stage, model in self.models.items()}
+
+    def write_files(self, folder: Path) -> list[str]:
+        """Write what is needed to describe new items later, and return the files' names."""
+        write_fields(folder / CODES_FILE, self.data.item_attributes.fields)
+        written = self.text.save(folder) if self.text else []
+        return [CODES_FILE, *(path.relative_to(folder).as_posix() for path in written)]
 
     def _build(self, stage: str) -> Any:
         self.trainer.random(stage)
@@ -80,17 +100,14 @@ class Stages:
         return Eager(self.encoder, ranker, self._settings(), self.data.item_ids, popularity)
 
     def _task(self, data: Dataset) -> RetrievalTask:
-        if isinstance(self.encoder, TwoTower):
-            has_events = np.bincount(data.items, minlength=len(data.item_ids)) > 0
-            self.encoder.prepare(*map(torch.from_numpy, (data.item_attributes.codes, has_events)))
         config, device = self.recipe.retrieval, self.trainer.device
         return RetrievalTask(self.encoder, data, config, self._settings(), device)
 
     def _fit_retrieval(self) -> None:
         task = self._task(self.early)
         config = self.recipe.retrieval
-        if config.start == "svd" and not isinstance(self.encoder, TwoTower):
-            self.encoder.input.start_from(svd_vectors(self.early, config.width))
+        if config.start == "svd" and isinstance(self.encoder, SequenceEncoder):
+            self.encoder.start_from(svd_vectors(self.early, config.width))
         cases = self.validation.cases(self.data, _VALIDATION_USERS)
 
         def validate() -> float:
@@ -109,9 +126,10 @@ class Stages:
         if len(data.items) == len(known.items):
             return
         shorter = {
-            "epochs": max(round(len(self.curves[RETRIEVAL]) * _CATCH_UP_LENGTH), 1),
+            "epochs": max(round(self.curves[RETRIEVAL][-1]["epoch"] * _CATCH_UP_LENGTH), 1),
             "learning_rate": config.learning_rate * _CATCH_UP_RATE,
             "minutes": config.minutes and config.minutes * _CATCH_UP_LENGTH,
+            "max_steps": config.max_steps and max(round(config.max_steps * _CATCH_UP_LENGTH), 1),
         }
         task = self._task(data)
         self.curves[phase] = self.trainer.fit(phase, task, config.model_copy(update=shorter))

@@ -1,1 +1,1 @@
-"""Single-device maths. A model imports only torch and the kernels."""
+"""Single-device maths. Beyond torch and the kernels, only llm-id imports anything: its backbone."""

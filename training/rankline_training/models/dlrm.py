@@ -55,6 +55,21 @@ class DlrmRanker(nn.Module):
         self.standardise.fit(sample)
         self.item_rows[:, 1:] = item_attributes
 
+    @torch.no_grad()
+    def add_items(self, number: int, item_attributes: Tensor | None) -> None:
+        """A new item's own row is zero, which training has shown by dropping ids."""
+        first, weight = self.first_user_row, self.table.weight
+        rows = self.item_rows.new_zeros(number, self.item_rows.shape[1])
+        rows[:, 0] = torch.arange(first, first + number)
+        if item_attributes is not None:
+            rows[:, 1:] = item_attributes
+        self.item_rows = torch.cat((self.item_rows, rows))
+        grown = torch.cat(
+            (weight[:first], weight.new_zeros(number, weight.shape[1]), weight[first:])
+        )
+        self.table = nn.Embedding.from_pretrained(grown, freeze=False, padding_idx=0)
+        self.first_user_row += number
+
     def forward(self, features: Tensor, items: Tensor, user_attributes: Tensor) -> Tensor:
         """[batch, candidates, features], [batch, candidates] and [batch, attributes] to scores."""
         dense = self.standardise(features).flatten(0, 1)

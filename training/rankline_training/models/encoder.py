@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ INITIAL_SPREAD = 0.02
 _BUCKETS_A_WAIT = 2
 _START_SPREAD = 0.06
 
+ParameterGroups = list[tuple[list[nn.Parameter], float]]
+
 
 class Sequences(NamedTuple):
     """A batch of histories, padded on the right. All but `lengths` are int64 [batch, width]."""
@@ -25,6 +28,17 @@ class Sequences(NamedTuple):
     next_times: Tensor | None = None
     """When the prediction at each position is asked for."""
     types: Tensor | None = None
+
+
+class NewItems(NamedTuple):
+    """Items that join a trained model. Each model takes what it can use."""
+
+    number: int
+    codes: Tensor | None
+    """Their attributes, if the run recorded how those are coded."""
+    text: Tensor | None
+    estimate: Callable[[Tensor], Tensor]
+    """From a row for each known item to a row for each new one, by their attributes."""
 
 
 class Encoder(nn.Module):
@@ -51,6 +65,35 @@ class Encoder(nn.Module):
     def for_serving(self) -> nn.Module:
         """A module whose call is `latest`, for the weights as they are now."""
         return _Latest(self)
+
+    def prepare(self, item_codes: Tensor, has_events: Tensor) -> None:
+        """Before each fit, for the models that know an item by more than its id."""
+
+    def temperature(self, start: float) -> float | Tensor:
+        """The softmax's temperature, which a model may learn from the recipe's `start`."""
+        return start
+
+    def add_items(self, new: NewItems) -> None:
+        """Grow the catalogue at its end, with no change to the scores of known items."""
+        raise NotImplementedError
+
+
+class SequenceEncoder(Encoder):
+    """A model that scores an item with the embedding by which it reads that item in a history."""
+
+    input: SequenceInput
+
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        table = self.input.items
+        return functional.normalize(table.weight if items is None else table(items), dim=-1)
+
+    @torch.no_grad()
+    def start_from(self, unit_vectors: Tensor) -> None:
+        """The random start stays underneath, to tell apart items that always occur together."""
+        self.input.items.weight.add_(self.input.starting_rows(unit_vectors))
+
+    def add_items(self, new: NewItems) -> None:
+        self.input.items = appended(self.input.items, new.estimate(self.input.items.weight))
 
 
 class _Latest(nn.Module):
@@ -80,7 +123,7 @@ class SequenceInput(nn.Module):
     ) -> None:
         super().__init__()
         self.scale = math.sqrt(width)
-        self.items = nn.Embedding(items, width)
+        self.items: Any = nn.Embedding(items, width)
         nn.init.trunc_normal_(self.items.weight, std=INITIAL_SPREAD)
         self.positions = nn.Parameter(torch.randn(max_length, width) / self.scale)
         self.types = nn.Embedding(event_types, width) if event_types else None
@@ -102,15 +145,23 @@ class SequenceInput(nn.Module):
             x = x + self.waits(time_buckets(next_times - times) // _BUCKETS_A_WAIT)
         return x
 
-    @torch.no_grad()
-    def start_from(self, unit_vectors: Tensor) -> None:
-        """The random start stays underneath, to tell apart items that always occur together."""
-        self.items.weight.add_(unit_vectors.to(self.items.weight) * self.scale * _START_SPREAD)
+    def starting_rows(self, unit_vectors: Tensor) -> Tensor:
+        return unit_vectors.to(self.positions) * self.scale * _START_SPREAD
 
-    def unit_vectors(self, items: Tensor | None) -> Tensor:
-        return functional.normalize(
-            self.items.weight if items is None else self.items(items), dim=-1
-        )
+
+def appended(table: nn.Embedding, rows: Tensor) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(torch.cat((table.weight.detach(), rows)), freeze=False)
+
+
+def slower_part(model: nn.Module, part: nn.Module | None, rate: float) -> ParameterGroups:
+    """The parameters that learn, each group with its share of the learning rate."""
+    slow = set() if part is None else set(part.parameters())
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = (
+        ([p for p in learning if p not in slow], 1.0),
+        ([p for p in learning if p in slow], rate),
+    )
+    return [group for group in groups if group[0]]
 
 
 def at_last(values: Tensor, lengths: Tensor) -> Tensor:

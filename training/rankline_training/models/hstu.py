@@ -14,7 +14,7 @@ from rankline_kernels import (
     norm_gate_dropout,
 )
 
-from .encoder import INITIAL_SPREAD, Encoder, SequenceInput, Sequences
+from .encoder import INITIAL_SPREAD, SequenceEncoder, SequenceInput, Sequences
 from .hstu_serving import ServingHstu
 
 
@@ -47,7 +47,7 @@ class HstuBlock(nn.Module):
         return part.reshape(part.shape[0], -1, self.heads, self.width // self.heads)
 
 
-class Hstu(Encoder):
+class Hstu(SequenceEncoder):
     def __init__(
         self,
         items: int,
@@ -74,9 +74,6 @@ class Hstu(Encoder):
         for block in self.blocks:
             x = block(x, layout)
         return functional.normalize(x, dim=-1)
-
-    def item_vectors(self, items: Tensor | None = None) -> Tensor:
-        return self.input.unit_vectors(items)
 
     def for_serving(self) -> nn.Module:
         return ServingHstu(self.input, self.blocks)

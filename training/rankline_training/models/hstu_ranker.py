@@ -52,6 +52,9 @@ class HstuRanker(nn.Module):
         self.standardise.fit(sample)
         self.vectors.copy_(vectors * vectors.shape[1] ** 0.5)
 
+    def add_items(self, vectors: Tensor) -> None:
+        self.vectors = torch.cat((self.vectors, vectors * vectors.shape[1] ** 0.5))
+
     def forward(self, features: Tensor, items: Tensor, history: Sequences) -> Tensor:
         dense = self.standardise(features)
         past = self.item_input(self.vectors[history.items]) + self.types(history.types)

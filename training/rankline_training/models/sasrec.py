@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .encoder import Encoder, SequenceInput, Sequences
+from .encoder import SequenceEncoder, SequenceInput, Sequences
 
 
 class _Block(nn.Module):
@@ -31,7 +31,7 @@ class _Block(nn.Module):
         return x + self.feed_forward(x)
 
 
-class SasRec(Encoder):
+class SasRec(SequenceEncoder):
     def __init__(
         self,
         items: int,
@@ -50,6 +50,3 @@ class SasRec(Encoder):
 
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         return functional.normalize(self.blocks(self.input(sequences)), dim=-1)
-
-    def item_vectors(self, items: Tensor | None = None) -> Tensor:
-        return self.input.unit_vectors(items)

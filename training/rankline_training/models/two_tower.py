@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .encoder import Encoder, Sequences
+from .encoder import Encoder, NewItems, Sequences, appended
 
 # The history is pooled once for each of these memories, in events.
 _MEMORIES = (1.0, 8.0, 1e6)
@@ -65,6 +65,17 @@ class TwoTower(Encoder):
     def prepare(self, item_codes: Tensor, has_events: Tensor) -> None:
         self.item_codes.copy_(item_codes)
         self.has_events.copy_(has_events[:, None])
+
+    def add_items(self, new: NewItems) -> None:
+        codes = self.item_codes.new_zeros(new.number, self.item_codes.shape[1])
+        ids = torch.zeros(new.number, self.ids.embedding_dim)
+        if self.described and new.codes is not None:
+            codes = new.codes
+        else:
+            ids = new.estimate(self._describe(torch.arange(len(self.has_events))))
+        self.item_codes = torch.cat((self.item_codes, codes))
+        self.has_events = torch.cat((self.has_events, ids.any(1, keepdim=True).float()))
+        self.ids = appended(self.ids, ids)
 
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         places = torch.arange(sequences.items.shape[1], device=sequences.items.device)
