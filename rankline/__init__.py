@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from rankline_training.reading import Columns
 
     from ._api import evaluate, export, load, train
+    from ._click_model import ClickModel
     from ._recommender import Recommender
 
 __all__ = [
     "AsyncClient",
+    "ClickModel",
     "Client",
     "Columns",
     "Event",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that `rankline --help` answers at once.
 _HOMES = {
     "rankline._api": ("evaluate", "export", "load", "train"),
+    "rankline._click_model": ("ClickModel",),
     "rankline._recommender": ("Recommender",),
     "rankline_client": ("AsyncClient", "Client", "Event", "Recommendations"),
     "rankline_training.reading": ("Columns",),

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rankline_contract.errors import ConfigError
+
 if TYPE_CHECKING:
     from rankline_training.reading import Columns, Source
-
-    from ._recommender import Recommender
 
 
 def train(
@@ -22,30 +22,37 @@ def train(
     settings: Mapping[str, Any] | None = None,
     columns: Columns | None = None,
     resume: bool = False,
+    warm_start: str | Path | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Train on an event log and return `out`, the folder of the run.
+    """Train on an event log or on labelled rows, and return `out`, the folder of the run.
 
     `data`, `items` and `users` are paths, or pandas or Polars DataFrames. `settings` changes the
     recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`.
     """
-    from rankline_training.recipe import load_recipe
-
-    chosen = load_recipe(recipe, settings)
-
-    from rankline_training import training
+    from rankline_training.jobs import choose_recipe
     from rankline_training.progress import Progress
+    from rankline_training.reading import Columns
+    from rankline_training.recipe import Recipe
 
-    return training.train(
-        data,
-        Path(out),
-        chosen,
-        items=items,
-        users=users,
-        columns=columns,
-        resume=resume,
-        progress=Progress(quiet),
-    ).folder
+    folder, earlier = Path(out), None if warm_start is None else Path(warm_start)
+    columns = columns or Columns()
+    chosen = choose_recipe(data, columns, recipe, settings, earlier)
+    common: dict[str, Any] = {"columns": columns, "resume": resume, "progress": Progress(quiet)}
+    if isinstance(chosen, Recipe):
+        from rankline_training import training
+
+        training.train(data, folder, chosen, items=items, users=users, **common)
+        return folder
+    if items is not None or users is not None:
+        raise ConfigError(
+            "--items and --users go with an event log. For a click model, join their columns to "
+            "the labelled rows."
+        )
+    from rankline_training.clicks import training as clicks
+
+    clicks.train(data, folder, chosen, warm_start=earlier, **common)
+    return folder
 
 
 def evaluate(run: str | Path) -> dict[str, Any]:
@@ -64,20 +71,45 @@ def export(
     promote: bool = True,
     instances: int = 1,
     threads: int = 1,
+    device: str = "cpu",
+    index: str = "auto",
+    recall: float = 0.97,
+    int8: bool = False,
+    base: bool = False,
+    items: Source | None = None,
+    quiet: bool = False,
 ) -> int:
     """Publish a run as the repository's next release, and return the release's number.
 
-    Triton runs `instances` copies of each tensor model, each on `threads` threads.
+    The options are those of `rankline export`.
     """
     from rankline_training.export import publish
     from rankline_training.export.options import ExportOptions
+    from rankline_training.progress import Progress
 
-    options = ExportOptions(format, instances, threads)
-    return publish.export(Path(run), Path(repository), options, name=name, promote=promote)
+    options = ExportOptions(format, instances, threads, device, index, recall, int8)
+    return publish.export(
+        Path(run),
+        Path(repository),
+        options,
+        name=name,
+        promote=promote,
+        base=base,
+        items=items,
+        say=Progress(quiet).say,
+    )
 
 
-def load(repository: str | Path) -> Recommender:
-    """Open the live release in this process."""
+def load(repository: str | Path) -> Any:
+    """Open the live release in this process, as a `Recommender` or a `ClickModel`."""
+    from rankline_contract.release import CLICK, ENTRY_MODELS, Release, read_live
+
+    root = Path(repository)
+    live = read_live(root)
+    if live and live.entry_model.endswith(ENTRY_MODELS[CLICK]):
+        from ._click_model import ClickModel
+
+        return ClickModel(Release.live(root))
     from ._recommender import Recommender
 
-    return Recommender(repository)
+    return Recommender(root)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import time
 from typing import Annotated
 
 import typer
@@ -21,6 +23,7 @@ from .commands.terminal import tell
 from .commands.train import train
 
 _MISTAKE = 2
+_WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, inspect, train, evaluate, export, serve, predict, bench):
@@ -49,5 +52,8 @@ def main() -> None:
     try:
         app(prog_name="rankline")
     except (RanklineError, OSError) as error:
+        if os.environ.get("RANK", "0") != "0":
+            # If rank 0 has the same error, torchrun ends this process, and it is printed once.
+            time.sleep(_WAIT_FOR_RANK_0)
         tell(f"Error: {error}")
         sys.exit(_MISTAKE)

@@ -8,18 +8,25 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .catalogue import Catalogue
 from .errors import StorageError
 from .files import read_versioned_json, verify
-from .history import Snapshot
-from .pipeline import Pipeline
+from .history import History, Snapshot
+from .pipeline import Pipeline, Steps
+from .query import Query
+from .scoring import Scorer, ScoreSettings
 from .settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+LIVE_FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 LIVE_FILE = "live.json"
 REQUESTS_FILE = "requests.json"
+RECOMMENDER, CLICK = "recommender", "click"
 ENTRY_MODEL = "recommend"
+ENTRY_MODELS = {RECOMMENDER: ENTRY_MODEL, CLICK: "score"}
 MODEL_FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
 
 
@@ -32,9 +39,12 @@ class Manifest:
     tensor_models: dict[str, str]
     """Stage to the name of its Triton model."""
     history_file: str
-    settings: Settings
+    """Empty for a click model."""
+    settings: Any
+    """A recommender's `Settings`, or a click model's `ScoreSettings`."""
     checksums: dict[str, str]
     """SHA-256 of each immutable file, by its path in the repository."""
+    kind: str = RECOMMENDER
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -42,6 +52,8 @@ class Manifest:
         content = read_versioned_json(path, FORMAT_VERSION)
         del content["format_version"]
         try:
+            if content.get("kind") == CLICK:
+                return cls(**{**content, "settings": ScoreSettings(**content["settings"])})
             return cls(**{**content, "settings": Settings.from_json(content["settings"])})
         except (KeyError, TypeError) as error:
             raise StorageError(f"{path} is damaged: {error}") from error
@@ -51,16 +63,22 @@ class Manifest:
 
 
 class Release:
-    """One release, opened for serving after a check of its files."""
+    """One release, opened for serving: a recommender's `pipeline`, or a click model's `scorer`."""
 
-    def __init__(self, repository: Path, entry_model: str, number: int) -> None:
+    def __init__(self, repository: Path, entry_model: str, number: int, *, check: bool = True):
+        """Skip the `check` of its files only if another process has just made it."""
         folder = repository / entry_model / str(number)
         self.repository = repository
         self.name = str(number)
         with self._blaming():
             self.manifest = Manifest.read(folder)
-            verify(repository, self.manifest.checksums)
-            self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
+            self.kind = self.manifest.kind
+            if check:
+                verify(repository, self.manifest.checksums)
+            if self.kind == CLICK:
+                self.scorer = Scorer.open(folder, self.manifest.settings)
+            else:
+                self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
 
     @classmethod
     def live(cls, repository: Path) -> Release:
@@ -71,6 +89,12 @@ class Release:
                 f"`rankline export RUN --repository {repository}`."
             )
         return cls(repository, live.entry_model, live.number)
+
+    def warm_up(self) -> Steps[Any]:
+        """A made-up request that calls every tensor model."""
+        if self.kind == CLICK:
+            return self.scorer.score([self.scorer.encode_rows([{}])])
+        return self.pipeline.recommend([Query(History(np.zeros(2, np.int32)))])
 
     def open_snapshot(self) -> Snapshot:
         with self._blaming():
@@ -88,7 +112,9 @@ class Release:
 
     def model_file(self, stage: str) -> Path:
         model = self.repository / self.manifest.tensor_models[stage]
-        return model / "1" / MODEL_FILES[self.manifest.model_format]
+        path = model / "1" / MODEL_FILES[self.manifest.model_format]
+        # A folder holds the graph together with its external weights.
+        return path / path.name if path.is_dir() else path
 
 
 @dataclass(frozen=True)
@@ -101,14 +127,14 @@ class Live:
     """Releases that were live before, oldest first."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": LIVE_FORMAT_VERSION, **asdict(self)}
 
 
 def read_live(repository: Path) -> Live | None:
     path = repository / LIVE_FILE
     if not path.exists():
         return None
-    content = read_versioned_json(path, FORMAT_VERSION)
+    content = read_versioned_json(path, LIVE_FORMAT_VERSION)
     try:
         return Live(str(content["entry_model"]), int(content["number"]), list(content["earlier"]))
     except (KeyError, TypeError, ValueError) as error:

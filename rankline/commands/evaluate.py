@@ -16,12 +16,14 @@ def evaluate(
     run: Annotated[Path, typer.Argument(help="The folder that `rankline train` wrote.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Show a run's test results: every stage beside popularity and buy-again."""
+    """Show a run's test results: every stage beside simple baselines."""
     report = _api.evaluate(run)
     typer.echo(json.dumps(report, indent=1) if as_json else report_text(report))
 
 
 def report_text(report: dict[str, Any]) -> str:
+    if "samples_per_second" in report:
+        return _click_text(report)
     tables = {f"Test: {report['split']}, {report['users']:,} users": report["metrics"]}
     if new := report.get("new_items"):
         tables[f"Only items new to the user (exclude_seen), {new['users']:,} users"] = new[
@@ -31,6 +33,18 @@ def report_text(report: dict[str, Any]) -> str:
         tables["The served order, when requests carry other times"] = report["request_times"]
     parts = [f"{title}\n{_metrics_table(metrics)}" for title, metrics in tables.items()]
     return "\n" + "\n\n".join([*parts, *report["notes"]])
+
+
+def _click_text(report: dict[str, Any]) -> str:
+    rows = [
+        (name, *(f"{figures[key]:.4f}" for key in ("auc", "logloss", "calibration")))
+        for name, figures in report["metrics"].items()
+    ]
+    return (
+        f"\nTest: {report['rows']:,} rows, {report['click_rate']:.1%} clicked\n"
+        f"{table([('', 'AUC', 'Log loss', 'Predicted / real clicks'), *rows])}\n\n"
+        f"Trained at {report['samples_per_second']:,.0f} samples a second."
+    )
 
 
 def _metrics_table(metrics: dict[str, dict[str, float]]) -> str:

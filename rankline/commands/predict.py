@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rankline_contract.errors import ConfigError, DataError
+
 from .terminal import RepositoryOption, tell
 
+if TYPE_CHECKING:
+    from rankline_contract.release import Release
+
 _USERS_AT_ONCE = 2048
+_SCORE = "score"
 
 
 def predict(
     repository: RepositoryOption,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file.")],
-    users: Annotated[
-        str | None, typer.Argument(metavar="[INPUT]", help="User ids. By default every user.")
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[INPUT]", help="Rows to score, or user ids: by default all."),
     ] = None,
     k: Annotated[int, typer.Option("-k", "--k", help="Items for each user.")] = 10,
     exclude_seen: Annotated[
@@ -27,18 +34,61 @@ def predict(
     ] = None,
     user_column: Annotated[str | None, typer.Option(help="The ids' column in INPUT.")] = None,
 ) -> None:
-    """Write recommendations to a file, as user_id, rank, item_id and score."""
+    """Write recommendations (user_id, rank, item_id, score), or the input rows and a score."""
+    from rankline_contract.query import check_k
+    from rankline_contract.release import CLICK, Release
+
+    check_k(k)
+    release = Release.live(repository)
+    if release.kind != CLICK:
+        _recommend(release, source, out, k, exclude_seen, user_column)
+    elif source is None:
+        raise ConfigError(f"{repository} holds a click model. Name a file of rows to score.")
+    elif exclude_seen is not None or user_column is not None:
+        raise ConfigError("--exclude-seen, --include-seen and --user-column are for recommenders.")
+    else:
+        _score(release, source, out)
+
+
+def _score(release: Release, source: str, out: Path) -> None:
+    import polars as pl
+
+    from rankline_contract.scoring import Encoded
+    from rankline_server.engines import LocalEngine
+    from rankline_training.reading import write_table
+    from rankline_training.rows import scoring_batches
+
+    scorer, engine, total = release.scorer, LocalEngine(release, threads=0), 0
+
+    def frames() -> Iterator[pl.DataFrame]:
+        nonlocal total
+        for frame, numbers, keys in scoring_batches(source, scorer.schema):
+            if _SCORE in frame.columns:
+                raise DataError(f"{source} has a column named {_SCORE} already. Rename it.")
+            (scores,) = engine.run_now(scorer.score([Encoded(numbers, keys)]))
+            total += len(frame)
+            yield frame.with_columns(pl.Series(_SCORE, scores))
+
+    write_table(frames(), out)
+    tell(f"Wrote {total:,} rows with their scores to {out}.")
+
+
+def _recommend(
+    release: Release,
+    users: str | None,
+    out: Path,
+    k: int,
+    exclude_seen: bool | None,
+    user_column: str | None,
+) -> None:
     import polars as pl
 
     from rankline_contract.pipeline import FROM_MODEL
-    from rankline_contract.query import Query, check_k
-    from rankline_contract.release import Release
+    from rankline_contract.query import Query
     from rankline_server.engines import LocalEngine
     from rankline_training.progress import Progress
     from rankline_training.reading import read_user_ids, write_table
 
-    check_k(k)
-    release = Release.live(repository)
     snapshot, engine = release.open_snapshot(), LocalEngine(release, threads=0)
     listed = None if users is None else read_user_ids(users, user_column)
     total = len(snapshot if listed is None else listed)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,21 +21,34 @@ if TYPE_CHECKING:
 
 @with_columns
 def train(
-    data: Annotated[str, typer.Argument(help="An event log: a user, an item and perhaps a time.")],
+    data: Annotated[str, typer.Argument(help="An event log, or rows with a click label.")],
     out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the run.")],
     columns: Columns,
     items: Annotated[str | None, typer.Option(metavar="FILE", help="Item attributes.")] = None,
     users: Annotated[str | None, typer.Option(metavar="FILE", help="User attributes.")] = None,
     recipe: Annotated[
-        str, typer.Option(help="default, hstu, hstu-large, sasrec, two-tower or a YAML file.")
+        str,
+        typer.Option(
+            help="default, hstu, hstu-large, sasrec, two-tower, hllm, llm-id; for labelled rows "
+            "dlrm or dlrm-dynamic; or a YAML file."
+        ),
     ] = "default",
     changes: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable."),
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue an unfinished run.")] = False,
+    warm_start: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Continue a click model on new rows.")
+    ] = None,
+    nproc: Annotated[int, typer.Option(min=1, help="Train on this many processes.")] = 1,
 ) -> None:
-    """Train a recommender on an event log, and test it beside simple baselines."""
+    """Train a recommender or a click model, and test it beside simple baselines."""
+    if nproc > 1 and "RANK" not in os.environ:
+        from rankline_training.distributed.launch import launch
+
+        raise typer.Exit(launch(nproc, sys.argv[1:]))
+
     from rankline_training.recipe_files import parse_overrides
     from rankline_training.run_record import REPORT_FILE
 
@@ -47,7 +62,10 @@ def train(
         settings=settings,
         columns=columns,
         resume=resume,
+        warm_start=warm_start,
     )
+    if os.environ.get("RANK", "0") != "0":
+        return
     typer.echo(report_text(_api.evaluate(out)))
     tell(f"\nReport: {out / REPORT_FILE}")
     tell(f"Next: rankline export {shlex.quote(str(out))} --repository model_repository")

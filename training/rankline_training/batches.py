@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .dataset import Dataset
+from .distributed import ranks
+from .distributed.samplers import balanced_share
 from .models.encoder import Sequences
 from .recipe import Retrieval
 
@@ -24,31 +26,47 @@ class Batch:
     positions: Tensor
     """Flat indices of the positions that have a target."""
     targets: Tensor
+    all_targets: Tensor
+    """Those of the whole batch, of which this rank may have only a share."""
+    weight: float
+    """This rank's part of the whole batch's targets."""
+    seed: int
+    """For draws that all ranks make alike."""
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """One shuffle of the data: the batches' windows, as (start, end) rows, and what they hold."""
+    """One shuffle of the data: the batches' windows, as (start, end) rows, and what they hold.
+
+    It does not depend on the number of ranks. Each takes a share of every batch's windows.
+    """
 
     source: Batcher
     order: np.ndarray
     targets: np.ndarray
     windows: list[np.ndarray]
     untimed_users: np.ndarray
+    seeds: np.ndarray
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self._batch, self.windows)
+        return self.starting_at(0)
 
-    def _batch(self, windows: np.ndarray) -> Batch:
-        data, tensor = self.source.data, self.source.tensor
+    def starting_at(self, step: int) -> Iterator[Batch]:
+        return (self.batch(n, ranks.rank(), ranks.count()) for n in range(step, len(self)))
+
+    def batch(self, number: int, rank: int, count: int) -> Batch:
+        data, tensor, whole = self.source.data, self.source.tensor, self.windows[number]
+        own = balanced_share(whole[:, 1] - whole[:, 0], rank, count)
+        # A rank with no share still has to take the step, so it repeats a window at no weight.
+        windows = whole[own] if len(own) else whole[:1]
         starts, ends = windows[:, :1], windows[:, 1:]
-        places = starts + np.arange((ends - starts).max())
-        events = np.minimum(places, ends - 1)
-        targets = np.where(places < ends, self.targets[events], NO_TARGET).ravel()
+        events, targets = self._laid_out(windows)
         positions = (targets != NO_TARGET).nonzero()[0]
+        everyones = targets if count == 1 else self._laid_out(whole)[1]
+        everyones = everyones[everyones != NO_TARGET]
         users = data.users[windows[:, 0]]
 
         times = next_times = None
@@ -60,7 +78,23 @@ class Epoch:
         types = None if data.types is None else tensor(data.types[shuffled])
         lengths = tensor((ends - starts)[:, 0])
         sequences = Sequences(tensor(data.items[shuffled]), lengths, times, next_times, types)
-        return Batch(sequences, tensor(users), tensor(positions), tensor(targets[positions]))
+        weight = len(positions) / len(everyones) if len(own) else 0.0
+        return Batch(
+            sequences,
+            tensor(users),
+            tensor(positions),
+            tensor(targets[positions]),
+            tensor(everyones),
+            weight,
+            int(self.seeds[number]),
+        )
+
+    def _laid_out(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The events in padded rows, and their targets in one flat row."""
+        starts, ends = windows[:, :1], windows[:, 1:]
+        places = starts + np.arange((ends - starts).max())
+        events = np.minimum(places, ends - 1)
+        return events, np.where(places < ends, self.targets[events], NO_TARGET).ravel()
 
 
 class Batcher:
@@ -91,7 +125,10 @@ class Batcher:
         order, targets = self._draw_targets(random)
         windows = self._windows(targets, random)
         untimed = random.random(len(self.data.user_ids)) < self.config.time_dropout
-        return Epoch(self, order, targets, self._group(windows, random), untimed)
+        groups = self._group(windows, random)
+        return Epoch(
+            self, order, targets, groups, untimed, random.integers(2**62, size=len(groups))
+        )
 
     def _draw_targets(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Shuffle each basket, then aim each position at the next basket or the rest of its own."""

@@ -12,6 +12,7 @@ from rankline_contract.selection import seen_items
 
 from .baselines import Baselines
 from .dataset import Dataset
+from .distributed.samplers import strided
 from .graphs import Eager
 from .metrics import ndcg_of_each, summary
 from .split import Case
@@ -23,6 +24,10 @@ _GROUPS = 4
 
 
 def top_lists(eager: Eager, cases: Sequence[Case], stage: str) -> list[np.ndarray]:
+    return strided(lambda own: _own_top_lists(eager, own, stage), cases)
+
+
+def _own_top_lists(eager: Eager, cases: Sequence[Case], stage: str) -> list[np.ndarray]:
     pipeline = eager.pipeline
     operation = pipeline.recommend if stage == RANKER else pipeline.retrieve
     lists = []

@@ -25,8 +25,10 @@ class Sampler:
         # torch.multinomial stops at 2^24 categories and passes over all of them at each call.
         self._cumulative = weights.cumsum(0) / weights.sum()
 
-    def draw(self, *shape: int) -> Tensor:
-        points = torch.rand(shape, dtype=torch.float64, device=self._cumulative.device)
+    def draw(self, *shape: int, generator: torch.Generator | None = None) -> Tensor:
+        device = self._cumulative.device if generator is None else generator.device
+        points = torch.rand(shape, dtype=torch.float64, device=device, generator=generator)
+        points = points.to(self._cumulative.device)
         return torch.searchsorted(self._cumulative, points).clamp_(max=len(self._cumulative) - 1)
 
 

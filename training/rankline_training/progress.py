@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from rich.console import Console
 
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
+        # Under torchrun, rank 0 speaks for all.
+        quiet = quiet or os.environ.get("RANK", "0") != "0"
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
 
     def say(self, message: str) -> None:

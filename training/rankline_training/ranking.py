@@ -9,14 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankline_contract.arrays import Arrays
 from rankline_contract.pipeline import RAGGED_INPUT, join, shortlists
 from rankline_contract.selection import best_first
 
+from .distributed import ranks
+from .distributed.samplers import strided
 from .graphs import Eager
 from .metrics import TOP, ndcg_of_each
 from .split import Case
 
 _LISTS_AT_ONCE = 256
+
+
+def _proposals(eager: Eager, cases: Sequence[Case]) -> list[tuple[Arrays, int] | None]:
+    """The ranker's inputs for each case that has candidates, and how many it has."""
+    pipeline, most = eager.pipeline, eager.pipeline.settings.candidates
+    found = eager.run(shortlists([case.query for case in cases], pipeline.settings, most))
+    proposals: list[tuple[Arrays, int] | None] = []
+    for case, retrieved in zip(cases, found, strict=True):
+        items = pipeline.candidates(case.query, retrieved)[:most]
+        if retrieved and len(items):
+            proposals.append((pipeline.ranker_inputs(case.query, retrieved, items), len(items)))
+        else:
+            proposals.append(None)
+    return proposals
 
 
 @dataclass(frozen=True)
@@ -32,21 +49,13 @@ class Lists:
     @classmethod
     def propose(cls, eager: Eager, cases: Sequence[Case]) -> Lists | None:
         """None if no case has a candidate."""
-        pipeline = eager.pipeline
-        found = eager.run(
-            shortlists(
-                [case.query for case in cases], pipeline.settings, pipeline.settings.candidates
-            )
-        )
-        parts, counts, targets = [], [], []
-        for case, retrieved in zip(cases, found, strict=True):
-            items = pipeline.candidates(case.query, retrieved)[: pipeline.settings.candidates]
-            if retrieved and len(items):
-                parts.append(pipeline.ranker_inputs(case.query, retrieved, items))
-                counts.append(len(items))
-                targets.append(case.targets)
-        if not parts:
+        proposed = strided(lambda own: _proposals(eager, own), cases)
+        kept = [
+            (*found, case.targets) for case, found in zip(cases, proposed, strict=True) if found
+        ]
+        if not kept:
             return None
+        parts, counts, targets = map(list, zip(*kept, strict=True))
         inputs = join(parts)
         labels = np.array([np.isin(*pair) for pair in zip(inputs["items"], targets, strict=True)])
         labels &= np.arange(labels.shape[1]) < np.array(counts)[:, None]
@@ -92,4 +101,9 @@ class RankingTask:
         """Softmax over each list, with large baskets weighted down as NDCG weights them."""
         labels = self.lists.labels[rows].float()
         weights = labels / labels.sum(1, keepdim=True).sqrt()
-        return -(self.lists.scores(self.model, rows).log_softmax(1) * weights).sum() / weights.sum()
+        weights /= weights.sum()
+        own = slice(ranks.rank(), None, ranks.count())
+        if not len(rows[own]):
+            # A rank with no share still has to take the step.
+            own, weights = slice(1), weights * 0
+        return -(self.lists.scores(self.model, rows[own]).log_softmax(1) * weights[own]).sum()

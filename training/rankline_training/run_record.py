@@ -7,8 +7,9 @@ from typing import Any
 
 from rankline_contract.errors import StorageError
 from rankline_contract.files import read_versioned_json
+from rankline_contract.release import RECOMMENDER
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 UNFINISHED_FILE = "unfinished.json"
 REPORT_FILE = "report.html"
@@ -26,4 +27,5 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_versioned_json(path, FORMAT_VERSION)
     if absent := [part for part in _PARTS if not isinstance(record.get(part), dict)]:
         raise StorageError(f"{path} is damaged: it lacks {', '.join(absent)}.")
-    return record
+    # Version 1 had recommenders alone.
+    return {"kind": RECOMMENDER} | record

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
+Precision = Literal["fp32", "tf32", "bf16"]
 
 
 class Section(BaseModel):
@@ -23,5 +26,15 @@ class Optimisation(Section):
     learning_rate: Positive = 8e-3
     weight_decay: NotNegative = 0.0
     warmup: Share = 0.1
+    hold: Share = 0.0
+    decay_power: Positive = 1.0
     patience: Count | None = None
     minutes: Positive | None = None
+    max_steps: Count | None = None
+    eval_steps: Count = 5_000
+
+    @model_validator(mode="after")
+    def _leave_room_to_decay(self) -> Optimisation:
+        if self.warmup + self.hold >= 1:
+            raise ValueError("warmup and hold are shares of training, and must add up to under 1")
+        return self

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from rankline_contract.errors import DataError
 from rankline_contract.files import write_text
-from rankline_kernels import implementation
 
 from .allocator import keep_freed_memory
 from .dataset import Dataset, build_dataset
 from .defaults import adapt
+from .distributed import ranks
 from .progress import Progress
 from .reading import Columns, Source, read_attributes, read_events
 from .recipe import Recipe
 from .report import render_report
 from .retrieval import NOTHING_TO_LEARN
-from .run import CHECKPOINTS, Run, check_destination, save_run, training_in
+from .run import save_run, training_facts
 from .run_record import REPORT_FILE
-from .split import split
+from .split import Holdout, split
 from .stages import Stages
 from .trainer import Trainer
+from .workplace import CHECKPOINTS, settle, training_in
 
 
 def read_dataset(
@@ -60,10 +60,35 @@ def train(
     columns: Columns | None = None,
     resume: bool = False,
     progress: Progress,
-) -> Run:
+) -> None:
     started = time.perf_counter()
-    check_destination(out, resume)
-    data, reading = read_dataset(source, items, users, columns or Columns(), recipe, progress)
+    with ranks.joined(recipe.device), training_in(out, resume), torch.random.fork_rng(devices=[]):
+        data, reading = read_dataset(source, items, users, columns or Columns(), recipe, progress)
+        validation, test = _split(data, recipe)
+        recipe = adapt(recipe, data.until(validation.ends))
+        settle(out, recipe=recipe.model_dump(), dataset=data.fingerprint())
+        device, logs = torch.device(recipe.device or "cpu"), out / "tensorboard"
+        keep_freed_memory()
+        trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
+        stages = Stages(recipe, data, validation, test, trainer)
+        eager, evaluation = stages.run()
+        record = {
+            "recipe": recipe.model_dump(),
+            "data": reading,
+            "training": training_facts(started, device, stages.curves),
+            "evaluation": {"split": recipe.split.method, **evaluation, "notes": stages.notes},
+        }
+
+        def save() -> None:
+            write_text(out / REPORT_FILE, render_report(record))
+            files = stages.write_files(out)
+            models, snapshot = stages.saved_models(), stages.served.snapshot()
+            save_run(out, models, eager, snapshot, record, data.item_table, files)
+
+        ranks.on_leader(save)
+
+
+def _split(data: Dataset, recipe: Recipe) -> tuple[Holdout, Holdout]:
     validation, test = split(data, recipe.split)
     if not len(test.users):
         raise DataError(
@@ -71,32 +96,6 @@ def train(
             "Check the columns with `rankline inspect`. If the times are too coarse to order "
             "events, use --set split.method=last-item."
         )
-    early = data.until(validation.ends)
-    if not early.is_target.any():
+    if not data.until(validation.ends).is_target.any():
         raise DataError(NOTHING_TO_LEARN)
-    recipe = adapt(recipe, early)
-    device = torch.device(recipe.device or "cpu")
-    keep_freed_memory()
-
-    identity = {"recipe": recipe.model_dump(), "dataset": data.fingerprint()}
-    with training_in(out, identity, resume), torch.random.fork_rng(devices=[]):
-        logs = out / "tensorboard"
-        trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
-        stages = Stages(recipe, data, validation, test, trainer)
-        eager, evaluation = stages.run()
-        record = {
-            "recipe": identity["recipe"],
-            "data": reading,
-            "training": {
-                "seconds": time.perf_counter() - started,
-                "kernels": implementation(device),
-                "threads": torch.get_num_threads(),
-                "versions": {"rankline": version("rankline"), "torch": torch.__version__},
-                "curves": stages.curves,
-            },
-            "evaluation": {"split": recipe.split.method, **evaluation, "notes": stages.notes},
-        }
-        write_text(out / REPORT_FILE, render_report(record))
-        files = stages.write_files(out)
-        models, snapshot = stages.saved_models(), stages.served.snapshot()
-        return save_run(out, models, eager, snapshot, record, data.item_table, files)
+    return validation, test

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import write_text
-from rankline_contract.release import ENTRY_MODEL
+from rankline_contract.release import CLICK, ENTRY_MODEL, ENTRY_MODELS, RECOMMENDER
 
 from ..urls import DEFAULT_GRPC_URL, DEFAULT_URL, split_http_url
 from .gateway import HttpTarget
@@ -23,7 +23,7 @@ from .plotting import check_plot_path, plot
 from .reports import table_head, table_rows, to_csv
 from .results import Measurement
 from .running import answers, check_levels, highest_rate, sweep
-from .samples import read_bodies, read_samples
+from .samples import in_batches, read_bodies, read_samples, score_columns
 from .triton import GrpcTarget
 
 FORMAT_VERSION = 1
@@ -45,24 +45,28 @@ def choose_target(
     if any(":" not in header for header in headers):
         raise ConfigError("Write each header as 'Name: value'.")
     named = {name.strip(): value.strip() for name, _, value in (h.partition(":") for h in headers)}
-    if _protocol(url, protocol, model) == "grpc":
+    over_grpc = _protocol(url, protocol, model) == "grpc"
+    usual = ENTRY_MODELS[RECOMMENDER if score_columns(data) is None else CLICK]
+    if over_grpc:
         if triton_url:
             raise ConfigError("--triton-url goes with the gateway. Over gRPC, -u is enough.")
         return GrpcTarget(
             url or DEFAULT_GRPC_URL,
-            model or ENTRY_MODEL,
+            model or usual,
             read_samples(data),
             version=version,
             batch_size=batch_size,
             headers=named,
         )
-    if batch_size != 1 or version:
-        raise ConfigError("-b and -x go with a Triton model. Give its gRPC address and -m.")
     base = split_http_url(url or DEFAULT_URL)
-    route = f"/v1/{model or ENTRY_MODEL}" if model or not base.path else ""
-    return HttpTarget(
-        base.geturl() + route, read_bodies(data), headers=named, triton_url=triton_url
-    )
+    address = base.geturl() + (f"/v1/{model or usual}" if model or not base.path else "")
+    if version or (batch_size != 1 and not address.endswith(f"/{ENTRY_MODELS[CLICK]}")):
+        raise ConfigError(
+            "-b and -x go with a Triton model, and -b with /v1/score too. Give its gRPC address "
+            "and -m."
+        )
+    bodies = read_bodies(data) if batch_size == 1 else in_batches(read_bodies(data), batch_size)
+    return HttpTarget(address, bodies, headers=named, triton_url=triton_url)
 
 
 def _protocol(url: str | None, asked: str | None, model: str | None) -> str:

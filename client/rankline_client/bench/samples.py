@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import cycle, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,11 @@ def read_bodies(path: str | PathLike[str]) -> list[dict[str, Any]]:
     file = _locate(path)
     if _holds_bodies(file):
         return _lines(file)
+    if (columns := score_columns(file)) is not None:
+        rows = [content("rows", sample.get("rows")) for sample in read_samples(file)]
+        if any(len(row) != len(columns) for row in rows):
+            raise DataError(f"Each sample of {file} needs a value for each of its columns.")
+        return [{"rows": [dict(zip(columns, map(_or_null, row), strict=True))]} for row in rows]
     bodies = []
     for number, sample in enumerate(read_samples(file), 1):
         try:
@@ -45,6 +51,28 @@ def read_bodies(path: str | PathLike[str]) -> list[dict[str, Any]]:
         except DataError as error:
             raise DataError(f"Sample {number} of {file}: {error}") from None
     return bodies
+
+
+def score_columns(path: str | PathLike[str]) -> list[str] | None:
+    """The columns of a click model's samples. None for any other file."""
+    file = _locate(path)
+    columns = None if _holds_bodies(file) else _document(file).get("columns")
+    return None if columns is None else list(map(str, content("columns", columns)))
+
+
+def in_batches(bodies: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
+    """Requests for /v1/score, each joining `size` of these. There are at least two."""
+    if not all(isinstance(body.get("rows"), list) for body in bodies):
+        raise DataError('With -b, every request body needs "rows".')
+    remaining = cycle(bodies)
+    return [
+        {"rows": [row for body in islice(remaining, size) for row in body["rows"]]}
+        for _ in range(max(len(bodies) // size, 2))
+    ]
+
+
+def _or_null(value: Any) -> Any:
+    return None if value == "" else value
 
 
 def read_expected(path: str | PathLike[str]) -> list[Outputs] | None:

@@ -71,7 +71,9 @@ def _declare_outputs(path: Path, outputs: dict[str, tuple[int, ...]]) -> None:
     onnx.save(model, path)
 
 
-def check_parity(stage: str, path: Path, calls: Sequence[Call], vectors: np.ndarray) -> None:
+def check_parity(
+    stage: str, path: Path, calls: Sequence[Call], vectors: np.ndarray, tolerance: float = TOLERANCE
+) -> None:
     """Refuse a file whose outputs differ from those that the eager model gave in `calls`."""
     run = _open(stage, path)
     for inputs, expected in calls:
@@ -82,10 +84,10 @@ def check_parity(stage: str, path: Path, calls: Sequence[Call], vectors: np.ndar
         for name, values in expected.items():
             same_shape = found[name].shape == values.shape
             error = np.abs(found[name] - values).max() if same_shape else np.inf
-            if not error <= TOLERANCE:
+            if not error <= tolerance:
                 raise StorageError(
                     f"The exported {stage} model differs from the trained one by {error:.2g} in "
-                    f"'{name}', above the limit of {TOLERANCE}. Nothing was published. Try the "
+                    f"'{name}', above the limit of {tolerance}. Nothing was published. Try the "
                     "other --format."
                 )
 

@@ -12,8 +12,9 @@ from tritonclient.grpc import model_config_pb2 as schema
 from rankline_contract.arrays import Arrays
 from rankline_contract.errors import StorageError
 from rankline_contract.pipeline import RAGGED_INPUT
-from rankline_contract.release import MODEL_FILES
-from rankline_contract.settings import MAX_BATCH, RETRIEVE
+from rankline_contract.release import CLICK, MODEL_FILES, RECOMMENDER
+from rankline_contract.scoring import MAX_ROWS
+from rankline_contract.settings import MAX_BATCH, RETRIEVE, SCORE
 
 from .options import ExportOptions
 
@@ -27,44 +28,53 @@ _THREAD_PARAMETERS = {
 _TYPES = {"float32": schema.TYPE_FP32, "int32": schema.TYPE_INT32, "int64": schema.TYPE_INT64}
 _WARMUP_CALLS = 3
 
+# By kind of release and name: the type, and the size of the axis after the batch.
 _ENTRY_INPUTS = {
-    "history": (schema.TYPE_STRING, -1),
-    "times": (schema.TYPE_INT64, -1),
-    "types": (schema.TYPE_STRING, -1),
-    "exclude": (schema.TYPE_STRING, -1),
-    "k": (schema.TYPE_INT32, 1),
-    "time": (schema.TYPE_INT64, 1),
-    "exclude_seen": (schema.TYPE_BOOL, 1),
+    RECOMMENDER: {
+        "history": (schema.TYPE_STRING, -1),
+        "times": (schema.TYPE_INT64, -1),
+        "types": (schema.TYPE_STRING, -1),
+        "exclude": (schema.TYPE_STRING, -1),
+        "k": (schema.TYPE_INT32, 1),
+        "time": (schema.TYPE_INT64, 1),
+        "exclude_seen": (schema.TYPE_BOOL, 1),
+    },
+    # Releases share this config, and may differ in their columns.
+    CLICK: {"rows": (schema.TYPE_STRING, -1), "columns": (schema.TYPE_STRING, -1)},
 }
 _ENTRY_OUTPUTS = {
-    "item_ids": (schema.TYPE_STRING, -1),
-    "scores": (schema.TYPE_FP32, -1),
-    "release": (schema.TYPE_STRING, 1),
-    "source": (schema.TYPE_STRING, 1),
+    RECOMMENDER: {
+        "item_ids": (schema.TYPE_STRING, -1),
+        "scores": (schema.TYPE_FP32, -1),
+        "release": (schema.TYPE_STRING, 1),
+        "source": (schema.TYPE_STRING, 1),
+    },
+    CLICK: {"scores": (schema.TYPE_FP32, 1), "release": (schema.TYPE_STRING, 1)},
 }
 
 
-def _batching_model(name: str, backend: str, instances: int) -> Any:
-    config = schema.ModelConfig(name=name, backend=backend, max_batch_size=MAX_BATCH)
+def _batching_model(name: str, backend: str, instances: int, scoring: bool) -> Any:
+    rows = MAX_ROWS if scoring else MAX_BATCH
+    config = schema.ModelConfig(name=name, backend=backend, max_batch_size=rows)
     # With no queue delay, a batch is whatever arrived while the last one ran.
     config.dynamic_batching.SetInParent()
     config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=instances)
     return config
 
 
-def entry_config(name: str, live: int) -> str:
-    config = _batching_model(name, "python", 1)
+def entry_config(name: str, kind: str, live: int) -> str:
+    config = _batching_model(name, "python", 1, kind == CLICK)
     config.version_policy.specific.versions.append(live)
-    for key, (kind, size) in _ENTRY_INPUTS.items():
+    for place, (key, (data_type, size)) in enumerate(_ENTRY_INPUTS[kind].items()):
         config.input.add(
             name=key,
-            data_type=kind,
+            data_type=data_type,
             dims=[size],
             allow_ragged_batch=size == -1,
-            optional=key != "history",
+            optional=place > 0,
         )
-    for key, (kind, size) in _ENTRY_OUTPUTS.items():
-        config.output.add(name=key, data_type=kind, dims=[size])
+    for key, (data_type, size) in _ENTRY_OUTPUTS[kind].items():
+        config.output.add(name=key, data_type=data_type, dims=[size])
     return text_format.MessageToString(config)
 
 
@@ -92,7 +102,9 @@ def write_tensor_config(
     """`call` holds sample inputs and outputs. Its first row becomes the warm-up request."""
     inputs, outputs = call
     model_format, threads = options.model_format, options.threads
-    config = _batching_model(folder.name, _BACKENDS[model_format], options.instances)
+    config = _batching_model(
+        folder.name, _BACKENDS[model_format], options.instances, stage == SCORE
+    )
     if options.device == "gpu":
         config.instance_group[0].kind = schema.ModelInstanceGroup.KIND_GPU
     config.default_model_filename = MODEL_FILES[model_format]
@@ -102,7 +114,7 @@ def write_tensor_config(
         # The optimiser compiles again for each new shape, which stalls live requests.
         config.parameters["DISABLE_OPTIMIZED_EXECUTION"].string_value = "true"
 
-    warmup = config.model_warmup.add(name="full_history", batch_size=1, count=_WARMUP_CALLS)
+    warmup = config.model_warmup.add(name="sample", batch_size=1, count=_WARMUP_CALLS)
     (folder / "warmup").mkdir()
     for name, array in inputs.items():
         kind, dims, ragged = _TYPES[array.dtype.name], array.shape[1:], name == RAGGED_INPUT

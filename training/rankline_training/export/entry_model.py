@@ -1,7 +1,7 @@
-"""The Triton model `recommend`: raw ids in, ranked ids out.
+"""The Triton model `recommend` or `score`: raw values in, answers out.
 
 Export copies this file into each release as model.py, beside a copy of the contract package. It
-needs NumPy and nothing else, as in NVIDIA's stock container.
+needs NumPy and nothing else, as in NVIDIA's stock container, and FAISS if the release has an index.
 """
 
 from __future__ import annotations
@@ -20,36 +20,50 @@ sys.dont_write_bytecode = True
 from rankline_contract.arrays import Arrays
 from rankline_contract.errors import RequestError, ServingError
 from rankline_contract.pipeline import TENSOR_OUTPUTS, drive
-from rankline_contract.query import Query
 from rankline_contract.raw_tensors import read_queries, write_answers
-from rankline_contract.release import Release
+from rankline_contract.release import CLICK, Release
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         folder = Path(arguments["model_repository"])
         self.release = Release(folder.parent, folder.name, int(arguments["model_version"]))
+        self._answer = self._score if self.release.kind == CLICK else self._recommend
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """All requests share each tensor call, and a malformed one fails alone."""
-        pipeline = self.release.pipeline
         responses: list[Any] = [None] * len(requests)
-        accepted: dict[int, list[Query]] = {}
+        accepted = {}
         for place, request in enumerate(requests):
             try:
-                inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-                accepted[place] = read_queries(inputs, pipeline)
+                accepted[place] = self._read({t.name(): t.as_numpy() for t in request.inputs()})
             except RequestError as error:
                 responses[place] = _failure(error, triton.TritonError.INVALID_ARG)
         try:
-            queries = [query for rows in accepted.values() for query in rows]
-            answers = iter(drive(pipeline.recommend(queries), self._call))
+            answers = self._answer(list(accepted.values())) if accepted else []
         except ServingError as error:
             return [found or _failure(error, triton.TritonError.UNAVAILABLE) for found in responses]
-        for place, rows in accepted.items():
-            outputs = write_answers(rows, [next(answers) for _ in rows], self.release.name)
+        for place, outputs in zip(accepted, answers, strict=True):
             responses[place] = triton.InferenceResponse(_tensors(outputs))
         return responses
+
+    def _read(self, inputs: Arrays) -> Any:
+        if self.release.kind == CLICK:
+            return self.release.scorer.encode_tensors(inputs)
+        return read_queries(inputs, self.release.pipeline)
+
+    def _recommend(self, requests: list[Any]) -> list[Arrays]:
+        queries = [query for rows in requests for query in rows]
+        answers = iter(drive(self.release.pipeline.recommend(queries), self._call))
+        name = self.release.name
+        return [write_answers(rows, [next(answers) for _ in rows], name) for rows in requests]
+
+    def _score(self, requests: list[Any]) -> list[Arrays]:
+        name = self.release.name.encode()
+        return [
+            {"scores": scores[:, None], "release": np.full((len(scores), 1), name, object)}
+            for scores in drive(self.release.scorer.score(requests), self._call)
+        ]
 
     def _call(self, stage: str, inputs: Arrays) -> Arrays:
         response = triton.InferenceRequest(

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from rankline_contract.errors import StorageError
+from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import sync
-from rankline_contract.release import REQUESTS_FILE, Manifest
+from rankline_contract.release import CLICK, REQUESTS_FILE, Manifest
 
+from ..reading import Source
 from ..run import Run
+from ..run_record import read_record
 from .options import ExportOptions
 from .recommender import stage_recommender
 from .repository import Repository
@@ -25,23 +28,45 @@ def export(
     *,
     name: str | None = None,
     promote: bool = True,
+    base: bool = False,
+    items: Source | None = None,
+    say: Callable[[str], None],
 ) -> int:
     """Publish the next release and return its number."""
-    run = Run.open(run_folder)
-    repository = Repository.at(root, name)
+    kind = read_record(run_folder)["kind"]
+    repository = Repository.at(root, name, kind)
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StorageError(f"Cannot make the folder {root}: {error.strerror}.") from error
     with repository.locked(), _staging_folder(root.resolve()) as scratch:
-        repository = Repository.at(root, name)
-        staged = Repository(Path(scratch), repository.prefix)
+        repository = Repository.at(root, name, kind)
+        staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
-        manifest = stage_recommender(run, Staged(staged, number, options))
+        manifest = _stage(run_folder, Staged(staged, number, options, say, base), repository, items)
         _move_in(staged, repository, manifest)
         if promote:
             repository.promote(number)
     return number
+
+
+def _stage(
+    run_folder: Path, staged: Staged, repository: Repository, items: Source | None
+) -> Manifest:
+    if repository.kind == CLICK:
+        if items is not None:
+            raise ConfigError("--items adds items to a recommender, and this is a click model.")
+        # Only click models need Numba, which is slow to import.
+        from .click import stage_click
+
+        return stage_click(run_folder, staged, repository)
+    run = Run.open(run_folder)
+    if items is None:
+        return stage_recommender(run, staged)
+    from .new_items import with_items
+
+    with tempfile.TemporaryDirectory() as scratch:
+        return stage_recommender(with_items(run, items, Path(scratch), staged.say), staged)
 
 
 def _staging_folder(root: Path) -> tempfile.TemporaryDirectory[str]:
@@ -58,7 +83,8 @@ def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> 
     """The entry model's folder goes last: a release exists once that does."""
     for path in staged.root.rglob("*"):
         sync(path)
-    for name in (*manifest.tensor_models.values(), manifest.history_file, REQUESTS_FILE):
+    parts = *manifest.tensor_models.values(), manifest.history_file, REQUESTS_FILE
+    for name in filter(None, parts):
         (staged.root / name).replace(repository.root / name)
     entry = repository.folder(manifest.number)
     entry.parent.mkdir(exist_ok=True)

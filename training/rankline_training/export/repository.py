@@ -14,9 +14,10 @@ from filelock import FileLock
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import write_json, write_text
 from rankline_contract.release import (
-    ENTRY_MODEL,
+    ENTRY_MODELS,
     LIVE_FILE,
     MANIFEST_FILE,
+    RECOMMENDER,
     Live,
     Release,
     read_live,
@@ -32,25 +33,33 @@ _LOCK_FILE = ".lock"
 class Repository:
     root: Path
     prefix: str
+    kind: str
 
     @classmethod
-    def at(cls, root: Path, name: str | None = None) -> Repository:
-        """A repository keeps the name that its first export gave it."""
+    def at(cls, root: Path, name: str | None = None, kind: str | None = None) -> Repository:
+        """A repository keeps the name and the kind of model that its first export gave it."""
         if name is not None and not _NAME.fullmatch(name):
             raise ConfigError(f"--name takes up to 64 letters, digits, '_' and '-', not {name!r}.")
         wanted = f"{name}_" if name else ""
-        manifest = next(root.glob(f"*{ENTRY_MODEL}/*/{MANIFEST_FILE}"), None)
-        prefix = manifest.parts[-3].removesuffix(ENTRY_MODEL) if manifest else wanted
-        if name is not None and prefix != wanted:
+        found = cls(root, wanted, kind or RECOMMENDER)
+        for held, entry_model in ENTRY_MODELS.items():
+            if manifest := next(root.glob(f"*{entry_model}/*/{MANIFEST_FILE}"), None):
+                found = cls(root, manifest.parts[-3].removesuffix(entry_model), held)
+        if kind is not None and found.kind != kind:
             raise ConfigError(
-                f"{root} holds the recommender '{prefix}{ENTRY_MODEL}', and a repository holds "
-                f"only one. Leave out --name, or export '{name}' to another folder."
+                f"{root} holds a {found.kind} model, and this run is a {kind} model. A repository "
+                "holds only one, so export to another folder."
             )
-        return cls(root, prefix)
+        if name is not None and found.prefix != wanted:
+            raise ConfigError(
+                f"{root} holds the model '{found.entry_model}', and a repository holds only one. "
+                f"Leave out --name, or export '{name}' to another folder."
+            )
+        return found
 
     @property
     def entry_model(self) -> str:
-        return self.prefix + ENTRY_MODEL
+        return self.prefix + ENTRY_MODELS[self.kind]
 
     def folder(self, number: int) -> Path:
         return self.root / self.entry_model / str(number)
@@ -61,7 +70,9 @@ class Repository:
 
     def next_number(self) -> int:
         """Past whatever an interrupted export left, too."""
-        pattern = re.compile(rf"{re.escape(self.prefix)}r(\d+)(_retrieve|_rank|\.history)")
+        pattern = re.compile(
+            rf"{re.escape(self.prefix)}r(\d+)(_retrieve|_encode|_rank|_score|\.history)"
+        )
         found = filter(None, (pattern.fullmatch(path.name) for path in self.root.iterdir()))
         return max([0, *self.numbers(), *(int(match[1]) for match in found)]) + 1
 
@@ -108,13 +119,15 @@ class Repository:
         if live is None or not path.parent.is_dir():
             return None
         if not path.exists():
-            return entry_config(self.entry_model, live.number)
+            return entry_config(self.entry_model, self.kind, live.number)
         return with_live_version(path, live.number)
 
     def _make_live(self, number: int, earlier: list[int]) -> None:
         if number not in self.numbers():
             raise ConfigError(f"{self.root} has no release {number}. It has {self.numbers()}.")
-        Release(self.root, self.entry_model, number).open_snapshot()
+        release = Release(self.root, self.entry_model, number)
+        if release.kind == RECOMMENDER:
+            release.open_snapshot()
         write_json(self.root / LIVE_FILE, Live(self.entry_model, number, earlier).to_json())
         self.follow_live()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -24,6 +25,9 @@ class Staged:
     """Laid out like the real one, with this release alone."""
     number: int
     options: ExportOptions
+    say: Callable[[str], None]
+    base: bool = False
+    """Whether dynamic tables must go out whole."""
 
     @property
     def stem(self) -> str:
@@ -41,8 +45,17 @@ class Staged:
         folder.mkdir(parents=True, exist_ok=True)
         return folder / MODEL_FILES[self.options.model_format]
 
-    def seal(self, settings: Any, requests: Any, history: Path | None = None) -> Manifest:
-        """Add the pipeline's code, and record the checksum of everything written so far."""
+    def seal(
+        self,
+        settings: Any,
+        requests: Any,
+        history: Path | None = None,
+        borrowed: Mapping[str, str] | None = None,
+    ) -> Manifest:
+        """Add the pipeline's code, and record the checksum of everything written so far.
+
+        `borrowed` has the checksums of earlier releases' files that this one reads.
+        """
         root = self.repository.root
         shutil.copytree(
             Path(rankline_contract.__file__).parent,
@@ -52,6 +65,7 @@ class Staged:
         shutil.copyfile(Path(__file__).with_name("entry_model.py"), self.entry / "model.py")
         # Configs stay open to tuning by hand, and histories to erasure.
         fixed = sorted(p for p in root.rglob("*") if p.is_file() and p.name != CONFIG_FILE)
+        own = {path.relative_to(root).as_posix(): checksum(path) for path in fixed}
         manifest = Manifest(
             number=self.number,
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -60,7 +74,8 @@ class Staged:
             tensor_models={stage: f"{self.stem}_{stage}" for stage in settings.inputs},
             history_file=f"{self.stem}.history" if history else "",
             settings=settings,
-            checksums={path.relative_to(root).as_posix(): checksum(path) for path in fixed},
+            checksums={**(borrowed or {}), **own},
+            kind=self.repository.kind,
         )
         write_json(self.entry / MANIFEST_FILE, manifest.to_json())
         if history:

@@ -1,0 +1,18 @@
+"""Dynamic tables as the trainer drives them."""
+
+from __future__ import annotations
+
+from ..tables.embedding import DynamicEmbedding
+from .batch import Batch
+
+
+class DynamicTables(DynamicEmbedding):
+    def train(self, mode: bool = True) -> DynamicTables:
+        """A round's waiting pushes are applied before it is validated."""
+        if self.training and not mode:
+            self.flush()
+        return super().train(mode)
+
+    def update(self, batch: Batch, rate: float) -> None:
+        """Their rules have rates of their own, which follow no schedule."""
+        self.push(batch.labels, batch.total)

@@ -1,0 +1,59 @@
+"""The settings of a click model. None is chosen from the data, and the run records it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..rows.options import Features, Holdout
+from ..sections import Count, Device, NotNegative, Optimisation, Positive, Precision, Seed, Share
+
+
+class ClickRecipe(Optimisation):
+    features: Features = Features()
+    holdout: Holdout = Holdout()
+
+    width: Count = 16
+    widths: dict[str, Count] = Field(default_factory=dict)
+    bottom: tuple[Count, ...] = (64,)
+    top: tuple[Count, ...] = (128, 64)
+    interaction: Literal["dot", "cross"] = "dot"
+    cross_layers: Count = 3
+    cross_rank: Count = 64
+    dropout: Share | None = None
+
+    table: Literal["static", "dynamic"] = "static"
+    table_rate: Positive = 0.05
+    shard: bool | None = None
+    tables: dict[str, Any] = Field(default_factory=dict)
+    """Paddle's settings for dynamic tables."""
+    sharing: Literal["sync", "async"] = "sync"
+    staleness: Count = 4
+
+    learning_rate: Positive = 2e-3
+    weight_decay: NotNegative = 0.0
+    warmup: Share = 0.05
+    hold: Share = 0.45
+    decay_power: Positive = 2.0
+    batch_size: Count | None = None
+    drop_last: bool = False
+    shuffle: bool = True
+    auc_threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    refit: bool = True
+    seed: Seed = 0
+    device: Device | None = None
+    precision: Precision = "fp32"
+
+    @model_validator(mode="after")
+    def _suit_the_table(self) -> ClickRecipe:
+        if self.table == "static":
+            if self.tables or self.widths or self.sharing != "sync":
+                raise ValueError("tables, widths and sharing need --recipe dlrm-dynamic")
+        elif self.features.hash_rows:
+            raise ValueError("features.hash_rows caps a static table, so it needs --recipe dlrm")
+        return self
+
+
+CLICK_RECIPES: dict[str, dict[str, Any]] = {"dlrm": {}, "dlrm-dynamic": {"table": "dynamic"}}

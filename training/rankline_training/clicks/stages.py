@@ -1,0 +1,166 @@
+"""The order of a click model's training: fit, calibrate, test, then learn the held-out rows."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rankline_contract.errors import ConfigError
+from rankline_contract.rows import Vocabulary
+
+from ..distributed import ranks
+from ..models.click_dlrm import ClickDlrm
+from ..rows import LabelledData, Rows, count_vocabulary
+from ..schedule import Record, best_score
+from ..trainer import Trainer
+from . import building, metrics
+from .baseline import logistic_regression
+from .recipe import ClickRecipe
+from .run import ClickRun
+from .task import ClickTask
+
+MODEL, BASELINE = "dlrm", "logistic-regression"
+_CATCH_UP_RATE = 0.25
+
+
+class ClickStages:
+    def __init__(
+        self, recipe: ClickRecipe, data: LabelledData, parent: ClickRun | None, trainer: Trainer
+    ) -> None:
+        self.recipe, self.data, self.parent, self.trainer = recipe, data, parent, trainer
+        self.curves: dict[str, list[Record]] = {}
+        self.notes: list[str] = []
+        self.arguments = building.model_arguments(recipe, data.schema)
+        if parent is not None:
+            self._check_same_shape(parent)
+        trainer.random(MODEL)
+        self.model = ClickDlrm(**self.arguments).to(trainer.device)
+        if parent is None:
+            clicks = data.train.positives
+            self.model.wide.bias.data.fill_(np.log(clicks / (len(data.train) - clicks)))
+        else:
+            parent.load_model(self.model)
+        self.vocabulary: Vocabulary | None = None
+        self.tables = self._static_table() if recipe.table == "static" else self._dynamic_tables()
+
+    def run(self) -> dict[str, Any]:
+        """Train everything, and return the test report."""
+        recipe, data = self.recipe, self.data
+        task = self._task(data.train)
+
+        def validate() -> float:
+            return metrics.auc(*task.predict(data.validation))
+
+        self._fit(MODEL, task, recipe, 1.0, validate)
+        self._note_threshold()
+        scale, shift = ranks.decide(metrics.platt(*task.predict(data.validation)))
+        self.model.recalibrate(scale, shift)
+        if (scale, shift) != (1, 0):
+            self._note(f"Calibrated on validation rows: scale {scale:.2f}, shift {shift:+.2f}.")
+        report = self._test(task)
+        for name in ("validation", "test") if recipe.refit else ():
+            self._catch_up(f"with-{name}", getattr(data, name))
+        return report
+
+    def table_rows(self) -> int:
+        if self.vocabulary is not None:
+            return self.vocabulary.size
+        return self.tables.statistics(all_ranks=True)["rows"]
+
+    def _check_same_shape(self, parent: ClickRun) -> None:
+        before = parent.arguments | {"table": parent.recipe.table}
+        for name, value in (self.arguments | {"table": self.recipe.table}).items():
+            if name not in ("dropout", "data_norm") and value != before[name]:
+                raise ConfigError(
+                    f"A warm start keeps the model's shape, but {name} is {before[name]} in "
+                    f"{parent.folder} and {value} now. Keep it, or train without --warm-start."
+                )
+
+    def _static_table(self) -> Any:
+        if self.parent is None:
+            count = partial(count_vocabulary, self.data, self.recipe.features)
+            self.vocabulary = Vocabulary(ranks.on_leader(lambda: count().arrays))
+        else:
+            self.vocabulary = self.parent.vocabulary
+            if not self.parent.recipe.features.hash_rows:
+                self._note(
+                    "A static table keeps its vocabulary, so new ids count as rare ones. "
+                    "The recipe dlrm-dynamic gives them rows."
+                )
+        table = building.static_table(self.recipe, self.data.schema, self.vocabulary.size)
+        if ranks.count() > 1:
+            held = "is sharded by TorchRec" if self.recipe.shard else "is whole on every rank"
+            self._note(f"The table {held} (shard={str(self.recipe.shard).lower()}).")
+        if self.parent is not None:
+            table.load(self.parent.tables)
+        return table
+
+    def _dynamic_tables(self) -> Any:
+        disk = self.trainer.checkpoints / f"cold-rows-{ranks.rank()}"
+        tables = building.dynamic_tables(self.recipe, self.data.schema, disk)
+        for note in tables.config.notes:
+            self._note(note)
+        if self.parent is not None:
+            counts = tables.warm_start(self.parent.tables)
+            self._note(
+                f"The shrink removed {counts['deleted']:,} rows and left {counts['rows']:,}."
+            )
+        return tables
+
+    def _task(self, rows: Rows, recipe: ClickRecipe | None = None) -> ClickTask:
+        ids = np.asarray if self.vocabulary is None else self.vocabulary.rows
+        return ClickTask(self.model, self.tables, ids, rows, recipe or self.recipe)
+
+    def _fit(
+        self, phase: str, task: ClickTask, config: ClickRecipe, share: float, validate: Any = None
+    ) -> None:
+        self.curves[phase] = self.trainer.fit(
+            phase,
+            task,
+            config.model_copy(update={"learning_rate": config.learning_rate * share}),
+            validate,
+            metric=metrics.AUC,
+            goal=config.auc_threshold,
+            optimiser=building.paddle_optimiser(config, self.model, share),
+            sparse=self.tables,
+        )
+
+    def _catch_up(self, phase: str, rows: Rows) -> None:
+        """One pass, within the budgets of the main fit."""
+        config = self.recipe.model_copy(update={"epochs": 1, "drop_last": False})
+        self._fit(phase, self._task(rows, config), config, _CATCH_UP_RATE)
+
+    def _test(self, task: ClickTask) -> dict[str, Any]:
+        self.trainer.progress.say("Testing, beside a logistic regression")
+        predictions = task.predict(self.data.test)
+
+        def baseline() -> dict[str, float]:
+            return metrics.summary(*logistic_regression(self.data, self.recipe.seed))
+
+        last = self.curves[MODEL][-1]
+        return {
+            "rows": len(self.data.test),
+            "click_rate": float(predictions.labels.mean(dtype=np.float64)),
+            "metrics": {MODEL: metrics.summary(*predictions), BASELINE: ranks.on_leader(baseline)},
+            "calibration": metrics.calibration_bins(*predictions),
+            "samples_per_second": self._samples_seen(last) / last["seconds"],
+        }
+
+    def _samples_seen(self, last: Record) -> int:
+        size, rows = self.recipe.batch_size or 1, len(self.data.train)
+        whole_epochs = last["epoch"] - ("paused_at" in last)
+        an_epoch = rows - rows % size if self.recipe.drop_last else rows
+        return whole_epochs * an_epoch + last.get("paused_at", 0) * size
+
+    def _note_threshold(self) -> None:
+        goal, best = self.recipe.auc_threshold, best_score(self.curves[MODEL], metrics.AUC)
+        if goal is not None and best is not None:
+            verb = "reached" if best >= goal else "did not reach"
+            steps = self.curves[MODEL][-1]["steps"]
+            self._note(f"Validation AUC {best:.4f} {verb} auc_threshold in {steps:,} steps.")
+
+    def _note(self, text: str) -> None:
+        self.notes.append(text)
+        self.trainer.progress.say(text)

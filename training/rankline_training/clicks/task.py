@@ -1,0 +1,80 @@
+"""A click model as a task for the trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rankline_contract.scoring import widened
+
+from ..distributed import ranks
+from ..distributed.samplers import consecutive
+from ..models.click_dlrm import ClickDlrm
+from ..rows import Block, Rows, Stream
+from .batch import Batch
+from .recipe import ClickRecipe
+
+ROWS_AT_ONCE = 8_192
+
+
+class Predictions(NamedTuple):
+    labels: np.ndarray
+    logits: np.ndarray
+
+
+class ClickTask:
+    """`ids` turns a block's keys into what `tables` looks up."""
+
+    def __init__(
+        self,
+        model: ClickDlrm,
+        tables: Any,
+        ids: Callable[[np.ndarray], np.ndarray],
+        rows: Rows,
+        recipe: ClickRecipe,
+    ) -> None:
+        self.model, self.tables, self.ids, self.rows, self.recipe = model, tables, ids, rows, recipe
+        self.device = model.calibration.device
+
+    def batches(self, random: np.random.Generator) -> Stream:
+        assert self.recipe.batch_size is not None
+        return Stream(
+            self.rows,
+            self.recipe.batch_size,
+            seed=int(random.integers(2**32)),
+            epoch=0,
+            shuffle=self.recipe.shuffle,
+            drop_last=self.recipe.drop_last,
+            rank=ranks.rank(),
+            ranks=ranks.count(),
+            prepare=self.prepare,
+        )
+
+    def prepare(self, block: Block) -> Batch:
+        labels, numbers = torch.from_numpy(block.labels), torch.from_numpy(widened(block.numbers))
+        return Batch(labels, numbers, widened(self.ids(block.keys)), block.total)
+
+    def loss(self, batch: Batch) -> Tensor:
+        labels = batch.labels.to(self.device)
+        logits = self._logits(batch)
+        total = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        return total / batch.total
+
+    @torch.no_grad()
+    def predict(self, rows: Rows) -> Predictions:
+        def work(start: int, stop: int) -> np.ndarray:
+            batch = self.prepare(rows.read(start, stop))
+            return np.column_stack((batch.labels.numpy(), self._logits(batch).cpu().numpy()))
+
+        self.model.eval()
+        self.tables.eval()
+        return Predictions(*consecutive(work, len(rows), ROWS_AT_ONCE).T)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        first_order, vectors = (values.to(self.device) for values in self.tables(batch.ids))
+        return self.model(batch.numbers.to(self.device), first_order, vectors)

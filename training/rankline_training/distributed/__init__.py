@@ -1,0 +1,1 @@
+"""Training on several processes, by way of torchrun and torch.distributed."""

@@ -1,0 +1,151 @@
+"""Writes the files of a click model's release."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rankline_contract.errors import ConfigError, StorageError
+from rankline_contract.files import read_json
+from rankline_contract.release import Manifest, Release, read_live
+from rankline_contract.rows import RowSchema
+from rankline_contract.scoring import (
+    DYNAMIC_INPUTS,
+    STATIC_INPUTS,
+    TABLES_FOLDER,
+    VOCABULARY_FILE,
+    Scorer,
+    ScoreSettings,
+    widened,
+)
+from rankline_contract.served_tables import ServedTables
+from rankline_contract.settings import SCORE
+
+from ..clicks import building
+from ..clicks.graphs import DenseGraph, StaticGraph
+from ..clicks.run import SAMPLE_FILE, ClickRun
+from ..graphs import call_graph
+from ..tables import write_base, write_delta
+from .artifacts import check_parity, write_artifact
+from .configs import write_tensor_config
+from .external_table import write_with_external_table
+from .repository import Repository
+from .staging import Staged
+
+PROBABILITY_TOLERANCE = 1e-5
+# Each delta is one more place to look for every key.
+_MOST_DELTAS = 6
+
+
+def stage_click(run_folder: Path, staged: Staged, repository: Repository) -> Manifest:
+    run = ClickRun.open(run_folder)
+    if staged.options.int8 or staged.options.index != "auto":
+        raise ConfigError("--int8 and --index are for recommenders, and this is a click model.")
+    sample = read_json(run.folder / SAMPLE_FILE) if (run.folder / SAMPLE_FILE).exists() else []
+    chain, borrowed = [], {}
+    graph: nn.Module
+    if run.recipe.table == "static":
+        shutil.copyfile(run.folder / VOCABULARY_FILE, staged.entry / VOCABULARY_FILE)
+        graph, scorer = StaticGraph.of(run), Scorer(run.schema, run.vocabulary)
+    else:
+        previous = None if staged.base else _release_to_extend(run, repository, staged)
+        graph = DenseGraph(run.load_model()).eval()
+        scorer = Scorer(run.schema, _write_tables(run, staged, previous, sample))
+        chain = [*(previous.manifest.settings.table_releases if previous else []), staged.number]
+        borrowed = _table_checksums(previous) if previous else {}
+    _write_model(graph, scorer, sample, staged)
+    inputs = {SCORE: DYNAMIC_INPUTS if chain else STATIC_INPUTS}
+    settings = ScoreSettings(run.schema.to_json(), inputs, run.id, chain)
+    return staged.seal(settings, _load_test_data(run.schema, sample), borrowed=borrowed)
+
+
+def _write_model(graph: nn.Module, scorer: Scorer, sample: list[Any], staged: Staged) -> None:
+    calls = []
+    # The first call is traced and stored as the warm-up request, so it is nobody's row.
+    for rows in ([{}] * 3, [*sample, {}], sample[:1] or [{}]):
+        inputs = scorer.inputs(*scorer.schema.encode_rows(rows))
+        calls.append((inputs, call_graph(graph, SCORE, inputs, torch.device("cpu"))))
+    path = staged.model_file(SCORE)
+    folder = path.parent.parent
+    if isinstance(graph, StaticGraph) and path.suffix == ".onnx":
+        path = write_with_external_table(graph, calls[0], path)
+    else:
+        write_artifact(graph, SCORE, calls[0], path)
+    check_parity(SCORE, path, calls, np.empty(0), tolerance=PROBABILITY_TOLERANCE)
+    write_tensor_config(folder, SCORE, calls[0], staged.options)
+
+
+def _release_to_extend(run: ClickRun, repository: Repository, staged: Staged) -> Release | None:
+    """The live release, if this run continues the same tables."""
+    try:
+        live = read_live(repository.root)
+        release = live and Release(repository.root, live.entry_model, live.number)
+    except StorageError as error:
+        staged.say(f"The tables go out whole, since the live release is unusable. {error}")
+        return None
+    if not release or release.manifest.settings.run not in run.record["ancestors"]:
+        return None
+    if len(release.manifest.settings.table_releases) > _MOST_DELTAS:
+        staged.say(f"After {_MOST_DELTAS} deltas, the tables go out whole again.")
+        return None
+    return release
+
+
+def _write_tables(
+    run: ClickRun, staged: Staged, previous: Release | None, sample: list[Any]
+) -> ServedTables:
+    folder, scratch = staged.entry / TABLES_FOLDER, staged.repository.root / "cold-rows"
+    tables = building.dynamic_tables(run.recipe, run.schema, scratch, shared=False).eval()
+    tables.load(run.tables)
+    older: list[Path] = []
+    if previous is None:
+        counts = write_base(tables, folder)
+        staged.say(f"Tables: a base of {counts['written']:,} rows.")
+    else:
+        assert isinstance(previous.scorer.tables, ServedTables)
+        older = list(previous.scorer.tables.folders)
+        counts = write_delta(tables, previous.scorer.tables, folder)
+        staged.say(
+            f"Tables: a delta on release {previous.name}, of {counts['written']:,} rows and "
+            f"{counts['removed']:,} removals. {counts['held_back']:,} small changes wait."
+        )
+    served = ServedTables([*older, folder])
+    if not counts["held_back"]:
+        _check_tables(tables, served, run.schema, sample)
+    shutil.rmtree(scratch, ignore_errors=True)
+    return served
+
+
+def _check_tables(tables: Any, served: ServedTables, schema: RowSchema, sample: list[Any]) -> None:
+    keys = widened(schema.encode_rows([*sample, {}])[1])
+    for trained, found in zip(tables(keys), served.pooled(keys, schema.slot_features), strict=True):
+        if not np.allclose(trained.numpy(), found, atol=1e-6):
+            raise StorageError(
+                "The exported tables differ from the trained ones. Nothing was published."
+            )
+
+
+def _table_checksums(release: Release) -> dict[str, str]:
+    checksums = release.manifest.checksums
+    return {path: sum_ for path, sum_ in checksums.items() if path.split("/")[2] == TABLES_FOLDER}
+
+
+def _load_test_data(schema: RowSchema, sample: list[dict[str, Any]]) -> dict[str, Any]:
+    """Requests for `score` in the format of perf_analyzer's --input-data, and their columns."""
+    delimiters = {feature.name: feature.delimiter for feature in schema.multi}
+
+    def text(name: str, value: Any) -> str:
+        if isinstance(value, list):
+            return delimiters[name].join(map(str, value))
+        return "" if value is None else str(value)
+
+    cells = ([text(name, row.get(name)) for name in schema.columns] for row in sample or [{}])
+    return {
+        "data": [{"rows": {"content": row, "shape": [len(row)]}} for row in cells],
+        "columns": list(schema.columns),
+    }
