@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import httpx
 
-from rankline_contract.errors import ServingError
-
+from . import calls, messages
 from .messages import (
-    ApiError,
+    Attributes,
     Event,
+    EventsStored,
+    Filter,
     Id,
+    ItemChange,
+    ItemsChanged,
     Recommendations,
+    Scores,
     Time,
-    list_body,
-    parse_recommendations,
-    rank_body,
+    UserErased,
 )
-from .urls import DEFAULT_URL, split_http_url
+from .urls import DEFAULT_URL
 
 
 class Client:
@@ -30,47 +31,99 @@ class Client:
     within `timeout` seconds.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = 10.0) -> None:
-        self._http = httpx.Client(base_url=split_http_url(url).geturl(), timeout=timeout)
+    def __init__(
+        self, url: str = DEFAULT_URL, *, timeout: float | None = 10.0, api_key: str | None = None
+    ) -> None:
+        self._http = httpx.Client(**calls.http_settings(url, timeout, api_key))
 
     def recommend(
         self,
         user_id: Id | None = None,
         *,
+        session_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
         k: int = 10,
         exclude: Iterable[Id] = (),
         exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
-        body = list_body(user_id, history, k, exclude, exclude_seen, time)
-        return self._post("/v1/recommend", body)
+        body = messages.list_body(
+            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+        )
+        return self._make(calls.listing("recommend", body))
 
     def retrieve(
         self,
         user_id: Id | None = None,
         *,
+        session_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
         k: int = 10,
         exclude: Iterable[Id] = (),
         exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
         """Like `recommend`, with the first stage only."""
-        body = list_body(user_id, history, k, exclude, exclude_seen, time)
-        return self._post("/v1/retrieve", body)
+        body = messages.list_body(
+            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+        )
+        return self._make(calls.listing("retrieve", body))
 
     def rank(
         self,
         candidates: Iterable[Id],
         *,
         user_id: Id | None = None,
+        session_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
+        exclude: Iterable[Id] = (),
+        exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
-        """Order `candidates`. Unknown ones come last, with no score."""
-        return self._post("/v1/rank", rank_body(candidates, user_id, history, time))
+        """Order the eligible `candidates`. Unknown ones come last, with no score."""
+        rules = exclude, exclude_seen, filter, attributes
+        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id)
+        return self._make(calls.listing("rank", body))
+
+    def similar(
+        self,
+        item_id: Id,
+        *,
+        k: int = 10,
+        exclude: Iterable[Id] = (),
+        filter: Filter | None = None,
+        attributes: Attributes = False,
+    ) -> Recommendations:
+        """The items most like this one. An unknown item is an `ApiError` with status 404."""
+        body = messages.similar_body(k, exclude, filter, attributes)
+        return self._make(calls.similar(item_id, body))
+
+    def score(self, rows: Iterable[Mapping[str, Any]]) -> Scores:
+        """A click model's probabilities for rows of raw values. None and NaN are missing."""
+        return self._make(calls.score(messages.score_body(rows)))
+
+    def add_events(self, events: Iterable[Event]) -> EventsStored:
+        """Store all or none. Each needs a `user_id` or a `session_id`."""
+        return self._make(calls.add_events(messages.events_body(events)))
+
+    def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
+        """Set attributes and availability, for this release and later ones."""
+        return self._make(calls.change_items(messages.items_body(changes)))
+
+    def erase_user(self, user_id: Id) -> UserErased:
+        """Remove the user from the store and from every release's histories."""
+        return self._make(calls.erase_user(user_id))
+
+    def releases(self) -> dict[str, Any]:
+        """The JSON of `/v1/releases`: `serving`, `live`, `releases` and `refused`."""
+        return self._make(calls.releases())
 
     def ready(self) -> bool:
         """Whether the gateway is up and has a release loaded."""
@@ -88,55 +141,107 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _post(self, route: str, body: dict[str, Any]) -> Recommendations:
-        with _reaching(self._http.base_url):
-            return _read(self._http.post(route, json=body))
+    def _make(self, call: calls.Call[calls.Result]) -> calls.Result:
+        with calls.reaching(self._http.base_url):
+            return call.read(self._http.request(call.method, call.path, json=call.body))
 
 
 class AsyncClient:
     """`Client` for asyncio. Tasks on one event loop may share it."""
 
-    def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = 10.0) -> None:
-        self._http = httpx.AsyncClient(base_url=split_http_url(url).geturl(), timeout=timeout)
+    def __init__(
+        self, url: str = DEFAULT_URL, *, timeout: float | None = 10.0, api_key: str | None = None
+    ) -> None:
+        self._http = httpx.AsyncClient(**calls.http_settings(url, timeout, api_key))
 
     async def recommend(
         self,
         user_id: Id | None = None,
         *,
+        session_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
         k: int = 10,
         exclude: Iterable[Id] = (),
         exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
-        body = list_body(user_id, history, k, exclude, exclude_seen, time)
-        return await self._post("/v1/recommend", body)
+        body = messages.list_body(
+            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+        )
+        return await self._make(calls.listing("recommend", body))
 
     async def retrieve(
         self,
         user_id: Id | None = None,
         *,
+        session_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
         k: int = 10,
         exclude: Iterable[Id] = (),
         exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
         """Like `recommend`, with the first stage only."""
-        body = list_body(user_id, history, k, exclude, exclude_seen, time)
-        return await self._post("/v1/retrieve", body)
+        body = messages.list_body(
+            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+        )
+        return await self._make(calls.listing("retrieve", body))
 
     async def rank(
         self,
         candidates: Iterable[Id],
         *,
         user_id: Id | None = None,
+        session_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
+        exclude: Iterable[Id] = (),
+        exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
-        """Order `candidates`. Unknown ones come last, with no score."""
-        return await self._post("/v1/rank", rank_body(candidates, user_id, history, time))
+        """Order the eligible `candidates`. Unknown ones come last, with no score."""
+        rules = exclude, exclude_seen, filter, attributes
+        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id)
+        return await self._make(calls.listing("rank", body))
+
+    async def similar(
+        self,
+        item_id: Id,
+        *,
+        k: int = 10,
+        exclude: Iterable[Id] = (),
+        filter: Filter | None = None,
+        attributes: Attributes = False,
+    ) -> Recommendations:
+        """The items most like this one. An unknown item is an `ApiError` with status 404."""
+        body = messages.similar_body(k, exclude, filter, attributes)
+        return await self._make(calls.similar(item_id, body))
+
+    async def score(self, rows: Iterable[Mapping[str, Any]]) -> Scores:
+        """A click model's probabilities for rows of raw values. None and NaN are missing."""
+        return await self._make(calls.score(messages.score_body(rows)))
+
+    async def add_events(self, events: Iterable[Event]) -> EventsStored:
+        """Store all or none. Each needs a `user_id` or a `session_id`."""
+        return await self._make(calls.add_events(messages.events_body(events)))
+
+    async def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
+        """Set attributes and availability, for this release and later ones."""
+        return await self._make(calls.change_items(messages.items_body(changes)))
+
+    async def erase_user(self, user_id: Id) -> UserErased:
+        """Remove the user from the store and from every release's histories."""
+        return await self._make(calls.erase_user(user_id))
+
+    async def releases(self) -> dict[str, Any]:
+        """The JSON of `/v1/releases`: `serving`, `live`, `releases` and `refused`."""
+        return await self._make(calls.releases())
 
     async def ready(self) -> bool:
         """Whether the gateway is up and has a release loaded."""
@@ -154,53 +259,6 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _post(self, route: str, body: dict[str, Any]) -> Recommendations:
-        with _reaching(self._http.base_url):
-            return _read(await self._http.post(route, json=body))
-
-
-@contextmanager
-def _reaching(url: httpx.URL) -> Iterator[None]:
-    try:
-        yield
-    except httpx.TimeoutException as error:
-        raise ServingError(
-            f"{_shown(url)} did not answer in time. Check its load, or raise `timeout`."
-        ) from error
-    except httpx.RequestError as error:
-        raise ServingError(
-            f"Cannot reach {_shown(url)} ({str(error) or type(error).__name__}). "
-            "Check the address, and that `rankline serve` is running."
-        ) from error
-
-
-def _read(response: httpx.Response) -> Recommendations:
-    if not response.is_success:
-        raise _problem(response)
-    try:
-        return parse_recommendations(response.json())
-    except (ValueError, KeyError, TypeError) as error:
-        raise ServingError(
-            f"{_shown(response.url)} did not answer with a list of items. "
-            "Check that the address is a Rankline gateway's."
-        ) from error
-
-
-def _problem(response: httpx.Response) -> ApiError:
-    try:
-        problem = response.json()
-    except ValueError:
-        problem = None
-    if not isinstance(problem, dict):
-        # A proxy in front of the gateway answers in its own format.
-        problem = {"detail": response.text[:200].strip()}
-    return ApiError(
-        response.status_code,
-        str(problem.get("title") or response.reason_phrase),
-        str(problem.get("detail") or ""),
-    )
-
-
-def _shown(url: httpx.URL) -> httpx.URL:
-    """Messages end up in logs, so leave out any password."""
-    return url.copy_with(userinfo=b"")
+    async def _make(self, call: calls.Call[calls.Result]) -> calls.Result:
+        with calls.reaching(self._http.base_url):
+            return call.read(await self._http.request(call.method, call.path, json=call.body))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import date, datetime
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,15 +13,39 @@ from rankline_contract.errors import RanklineError, RequestError
 
 Id = str | int
 Time = float | str | datetime
+Filter = Mapping[str, Any]
+"""For each attribute: its allowed values, `{"not": [...]}`, or `{"min": ..., "max": ...}`."""
+Attributes = bool | Iterable[str]
+"""True for all of an item's attributes, or their names."""
+
+_POSTED_IDS = ("user_id", "session_id", "event_id", "request_id")
 
 
 @dataclass(frozen=True)
 class Event:
-    """One entry of a history. `time` is epoch seconds, an ISO 8601 string or a datetime."""
+    """`time` is epoch seconds, an ISO 8601 string or a datetime.
+
+    The fields after `type` are for `add_events`, and a history ignores them.
+    """
 
     item_id: Id
     time: Time | None = None
     type: str | None = None
+    user_id: Id | None = field(default=None, kw_only=True)
+    session_id: Id | None = field(default=None, kw_only=True)
+    event_id: Id | None = field(default=None, kw_only=True)
+    """An event that is sent again with the same id counts once."""
+    request_id: str | None = field(default=None, kw_only=True)
+    """Of the list that showed the item."""
+
+
+@dataclass(frozen=True)
+class ItemChange:
+    """Attributes that are not named stay as they are, and None removes one."""
+
+    item_id: Id
+    attributes: Mapping[str, Any] | None = None
+    available: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +54,8 @@ class ScoredItem:
 
     id: str
     score: float | None
+    attributes: Mapping[str, Any] | None = field(default=None, hash=False)
+    """None unless they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +67,43 @@ class Recommendations:
     source: str
     unknown_items: tuple[str, ...]
     request_id: str
+    degraded: tuple[str, ...] = ()
+    """What the answer had to do without, after a fault in the gateway."""
 
     @property
     def ids(self) -> list[str]:
         return [item.id for item in self.items]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A probability for each row, in their order."""
+
+    scores: tuple[float, ...]
+    release: str
+    request_id: str
+
+
+@dataclass(frozen=True)
+class EventsStored:
+    """Unknown items and types are stored too, for a later release that knows them."""
+
+    accepted: int
+    duplicates: int
+    unknown_items: tuple[str, ...]
+    unknown_types: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ItemsChanged:
+    updated: int
+    unknown_items: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class UserErased:
+    pending: tuple[str, ...]
+    """Why some of the user's bytes are still on disk. The erasure is in force either way."""
 
 
 class ApiError(RanklineError):
@@ -69,15 +128,12 @@ def list_body(
     exclude: Iterable[Id],
     exclude_seen: bool | None,
     time: Time | None,
+    filter: Filter | None = None,
+    attributes: Attributes = False,
+    session_id: Id | None = None,
 ) -> dict[str, Any]:
-    if isinstance(k, bool) or not isinstance(k, Integral):
-        raise RequestError(f"k must be a whole number, not {k!r}.")
-    body = {**_context(user_id, history, time), "k": int(k)}
-    if excluded := [_id(item) for item in _many(exclude, "exclude")]:
-        body["exclude"] = excluded
-    if exclude_seen is not None:
-        body["exclude_seen"] = exclude_seen
-    return body
+    context = _context(user_id, session_id, history, time, exclude_seen)
+    return context | similar_body(k, exclude, filter, attributes)
 
 
 def rank_body(
@@ -85,33 +141,92 @@ def rank_body(
     user_id: Id | None,
     history: Iterable[Id | Event] | None,
     time: Time | None,
+    exclude: Iterable[Id] = (),
+    exclude_seen: bool | None = None,
+    filter: Filter | None = None,
+    attributes: Attributes = False,
+    session_id: Id | None = None,
 ) -> dict[str, Any]:
-    ids = [_id(item) for item in _many(candidates, "candidates")]
-    return {**_context(user_id, history, time), "candidates": ids}
+    ids = [as_id(item) for item in _many(candidates, "candidates")]
+    context = _context(user_id, session_id, history, time, exclude_seen)
+    return context | {"candidates": ids} | _rules(exclude, filter, attributes)
+
+
+def similar_body(
+    k: int, exclude: Iterable[Id], filter: Filter | None, attributes: Attributes
+) -> dict[str, Any]:
+    if isinstance(k, bool) or not isinstance(k, Integral):
+        raise RequestError(f"k must be a whole number, not {k!r}.")
+    return {"k": int(k)} | _rules(exclude, filter, attributes)
+
+
+def score_body(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    return {"rows": [_plain(row) for row in _each(rows, Mapping, "rows")]}
+
+
+def events_body(events: Iterable[Event]) -> dict[str, Any]:
+    def posted(event: Event) -> dict[str, Any]:
+        ids = {name: getattr(event, name) for name in _POSTED_IDS}
+        return _described(event) | {
+            name: as_id(id_) for name, id_ in ids.items() if id_ is not None
+        }
+
+    return {"events": [posted(event) for event in _each(events, Event, "events")]}
+
+
+def items_body(changes: Iterable[ItemChange]) -> dict[str, Any]:
+    def changed(change: ItemChange) -> dict[str, Any]:
+        fields = {"attributes": change.attributes, "available": change.available}
+        return {"item_id": as_id(change.item_id)} | _plain(_without_nones(fields))
+
+    return {"items": [changed(change) for change in _each(changes, ItemChange, "changes")]}
 
 
 def parse_recommendations(reply: Any) -> Recommendations:
     """Fields added by a newer gateway are ignored."""
     return Recommendations(
-        items=tuple(ScoredItem(item["id"], item["score"]) for item in reply["items"]),
+        items=tuple(ScoredItem(i["id"], i["score"], i.get("attributes")) for i in reply["items"]),
         release=reply["release"],
         source=reply["source"],
         unknown_items=tuple(reply["unknown_items"]),
         request_id=reply["request_id"],
+        degraded=tuple(reply.get("degraded", ())),
     )
 
 
+def as_id(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | Integral):
+        raise RequestError(f"An id must be a string or an integer, not {value!r}.")
+    return str(value)
+
+
 def _context(
-    user_id: Id | None, history: Iterable[Id | Event] | None, time: Time | None
+    user_id: Id | None,
+    session_id: Id | None,
+    history: Iterable[Id | Event] | None,
+    time: Time | None,
+    exclude_seen: bool | None,
 ) -> dict[str, Any]:
-    body: dict[str, Any] = {}
-    if user_id is not None:
-        body["user_id"] = _id(user_id)
-    if history is not None:
-        body["history"] = [_entry(entry) for entry in _many(history, "history")]
-    if time is not None:
-        body["time"] = _time(time)
-    return body
+    return _without_nones(
+        {
+            "user_id": None if user_id is None else as_id(user_id),
+            "session_id": None if session_id is None else as_id(session_id),
+            "history": None if history is None else list(map(_entry, _many(history, "history"))),
+            "time": None if time is None else _time(time),
+            "exclude_seen": exclude_seen,
+        }
+    )
+
+
+def _rules(exclude: Iterable[Id], filter: Filter | None, attributes: Attributes) -> dict[str, Any]:
+    names = attributes if isinstance(attributes, bool) else list(_many(attributes, "attributes"))
+    excluded = [as_id(item) for item in _many(exclude, "exclude")]
+    rules = {"exclude": excluded, "filter": _plain(filter), "attributes": names}
+    return {name: rule for name, rule in rules.items() if rule}
+
+
+def _without_nones(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _many(values: Iterable[Any], name: str) -> Iterable[Any]:
@@ -121,19 +236,44 @@ def _many(values: Iterable[Any], name: str) -> Iterable[Any]:
     return values
 
 
+def _each(values: Iterable[Any], kind: type, name: str) -> list[Any]:
+    listed = list(_many(values, name))
+    for value in listed:
+        if not isinstance(value, kind):
+            wanted = "dict" if kind is Mapping else kind.__name__
+            raise RequestError(f"{name} must be a list of {wanted}, not of {type(value).__name__}.")
+    return listed
+
+
 def _entry(entry: Id | Event) -> str | dict[str, Any]:
     if not isinstance(entry, Event):
-        return _id(entry)
-    details: dict[str, Any] = {} if entry.time is None else {"time": _time(entry.time)}
-    if entry.type is not None:
-        details["type"] = entry.type
-    return {"item_id": _id(entry.item_id), **details} if details else _id(entry.item_id)
+        return as_id(entry)
+    described = _described(entry)
+    return described if len(described) > 1 else described["item_id"]
 
 
-def _id(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | Integral):
-        raise RequestError(f"An id must be a string or an integer, not {value!r}.")
-    return str(value)
+def _described(event: Event) -> dict[str, Any]:
+    time = None if event.time is None else _time(event.time)
+    return _without_nones({"item_id": as_id(event.item_id), "time": time, "type": event.type})
+
+
+def _plain(value: Any) -> Any:
+    """The JSON of what comes out of a data frame: NumPy's values, dates, and NaN for missing."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        if math.isinf(value):
+            raise RequestError(f"{value} cannot be sent as JSON. Send None for a missing value.")
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_plain, value))
+    if isinstance(value, date):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    raise RequestError(f"{value!r} cannot be sent as JSON. Use text, a number or a list of them.")
 
 
 def _time(value: object) -> float | str:

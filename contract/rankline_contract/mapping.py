@@ -1,8 +1,10 @@
-"""Maps the raw events of a request to a history in a release's terms."""
+"""Maps raw events, from a request or from the store, to a history in a release's terms."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -10,6 +12,13 @@ from .catalogue import Catalogue
 from .errors import RequestError
 from .history import History
 from .settings import EventTypes
+
+StoredEvent = tuple[int, int, str, str | None]
+"""Its time in epoch seconds, when it was received in epoch microseconds, its item and its type."""
+
+# A shop's own log and the gateway stamp one event at slightly different times.
+_CLOCK_SLACK = 60
+_DAY = 86_400
 
 
 def map_history(
@@ -30,6 +39,99 @@ def map_history(
         kept = kept[seconds[kept].argsort(kind="stable")]
         seconds = seconds[kept]
     return History(items[kept], seconds, None if kinds is None else kinds[kept], None, unknown)
+
+
+def add_stored(
+    catalogue: Catalogue,
+    event_types: EventTypes | None,
+    past: History,
+    stored: Sequence[StoredEvent],
+    exported: float,
+) -> History:
+    """Merge stored events, by time, into a snapshot's history. Those that it holds count once.
+
+    `exported` is when the release was made, in epoch seconds. It cannot have learned an event that
+    came later, unless that was a replay of its log. Items and types that it lacks are left out.
+    """
+    if event_types is not None:
+        known = {None, *event_types.names}
+        stored = [event for event in stored if event[3] in known]
+    if not stored:
+        return past
+    seconds, received, item_ids, names = zip(*sorted(stored, key=itemgetter(0, 1)), strict=True)
+    items, unknown = catalogue.look_up(item_ids)
+    types = None if event_types is None else _type_codes(names, event_types)
+    new = History(items, np.array(seconds, np.int64), types, past.user_attributes, unknown)
+    kept = items >= 0
+    if not len(past.items):
+        return _part(new, kept) if unknown else new
+    if past.times is None or seconds[0] < past.times[-1] + _DAY:
+        early = np.array(received) < exported * 1e6
+        if past.times is None:
+            kept[_held_at_the_end(past, new, (kept & early).nonzero()[0])] = False
+        else:
+            kept[_held_by_time(past, new, early)] = False
+    merged = _joined(past, _part(new, kept))
+    if merged.times is not None and seconds[0] < merged.times[len(past.items) - 1]:
+        return _part(merged, merged.times.argsort(kind="stable"))
+    return merged
+
+
+def _held_by_time(past: History, new: History, early: np.ndarray) -> list[int]:
+    """Pair each stored event with at most one of the log's, of the same item, type and time."""
+    assert past.times is not None and new.times is not None
+    only_dates = not (past.times % _DAY).any()
+    before, after = (_DAY - 1, 0) if only_dates else (_CLOCK_SLACK, _CLOCK_SLACK)
+    overlap = slice(int(past.times.searchsorted(new.times[0] - before)), None)
+    logged: dict[int, list[int]] = defaultdict(list)
+    for key, time in zip(_keys(past)[overlap].tolist(), past.times[overlap].tolist(), strict=True):
+        logged[key].append(time)
+    for times in logged.values():
+        times.reverse()
+    held = []
+    events = zip(_keys(new).tolist(), new.times.tolist(), early.tolist(), strict=True)
+    for place, (key, time, is_early) in enumerate(events):
+        times = logged.get(key, [])
+        while times and times[-1] < time - before:
+            times.pop()
+        if times and (times[-1] <= time + after if is_early else time in times):
+            times.pop(-1 if is_early else times.index(time))
+            held.append(place)
+    return held
+
+
+def _held_at_the_end(past: History, new: History, places: np.ndarray) -> np.ndarray:
+    """With no times to go by: the longest run of first stored events that ends the log."""
+    logged, stored = _keys(past), _keys(new)[places]
+    for count in ((stored == logged[-1]).nonzero()[0][::-1] + 1).tolist():
+        # A log that covers only the latest weeks may begin after the store does.
+        length = min(count, len(logged))
+        if stored[count - length] == logged[-length] and np.array_equal(
+            stored[count - length : count], logged[-length:]
+        ):
+            return places[:count]
+    return places[:0]
+
+
+def _keys(history: History) -> np.ndarray:
+    keys = history.items.astype(np.int64) << 8
+    return keys if history.types is None else keys | history.types
+
+
+def _part(history: History, events: np.ndarray) -> History:
+    times = None if history.times is None else history.times[events]
+    types = None if history.types is None else history.types[events]
+    attributes, unknown = history.user_attributes, history.unknown_items
+    return History(history.items[events], times, types, attributes, unknown)
+
+
+def _joined(past: History, new: History) -> History:
+    times, types = (
+        None if earlier is None or later is None else np.concatenate((earlier, later))
+        for earlier, later in ((past.times, new.times), (past.types, new.types))
+    )
+    items = np.concatenate((past.items, new.items))
+    return History(items, times, types, past.user_attributes, new.unknown_items)
 
 
 def _fill_times(times: Sequence[int | None]) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,10 +13,27 @@ from .terminal import RepositoryOption, stopping_on_signals, tell
 if TYPE_CHECKING:
     from rankline_server.supervisor import Supervisor
 
+_TEN_YEARS = 10 * 365 * 86_400
+
 
 class Engine(str, Enum):
     triton = "triton"
     local = "local"
+
+
+class Logged(str, Enum):
+    none = "none"
+    problems = "problems"
+    all = "all"
+
+
+def _seconds(meaning: str) -> Any:
+    def check(seconds: float) -> float:
+        if not 0 < seconds <= _TEN_YEARS:
+            raise typer.BadParameter("It takes a number of seconds above 0, up to ten years.")
+        return seconds
+
+    return typer.Option(metavar="SECONDS", callback=check, help=meaning)
 
 
 EngineOption = Annotated[
@@ -34,20 +51,59 @@ def serve(
     port: Annotated[int, typer.Option(help="The gateway's port; 0 for any free one.")] = 8080,
     triton_grpc_port: Annotated[int, typer.Option(help="Triton's port; 0 for any.")] = 8001,
     workers: Annotated[int, typer.Option(min=1, help="Gateway processes.")] = 1,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|URL|none",
+            envvar="RANKLINE_STORE",
+            help="Where events, item changes and erasures go: a SQLite file, or redis://HOST:PORT "
+            "for several replicas. By default store.sqlite in the repository.",
+        ),
+    ] = None,
+    session_ttl: Annotated[
+        float, _seconds("A session ends this long after its last event.")
+    ] = 86_400,
+    max_wait: Annotated[float, _seconds("Refuse a request that would queue for longer.")] = 0.5,
+    deadline: Annotated[float, _seconds("Refuse a request that has waited this long.")] = 5.0,
+    triton_timeout: Annotated[float, _seconds("For one call to Triton.")] = 2.0,
+    client_timeout: Annotated[float, _seconds("For a client to send or take a message.")] = 10.0,
+    max_connections: Annotated[int, typer.Option(min=1, help="For each worker.")] = 4096,
+    log: Annotated[
+        Logged, typer.Option(help="Which requests get a JSON line on standard error.")
+    ] = Logged.problems,
+    slow: Annotated[float, _seconds("A request that takes this long is a problem to log.")] = 1.0,
 ) -> None:
-    """Serve the live release over HTTP and gRPC, until Ctrl-C or SIGTERM."""
+    """Serve the live release over HTTP and gRPC, until Ctrl-C or SIGTERM.
+
+    To require API keys, set RANKLINE_READ_KEYS and RANKLINE_WRITE_KEYS.
+    """
     with suppress(KeyboardInterrupt), stopping_on_signals():
+        from rankline_server import options as gateway
         from rankline_server.supervisor import Options, Supervisor
 
-        chosen = engine.value if engine else None
-        options = Options(repository, chosen, triton_url, host, port, triton_grpc_port, workers)
-        supervisor = Supervisor(options, tell)
-        if supervisor.owns_triton:
-            from rankline_training.export.repository import Repository
-
-            # Finishes a promotion that was cut off after its commit.
-            Repository.at(repository).follow_live()
-        with supervisor:
+        options = Options(
+            repository,
+            engine.value if engine else None,
+            triton_url,
+            host,
+            port,
+            triton_grpc_port,
+            workers,
+            triton_seconds=triton_timeout,
+            gateway=gateway.GatewayOptions(
+                store=store,
+                session_seconds=session_ttl,
+                read_keys=gateway.keys_in(gateway.READ_KEYS_VARIABLE),
+                write_keys=gateway.keys_in(gateway.WRITE_KEYS_VARIABLE),
+                queue_seconds=max_wait,
+                deadline_seconds=deadline,
+                client_seconds=client_timeout,
+                max_connections=max_connections,
+                log=log.value,
+                slow_seconds=slow,
+            ),
+        )
+        with Supervisor(options, tell) as supervisor:
             announce(supervisor)
             supervisor.watch()
 

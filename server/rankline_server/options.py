@@ -1,15 +1,22 @@
-"""The gateway's settings, and what its workers share. The supervisor imports this: keep it light."""
+"""The gateway's settings, and what is set up once for all of its workers."""
 
 from __future__ import annotations
 
 import ipaddress
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-NO_STORE = "none"
+from rankline_contract.errors import ConfigError
+from rankline_contract.history import read_erased
+from rankline_contract.release import CLICK, ENTRY_MODELS, read_live
+
+from .ledger import gauges_file
+from .store import NO_STORE, prepare_store
+
 READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE = "RANKLINE_READ_KEYS", "RANKLINE_WRITE_KEYS"
 
 
@@ -37,18 +44,40 @@ class GatewayOptions:
     metrics_folder: Path | None = None
 
 
+def keys_in(variable: str) -> tuple[str, ...]:
+    """Keys come from the environment, since `ps` shows a command's arguments to everyone."""
+    text = os.environ.get(variable, "")
+    keys = tuple(text.replace(",", " ").split())
+    if (text.strip() and not keys) or not all(key.isascii() and key.isprintable() for key in keys):
+        raise ConfigError(f"{variable} takes keys of printable ASCII, with commas between them.")
+    return keys
+
+
 @contextmanager
 def gateway_resources(
     options: GatewayOptions, repository: Path, host: str, say: Callable[[str], None]
 ) -> Iterator[GatewayOptions]:
     """Check the store and the keys once, and give the options to hand to every worker."""
     _warn_if_exposed(options, host, say)
-    with tempfile.TemporaryDirectory(prefix="rankline-", ignore_cleanup_errors=True) as folder:
-        yield replace(options, repository=repository, metrics_folder=Path(folder))
+    read_erased(repository)
+    live = read_live(repository)
+    keeps_nothing = live is not None and live.entry_model.endswith(ENTRY_MODELS[CLICK])
+    store = prepare_store(NO_STORE if keeps_nothing else options.store, repository, say)
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="rankline-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise ConfigError(
+            f"The workers need a folder for their metrics: {error}. Set TMPDIR to one that can "
+            "be written."
+        ) from error
+    with scratch as folder:
+        yield replace(options, store=store, repository=repository, metrics_folder=Path(folder))
 
 
 def worker_died(options: GatewayOptions, pid: int) -> None:
     """Forget a worker's gauges. Its counts stay, so that no total falls."""
+    if options.metrics_folder is not None:
+        gauges_file(options.metrics_folder, pid).unlink(missing_ok=True)
 
 
 def _warn_if_exposed(options: GatewayOptions, host: str, say: Callable[[str], None]) -> None:

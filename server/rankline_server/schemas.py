@@ -1,4 +1,4 @@
-"""The bodies of requests and replies."""
+"""The bodies of requests."""
 
 from __future__ import annotations
 
@@ -6,24 +6,38 @@ import re
 from datetime import datetime, timezone
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
 
 from rankline_contract.errors import RequestError
 from rankline_contract.query import DEFAULT_K, MAX_K, MAX_LIST, check_time
+from rankline_contract.rules import MAX_ATTRIBUTES
+from rankline_contract.scoring import MAX_ROWS
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _IN_ORDER = Field(union_mode="left_to_right")
 _DATETIME = TypeAdapter(datetime)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_PROBLEMS_READ = 100
 # Pydantic names each member of a union in an error's path.
-_UNION_MEMBERS = {"str": "a string", "int": "an integer", "float": "a number", "Event": "an object"}
+_UNION_MEMBERS = {
+    "str": "a string",
+    "int": "an integer",
+    "float": "a number",
+    "bool": "a boolean",
+    "list[str]": "a short list of strings",
+    "Event": "an object",
+}
 
 Id = Annotated[str | int, _IN_ORDER]
 Time = Annotated[
     int | float | str,
     Field(union_mode="left_to_right", description="Epoch seconds, or ISO 8601 (UTC by default)."),
 ]
+
+
+def _example(body: dict[str, Any]) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [body]})
 
 
 class Event(TypedDict):
@@ -34,10 +48,25 @@ class Event(TypedDict):
     type: NotRequired[str | None]
 
 
-class Context(BaseModel):
+class Rules(BaseModel):
     model_config = _STRICT
 
-    user_id: Id | None = Field(None, description="Uses this user's history from the training log.")
+    exclude: list[Id] | None = Field(None, max_length=MAX_LIST, description="Ids to leave out.")
+    filter: dict[str, Any] | None = Field(
+        None,
+        description='For each attribute: a list of allowed values, {"not": [...]}, or '
+        '{"min": ..., "max": ...}.',
+    )
+    attributes: bool | Annotated[list[str], Field(max_length=MAX_ATTRIBUTES)] = Field(
+        False, description="Item attributes to put in the reply: true for all, or their names."
+    )
+
+
+class Context(Rules):
+    user_id: Id | None = Field(None, description="Uses this user's logged and posted events.")
+    session_id: Id | None = Field(
+        None, description="Uses this visitor's posted events. With user_id, they become the user's."
+    )
     history: list[Annotated[str | Event | int, _IN_ORDER]] | None = Field(
         None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."
     )
@@ -45,37 +74,67 @@ class Context(BaseModel):
 
 
 class ListRequest(Context):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"user_id": "12347", "k": 5}]})
+    model_config = _example({"user_id": "12347", "k": 5})
 
     k: int = Field(DEFAULT_K, ge=1, le=MAX_K)
-    exclude: list[Id] | None = Field(None, max_length=MAX_LIST)
     exclude_seen: bool | None = Field(None, description="The default is the release's.")
 
 
 class RankRequest(Context):
+    model_config = _example({"user_id": "12347", "candidates": ["22423", "85123A"]})
+
     candidates: list[Id] = Field(max_length=MAX_LIST)
+    exclude_seen: bool | None = Field(None, description="By default seen candidates stay.")
 
 
-class Item(BaseModel):
-    id: str
-    score: float | None = Field(description="Null for a candidate that the release does not know.")
+class SimilarRequest(Rules):
+    k: int = Field(DEFAULT_K, ge=1, le=MAX_K)
 
 
-class Reply(BaseModel):
-    items: list[Item] = Field(description="Best first. Scores compare only within one reply.")
-    release: str
-    source: str = Field(description="`model`, or the fallback that answered, such as `popular`.")
-    unknown_items: list[str]
-    request_id: str
+class ScoreRequest(BaseModel):
+    model_config = _STRICT | _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
+
+    rows: list[dict[str, Any]] = Field(
+        max_length=MAX_ROWS, description="Raw values by column. Null or absent is missing."
+    )
 
 
-class Problem(BaseModel):
-    """An error, as RFC 9457 gives it."""
+class PostedEvent(TypedDict):
+    """It needs `user_id` or `session_id`. With both, the session's events become the user's."""
 
-    type: str
-    title: str
-    status: int
-    detail: str
+    __pydantic_config__ = _STRICT  # type: ignore[misc]
+
+    user_id: NotRequired[Id | None]
+    session_id: NotRequired[Id | None]
+    item_id: Id
+    time: NotRequired[Time | None]
+    type: NotRequired[str | None]
+    event_id: NotRequired[Id | None]
+    request_id: NotRequired[str | None]
+
+
+class EventsRequest(BaseModel):
+    model_config = _STRICT | _example({"events": [{"user_id": "12347", "item_id": "22423"}]})
+
+    events: list[PostedEvent] = Field(max_length=MAX_LIST)
+
+
+class ChangedItem(BaseModel):
+    model_config = _STRICT
+
+    item_id: Id = Field(validation_alias=AliasChoices("item_id", "id"), description="Or `id`.")
+    attributes: dict[str, Any] | None = Field(
+        None, description="Those not named stay as they are, and null removes one."
+    )
+    available: bool | None = Field(None, description="An unavailable item is in no list.")
+
+
+class ItemsRequest(BaseModel):
+    model_config = _STRICT | _example(
+        {"items": [{"item_id": "22423", "available": True, "attributes": {"price": 9.95}}]}
+    )
+
+    items: list[ChangedItem] = Field(max_length=MAX_LIST)
 
 
 def seconds(time: float | str | None) -> int | None:
@@ -93,7 +152,7 @@ def seconds(time: float | str | None) -> int | None:
 
 def explain(error: ValidationError) -> str:
     """The first thing that is wrong with a body, in one sentence."""
-    problems = error.errors(include_url=False)
+    problems = error.errors(include_url=False, include_input=False)[:_PROBLEMS_READ]
     paths = [_path(problem) for problem in problems]
     # Of a union's complaints, the deepest is about the member that was meant.
     path = max((path for path in paths if path.startswith(paths[0])), key=len)

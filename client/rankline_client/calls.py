@@ -1,0 +1,142 @@
+"""Each route as a request to send and a way to read its reply, for both clients."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote, urlencode
+
+import httpx
+
+from rankline_contract.errors import ConfigError, RequestError, ServingError
+
+from .messages import (
+    ApiError,
+    EventsStored,
+    Id,
+    ItemsChanged,
+    Recommendations,
+    Scores,
+    UserErased,
+    as_id,
+    parse_recommendations,
+)
+from .urls import split_http_url
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Call(Generic[Result]):
+    method: str
+    path: str
+    parse: Callable[[Any], Result]
+    body: dict[str, Any] | None = None
+
+    def read(self, response: httpx.Response) -> Result:
+        if not response.is_success:
+            raise _problem(response)
+        try:
+            return self.parse(response.json())
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ServingError(
+                f"{_shown(response.url)} did not give the reply of that route. "
+                "Check that the address is a Rankline gateway's."
+            ) from error
+
+
+def listing(route: str, body: dict[str, Any]) -> Call[Recommendations]:
+    return Call("POST", f"/v1/{route}", parse_recommendations, body)
+
+
+def similar(item_id: Id, body: dict[str, Any]) -> Call[Recommendations]:
+    query = {
+        name: part if isinstance(part, list) else json.dumps(part) for name, part in body.items()
+    }
+    path = f"/v1/items/{_in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
+    return Call("GET", path, parse_recommendations)
+
+
+def score(body: dict[str, Any]) -> Call[Scores]:
+    return Call("POST", "/v1/score", _parser(Scores), body)
+
+
+def add_events(body: dict[str, Any]) -> Call[EventsStored]:
+    return Call("POST", "/v1/events", _parser(EventsStored), body)
+
+
+def change_items(body: dict[str, Any]) -> Call[ItemsChanged]:
+    return Call("PUT", "/v1/items", _parser(ItemsChanged), body)
+
+
+def erase_user(user_id: Id) -> Call[UserErased]:
+    return Call("DELETE", f"/v1/users/{_in_path(user_id)}", _parser(UserErased))
+
+
+def releases() -> Call[dict[str, Any]]:
+    return Call("GET", "/v1/releases", lambda reply: {"serving": reply["serving"], **reply})
+
+
+def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[str, Any]:
+    headers = {}
+    if api_key:
+        if not (api_key.isascii() and api_key.isprintable()) or " " in api_key:
+            raise ConfigError("An API key is printable ASCII. Look for a space or a line end.")
+        # Not `Authorization`, which may hold a proxy's password.
+        headers["x-api-key"] = api_key
+    return {"base_url": split_http_url(url).geturl(), "timeout": timeout, "headers": headers}
+
+
+def _parser(kind: Any) -> Callable[[Any], Any]:
+    def parse(reply: Any) -> Any:
+        values = (reply[field.name] for field in fields(kind))
+        return kind(*(tuple(value) if isinstance(value, list) else value for value in values))
+
+    return parse
+
+
+def _in_path(value: Id) -> str:
+    if not (text := as_id(value)):
+        raise RequestError("An id cannot be empty.")
+    # A segment of dots would be read as a step in the path.
+    return quote(text, safe="", errors="surrogatepass").replace(".", "%2E")
+
+
+@contextmanager
+def reaching(url: httpx.URL) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise RequestError(f"A string is not valid Unicode: {error.reason}.") from None
+    except httpx.TimeoutException as error:
+        raise ServingError(
+            f"{_shown(url)} did not answer in time. Check its load, or raise `timeout`."
+        ) from error
+    except httpx.RequestError as error:
+        raise ServingError(
+            f"Cannot reach {_shown(url)} ({str(error) or type(error).__name__}). "
+            "Check the address, and that `rankline serve` is running."
+        ) from error
+
+
+def _problem(response: httpx.Response) -> ApiError:
+    try:
+        problem = response.json()
+    except ValueError:
+        problem = None
+    if not isinstance(problem, dict):
+        # A proxy in front of the gateway answers in its own format.
+        problem = {"detail": response.text[:200].strip()}
+    return ApiError(
+        response.status_code,
+        str(problem.get("title") or response.reason_phrase),
+        str(problem.get("detail") or ""),
+    )
+
+
+def _shown(url: httpx.URL) -> httpx.URL:
+    """Messages end up in logs, so leave out any password."""
+    return url.copy_with(userinfo=b"")

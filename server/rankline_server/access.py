@@ -1,0 +1,70 @@
+"""API keys: some for reading, and others that may also write."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+from collections.abc import Iterable, Sequence
+
+from starlette.exceptions import HTTPException
+
+from .options import WRITE_KEYS_VARIABLE
+
+Headers = Iterable[tuple[bytes, bytes]]
+
+SECURITY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+}
+_CHALLENGE = {"www-authenticate": "Bearer"}
+
+
+class Keys:
+    """Reads are open without read keys. Writes are open only with no keys of either kind."""
+
+    def __init__(self, read: Sequence[str], write: Sequence[str]) -> None:
+        self.guard_reads, self.guard_writes = bool(read), bool(read or write)
+        self._write = [_digest(key.encode()) for key in write]
+        self._any = [_digest(key.encode()) for key in read] + self._write
+
+    def check_read(self, headers: Headers) -> None:
+        if self.guard_reads:
+            self._known_key(headers)
+
+    def check_write(self, headers: Headers) -> None:
+        if not self.guard_writes:
+            # Any web page could otherwise post events through the browser of a local user.
+            if (b"sec-fetch-site", b"cross-site") in headers:
+                raise HTTPException(403, "A page of another site cannot write without an API key.")
+        elif not _is_among(self._known_key(headers), self._write):
+            raise HTTPException(
+                403, f"This API key may only read. Writing takes one of {WRITE_KEYS_VARIABLE}."
+            )
+
+    def _known_key(self, headers: Headers) -> bytes:
+        key = None
+        for name, value in headers:
+            if name == b"x-api-key":
+                key = value
+                break
+            if name == b"authorization" and value[:7].lower() == b"bearer ":
+                key = value[7:]
+        if key is None:
+            detail = "Send an API key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`."
+            raise HTTPException(401, detail, _CHALLENGE)
+        digest = _digest(key.strip())
+        if not _is_among(digest, self._any):
+            raise HTTPException(401, "This API key is not known.", _CHALLENGE)
+        return digest
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so the time to compare them tells nothing of a key's."""
+    return hashlib.blake2s(key).digest()
+
+
+def _is_among(digest: bytes, known: list[bytes]) -> bool:
+    found = False
+    for each in known:
+        found |= hmac.compare_digest(digest, each)
+    return found

@@ -1,0 +1,133 @@
+"""A worker's copy of the item changes and erasures in the store.
+
+A worker trusts its copy for one lease after reading the store, and a writer waits one lease before
+it acknowledges. So a change is in force on every worker and replica once it is acknowledged, and
+requests need not ask the store.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from time import monotonic
+
+import orjson
+
+from rankline_contract.history import Erased, user_digest
+from rankline_contract.rules import ItemChange
+
+from .logs import Log
+from .store.base import CHANGES_PAGE, Change, Store, StoreError
+
+LEASE_SECONDS = 0.25
+_POLL_SECONDS = 0.1
+_AVAILABLE, _ATTRIBUTE, _ERASED = "available", "attribute", "erased"
+
+
+def item_entries(change: ItemChange) -> list[Change]:
+    """An entry for each field, so that writers never need to read, and the latest stands."""
+    fields = (change.attributes or {}).items()
+    entries = [_entry((_ATTRIBUTE, change.item_id, name), value) for name, value in fields]
+    if change.available is not None:
+        entries.append(_entry((_AVAILABLE, change.item_id), change.available))
+    return entries
+
+
+def tombstone(user_id: str, until: int) -> Change:
+    return _entry((_ERASED, user_digest(user_id)), until)
+
+
+def _entry(key: tuple[object, ...], value: object) -> Change:
+    return orjson.dumps(key).decode(), orjson.dumps(value).decode()
+
+
+class Changes:
+    def __init__(self, store: Store | None, log: Log) -> None:
+        self._store, self._log = store, log
+        self.erased: dict[int, int] = {}
+        self.erasures = 0
+        """Rises whenever `erased` changes, as `serial` does with the items."""
+        self.serial = 0
+        self.trusted_until = 0.0 if store else math.inf
+        self.failing = False
+        self.ever_read = store is None
+        self.on_items: Callable[[], None] = lambda: None
+        self._items: dict[str, tuple[int, ItemChange]] = {}
+        self._version = 0
+        self._reading: asyncio.Task[None] | None = None
+
+    def items_after(self, serial: int) -> tuple[int, list[ItemChange]]:
+        """The later changes in order, and the serial to go on from. With 0, any thread may ask."""
+        latest = self.serial
+        if not serial:
+            return latest, [change for _, change in list(self._items.values())]
+        later = takewhile(lambda entry: entry[0] > serial, reversed(self._items.values()))
+        return latest, [change for _, change in later][::-1]
+
+    def add_erased(self, erased: Erased) -> None:
+        for digest, until in erased.items():
+            if until > self.erased.get(digest, -math.inf):
+                self.erased[digest] = until
+                self.erasures += 1
+
+    async def keep_up(self) -> None:
+        while self._store is not None:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self._read()
+
+    async def catch_up(self) -> None:
+        """Return when the copy is as new as this call, or the store is known to fail."""
+        now = monotonic()
+        while self.trusted_until < now:
+            await self._read()
+
+    def store_answered(self) -> None:
+        """A write has succeeded, so the next read must not take the store for failed."""
+        if self.failing:
+            self.trusted_until = 0.0
+
+    async def _read(self) -> None:
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read_pages())
+        await asyncio.shield(self._reading)
+
+    async def _read_pages(self) -> None:
+        assert self._store is not None
+        try:
+            while True:
+                started = monotonic()
+                version, page = await self._store.changes_after(self._version)
+                self._take(page)
+                self._version = version
+                if len(page) < CHANGES_PAGE:
+                    break
+                await asyncio.sleep(0)
+        except Exception as error:  # Serving goes on, whatever is wrong with the store.
+            if not self.failing:
+                detail = str(error) if isinstance(error, StoreError) else repr(error)
+                self._log.write("error", "store_failed", {"detail": detail})
+            self.failing, self.trusted_until = True, math.inf
+        else:
+            if self.failing:
+                self._log.write("info", "store_recovered", {})
+            self.failing, self.ever_read = False, True
+            self.trusted_until = started + LEASE_SECONDS
+        finally:
+            self._reading = None
+
+    def _take(self, page: Iterable[Change]) -> None:
+        before = self.serial
+        for key, text in page:
+            (kind, *names), value = orjson.loads(key), orjson.loads(text)
+            if kind == _ERASED:
+                self.add_erased({names[0]: value})
+            elif kind in (_AVAILABLE, _ATTRIBUTE):
+                fields = (None, value) if kind == _AVAILABLE else ({names[1]: value}, None)
+                # It moves to the end, which keeps the entries in the order of their serials.
+                self._items.pop(key, None)
+                self._items[key] = self.serial + 1, ItemChange(names[0], *fields)
+                self.serial += 1
+        if self.serial != before:
+            self.on_items()

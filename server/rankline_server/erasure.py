@@ -1,0 +1,68 @@
+"""Sees each erasure through to the disk, also in releases that are exported after it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from rankline_contract.errors import StorageError
+from rankline_contract.history import read_erased
+
+from .changes import Changes
+from .logs import Log
+from .scrubbing import scrub, snapshot_files
+from .stamps import stamp
+from .store.base import Store, StoreError
+from .store.grouping import Grouped
+
+_PAUSE_SECONDS = 2.0
+
+
+class Eraser:
+    """Until the bytes are gone, the tombstones in `changes` keep every request from them."""
+
+    def __init__(self, repository: Path, store: Store | None, changes: Changes, log: Log) -> None:
+        self._repository, self._store, self._changes, self._log = repository, store, changes, log
+        self.pending: list[str] = []
+        """Why erased data is still on disk."""
+        self.on_files_changed: Callable[[], None] = lambda: None
+        self._clean_at: tuple[int, str] | None = None
+        self._rounds: Grouped[None, list[str]] = Grouped(self._round)
+        changes.add_erased(read_erased(repository))
+
+    async def finish(self) -> list[str]:
+        """Try now to clear all that is known to be erased, and return what stands in the way."""
+        return await self._rounds.submit(None)
+
+    async def keep_up(self) -> None:
+        while True:
+            await self.finish()
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _round(self, callers: list[None]) -> list[list[str]]:
+        pending = []
+        try:
+            if self._store is not None and not await self._store.tidy():
+                pending.append("Another process is reading the store's write-ahead log.")
+        except StoreError as error:
+            pending += [str(error)] if self._changes.erased else []
+        if self._changes.erased:
+            try:
+                await self._scrub_files()
+            except StorageError as error:
+                pending.append(str(error))
+        if pending and not self.pending:
+            self._log.write("warning", "erasure_pending", {"detail": " ".join(pending)})
+        self.pending = pending
+        return [pending] * len(callers)
+
+    async def _scrub_files(self) -> None:
+        files = await asyncio.to_thread(lambda: stamp(snapshot_files(self._repository)))
+        state = self._changes.erasures, files
+        if state != self._clean_at:
+            try:
+                await asyncio.to_thread(scrub, self._repository, dict(self._changes.erased))
+            finally:
+                self.on_files_changed()
+            self._clean_at = state

@@ -1,0 +1,234 @@
+"""The routes that answer from a release: lists of items, and click probabilities."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+from urllib.parse import parse_qsl
+
+import numpy as np
+import orjson
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+
+from rankline_contract.errors import RanklineError, RequestError, ServingError
+from rankline_contract.mapping import StoredEvent
+from rankline_contract.query import DEFAULT_K, MAX_K, Answer, Query
+from rankline_contract.release import CLICK
+
+from .json_routes import Call, Route
+from .logs import trace_of
+from .overload import Overloaded
+from .replies import Reply, Scores
+from .runtime import Runtime
+from .schemas import Context, ListRequest, RankRequest, Rules, ScoreRequest, SimilarRequest
+from .served import Served
+from .store.base import StoreError
+
+MAX_ROWS_BYTES = 16 << 20
+_SIMILAR = "/v1/items/{id}/similar"
+_MERGE_SECONDS = 1.0
+
+
+def id_parameter(meaning: str) -> dict[str, Any]:
+    schema = {"type": "string", "description": f"{meaning}, percent-encoded."}
+    return {"name": "id", "in": "path", "required": True, "schema": schema}
+
+
+_TEXTS = {"type": "array", "items": {"type": "string"}}
+_SIMILAR_QUERY = {
+    "k": {"type": "integer", "minimum": 1, "maximum": MAX_K, "default": DEFAULT_K},
+    "exclude": _TEXTS | {"description": "An id to leave out. Repeat it for more."},
+    "filter": {"type": "string", "description": "A filter, as JSON."},
+    "attributes": _TEXTS | {"description": "`true` for all, or a name. Repeat it for more."},
+}
+
+
+class ReadRoutes:
+    def __init__(self, runtime: Runtime) -> None:
+        self._store, self._changes = runtime.store, runtime.changes
+
+    def routes(self) -> list[Route]:
+        def listing(stage: str, body: type[Context], summary: str) -> Route:
+            path = f"/v1/{stage}"
+            handle = partial(self._list, stage, path, body.__pydantic_validator__.validate_json)
+            return Route("POST", path, handle, summary, Reply, body)
+
+        parameters = [id_parameter("The item")]
+        parameters += [{"name": n, "in": "query", "schema": s} for n, s in _SIMILAR_QUERY.items()]
+        return [
+            listing("recommend", ListRequest, "Retrieve, then rank"),
+            listing("retrieve", ListRequest, "Retrieve only"),
+            listing("rank", RankRequest, "Order your own candidates"),
+            Route(
+                "GET",
+                _SIMILAR,
+                self._similar,
+                "The items most like one item",
+                Reply,
+                openapi={"parameters": parameters},
+            ),
+            Route(
+                "POST",
+                "/v1/score",
+                _score,
+                "Click probabilities",
+                Scores,
+                ScoreRequest,
+                kind=CLICK,
+                max_bytes=MAX_ROWS_BYTES,
+            ),
+        ]
+
+    async def _list(self, stage: str, path: str, parse: Any, served: Served, call: Call) -> bytes:
+        request, changes = parse(call.body), self._changes
+        stored: Sequence[StoredEvent] = ()
+        degraded: list[str] = []
+        waited = 0.0
+        if (
+            request.user_id is not None
+            or request.session_id is not None
+            or call.arrived > changes.trusted_until
+        ):
+            started = monotonic()
+            if started > changes.trusted_until:
+                await changes.catch_up()
+            stored = await self._stored_events(request, degraded)
+            served.observe_store(waited := monotonic() - started)
+        if served.changes_applied != changes.serial:
+            served.apply_changes()
+        make = served.queries.for_ranking if stage == "rank" else served.queries.for_list
+        query = make(request, stored)
+        served.observe_parsing(monotonic() - call.arrived - waited)
+        try:
+            answer = await served.batchers[stage].submit(query, call.arrived)
+        except Exception as error:
+            failure = _engine_failure(error, call)
+            if stage != "recommend" or (isinstance(error, Overloaded) and served.engine.healthy):
+                raise failure from None
+            (answer,) = served.release.pipeline.popular([query])
+            served.meter.count("fallbacks")
+            call.note = {"detail": str(failure)} | (call.note or {})
+            degraded.append("model")
+        ids = len(request.history or stored) + len(query.exclude) + len(query.candidates)
+        served.meter.listed(path, answer.source, ids, len(answer.unknown_items))
+        return self._reply(served, call, request, answer, degraded)
+
+    async def _stored_events(self, request: Context, degraded: list[str]) -> list[StoredEvent]:
+        user = "" if request.user_id is None else str(request.user_id)
+        session = "" if request.session_id is None else str(request.session_id)
+        wanted = request.history is None
+        # With its own history a request needs the store only to note a login.
+        if self._store is None or not ((user or session) if wanted else (user and session)):
+            return []
+        try:
+            if self._changes.failing:
+                raise StoreError
+            of_user, of_session = await self._store.read(user, session)
+        except StoreError:
+            degraded += ["events"] if wanted else []
+            return []
+        if user and of_session:
+            # The answer is right either way, and the next request with both ids tries again.
+            merging = asyncio.ensure_future(self._store.merge(session, user))
+            merging.add_done_callback(lambda task: task.cancelled() or task.exception())
+            await asyncio.wait([merging], timeout=_MERGE_SECONDS)
+        return of_user + of_session if wanted else []
+
+    async def _similar(self, served: Served, call: Call) -> bytes:
+        request = _similar_request(call.scope["query_string"])
+        await self._changes.catch_up()
+        served.apply_changes()
+        query: Query = served.queries.for_similar(request)
+        answer = await served.batchers["similar"].submit((call.path_id, query), call.arrived)
+        if answer is None:
+            raise HTTPException(404, f"Release {served.name} has no item {call.path_id[:80]!r}.")
+        served.meter.listed(_SIMILAR, answer.source, len(query.exclude), len(answer.unknown_items))
+        return self._reply(served, call, request, answer, [])
+
+    def _reply(
+        self, served: Served, call: Call, request: Rules, answer: Answer, degraded: list[str]
+    ) -> bytes:
+        pairs = zip(answer.item_ids, answer.scores, strict=True)
+        items: list[dict[str, Any]] = [{"id": item_id, "score": score} for item_id, score in pairs]
+        if request.attributes:
+            names = None if request.attributes is True else request.attributes
+            for item in items:
+                item["attributes"] = served.catalogue.attributes_of(item["id"], names)
+        reply = {
+            "items": items,
+            "release": served.name,
+            "source": answer.source,
+            "unknown_items": answer.unknown_items,
+            "request_id": call.request_id,
+        }
+        if not self._changes.ever_read:
+            degraded.append("item_changes")
+        if degraded:
+            reply["degraded"] = degraded
+            call.note = {"degraded": degraded} | (call.note or {})
+            for missing in degraded:
+                served.meter.count("degraded", missing)
+        return orjson.dumps(reply)
+
+
+async def _score(served: Served, call: Call) -> bytes:
+    encoded = served.release.scorer.encode_rows(_rows(call.body))
+    served.observe_parsing(monotonic() - call.arrived)
+    try:
+        scores = await served.batchers["score"].submit(encoded, call.arrived)
+    except Exception as error:
+        raise _engine_failure(error, call) from None
+    if not np.isfinite(scores).all():
+        row = int(np.isfinite(scores).argmin())
+        raise ServingError(f"Release {served.name} has no finite score for row {row}.")
+    served.meter.count("rows_scored", amount=len(scores))
+    scores = np.ascontiguousarray(scores)
+    reply = {"scores": scores, "release": served.name, "request_id": call.request_id}
+    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _rows(body: bytes) -> list[dict[str, Any]]:
+    """Validation would copy every row, so it runs only to explain what is wrong."""
+    try:
+        content = from_json(body, cache_strings="keys")
+        rows = content["rows"]
+        if len(content) == 1 and type(rows) is list and set(map(type, rows)) <= {dict}:
+            return rows
+    except (ValueError, KeyError, TypeError):
+        pass
+    return ScoreRequest.model_validate_json(body).rows
+
+
+def _engine_failure(error: Exception, call: Call) -> RanklineError:
+    if isinstance(error, ServingError | RequestError):
+        return error
+    call.note = {"trace": trace_of(error)}
+    return ServingError("The models failed on this request. The gateway's log has the cause.")
+
+
+def _similar_request(query_string: bytes) -> SimilarRequest:
+    try:
+        pairs = parse_qsl(query_string.decode(), keep_blank_values=True, errors="strict")
+    except UnicodeDecodeError:
+        raise HTTPException(400, "The query is not percent-encoded UTF-8.") from None
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in ("exclude", "attributes"):
+            fields.setdefault(name, []).append(value)
+        elif name in fields:
+            raise RequestError(f"{name[:80]} is given twice.")
+        elif name in ("k", "filter"):
+            try:
+                fields[name] = from_json(value)
+            except ValueError as error:
+                form = "a whole number" if name == "k" else f"JSON: {error}"
+                raise RequestError(f"{name} must be {form}.") from None
+        else:
+            fields[name] = value
+    if fields.get("attributes") in (["true"], ["false"]):
+        fields["attributes"] = fields["attributes"] == ["true"]
+    return SimilarRequest.model_validate(fields)

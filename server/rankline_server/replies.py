@@ -1,0 +1,79 @@
+"""The bodies of replies, for /docs. The routes write them straight to JSON, which is quicker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+
+class Item(BaseModel):
+    id: str
+    score: float | None = Field(description="Null for a candidate that the release does not know.")
+    attributes: dict[str, Any] = Field({}, description="Present if the request asked for them.")
+
+
+class Reply(BaseModel):
+    items: list[Item] = Field(description="Best first. Scores compare only within one reply.")
+    release: str
+    source: str = Field(description="`model`, or the fallback that answered, such as `popular`.")
+    unknown_items: list[str]
+    request_id: str
+    degraded: list[str] = Field(
+        [],
+        description="Present only after a fault: what the answer had to do without, such as "
+        "`model`, `events` or `item_changes`.",
+    )
+
+
+class Scores(BaseModel):
+    scores: list[float] = Field(description="The probability for each row, in their order.")
+    release: str
+    request_id: str
+
+
+class EventsStored(BaseModel):
+    accepted: int = Field(description="New events, which are now durable.")
+    duplicates: int = Field(description="Events whose `event_id` had been counted before.")
+    unknown_items: list[str] = Field(description="Stored, for a later release that knows them.")
+    unknown_types: list[str] = Field(description="Likewise.")
+    request_id: str
+
+
+class ItemsChanged(BaseModel):
+    updated: int
+    unknown_items: list[str] = Field(description="Stored, for a later release that knows them.")
+    request_id: str
+
+
+class UserErased(BaseModel):
+    erased: bool = Field(description="Always true: no request uses the user's past any more.")
+    pending: list[str] = Field(
+        description="With status 202, why some bytes are still on disk. The gateway keeps trying."
+    )
+    request_id: str
+
+
+class ListedRelease(BaseModel):
+    release: str
+    created: str
+    kind: str = Field(description="`recommender` or `click`.")
+    format: str
+    live: bool
+
+
+class ReleaseList(BaseModel):
+    serving: str = Field(description="The release that answers now.")
+    live: str | None = Field(description="The repository's choice, which may still be loading.")
+    releases: list[ListedRelease] = Field(description="Oldest first.")
+    refused: dict[str, str] = Field(description="Why a release could not be served, by its name.")
+
+
+class Problem(BaseModel):
+    """An error, as RFC 9457 gives it."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    request_id: str = ""

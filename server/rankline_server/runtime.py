@@ -1,0 +1,94 @@
+"""What one worker's routes share, and the chores that keep it current."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from rankline_contract.release import Release
+
+from .access import Keys
+from .batcher import Pacing
+from .changes import Changes
+from .connections import Connections
+from .engines import Engine
+from .erasure import Eraser
+from .ledger import Ledger, counts_file, gauges_file
+from .logs import Log
+from .metrics import Meter
+from .options import GatewayOptions
+from .overload import Gate
+from .served import Served
+from .store import open_store
+from .switching import Prepare, Releases
+
+_SWEEP_SECONDS = 0.25
+
+
+class Runtime:
+    releases: Releases
+    eraser: Eraser
+    """Both are set by `running`."""
+
+    def __init__(self, open_releases: Callable[[Prepare], Releases], options: GatewayOptions):
+        self.options, self.log = options, Log()
+        self.keys = Keys(options.read_keys, options.write_keys)
+        self.reads, self.writes = Gate(options.queue_seconds), Gate(options.queue_seconds)
+        self.connections = Connections(
+            options.max_connections,
+            options.client_seconds,
+            lambda reason: self.served.meter.count("connections_dropped", reason),
+        )
+        self.store = open_store(options.store, options.session_seconds)
+        self.changes = Changes(self.store, self.log)
+        folder = options.metrics_folder
+        self.gauges = Ledger(folder and gauges_file(folder, os.getpid()))
+        self._open_releases = open_releases
+        self._drops_counted = 0
+
+    @property
+    def served(self) -> Served:
+        return self.releases.current.state
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self.store is not None:
+                stack.push_async_callback(self.store.close)
+            await self.changes.catch_up()
+            self.releases = self._open_releases(self._prepare)
+            stack.push_async_callback(self.releases.close)
+            await self.releases.start()
+            self.log.start()
+            stack.callback(self.log.stop)
+            self.eraser = Eraser(self.served.release.repository, self.store, self.changes, self.log)
+            self.changes.on_items = lambda: self.served.apply_changes()
+            self.eraser.on_files_changed = self._reopen_snapshots
+            for chore in (self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()):
+                # The stack holds each task, which the loop does only weakly.
+                stack.callback(asyncio.create_task(chore).cancel)
+            yield
+
+    def _prepare(self, release: Release, engine: Engine) -> Served:
+        folder = self.options.metrics_folder
+        meter = Meter(Ledger(folder and counts_file(folder, release.name)), release.name)
+        engine.on_stage = lambda stage, seconds: meter.stage(stage)(seconds)
+        deadline = self.options.deadline_seconds
+        pacing = Pacing(engine, self.reads, self.connections, deadline, meter.stage("queue"))
+        return Served(release, pacing, meter, self.changes)
+
+    def _reopen_snapshots(self) -> None:
+        for loaded in self.releases.loaded:
+            loaded.state.reopen_snapshot()
+
+    async def _keep_sweeping(self) -> None:
+        self.gauges.series("workers")[0] = 1
+        while True:
+            self.connections.sweep()
+            self.gauges.series("connections")[0] = len(self.connections.open)
+            self.gauges.series("requests_in_progress")[0] = self.reads.inside + self.writes.inside
+            dropped, self._drops_counted = self.log.dropped - self._drops_counted, self.log.dropped
+            self.served.meter.count("log_lines_dropped", amount=dropped)
+            await asyncio.sleep(_SWEEP_SECONDS)

@@ -1,0 +1,58 @@
+"""Where events, item changes and erasures are kept: SQLite, or Redis for several replicas."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from rankline_contract.errors import ConfigError
+
+from .base import Store
+
+NO_STORE = "none"
+DEFAULT_FILE = "store.sqlite"
+_REDIS = ("redis://", "rediss://", "unix://")
+
+
+def prepare_store(address: str | None, repository: Path, say: Callable[[str], None]) -> str:
+    """Create or check the store, and return the address for `open_store`."""
+    if address == NO_STORE:
+        return address
+    if address and address.startswith(_REDIS):
+        from .redis import check_redis
+
+        check_redis(address, say)
+        return address
+    from .sqlite_file import prepare_file
+
+    path = _file(address) if address else repository / DEFAULT_FILE
+    if not address and not path.exists() and not os.access(repository, os.W_OK):
+        say(
+            f"Warning: {repository} is read-only, so there is no store, and events, item changes "
+            "and erasures are refused. To take them, give --store a file or a Redis URL."
+        )
+        return NO_STORE
+    prepare_file(path)
+    return str(path.resolve())
+
+
+def open_store(address: str | None, session_seconds: float) -> Store | None:
+    if address is None or address == NO_STORE:
+        return None
+    if address.startswith(_REDIS):
+        from .redis import RedisStore
+
+        return RedisStore(address, session_seconds)
+    from .sqlite import SqliteStore
+
+    return SqliteStore(Path(address), session_seconds)
+
+
+def _file(address: str) -> Path:
+    scheme, is_url, rest = address.partition("://")
+    if is_url and scheme != "sqlite":
+        raise ConfigError(
+            f"--store takes a file, a URL that starts with redis://, or {NO_STORE}, not {scheme}://."
+        )
+    return Path(rest if is_url else address).expanduser()

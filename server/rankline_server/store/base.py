@@ -1,0 +1,84 @@
+"""What every store does. Ids are raw, so that what is stored outlives releases."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from rankline_contract.errors import ConfigError, ServingError
+from rankline_contract.mapping import StoredEvent
+from rankline_contract.query import MAX_LIST
+
+FORMAT_VERSION = 1
+MOST_EVENTS_READ = MAX_LIST
+RECEIPT_SECONDS = 30 * 86_400
+CHANGES_PAGE = 5_000
+
+Change = tuple[str, str]
+"""A key and its value, both JSON. The latest value of a key stands."""
+
+
+class StoreError(ServingError):
+    """The store failed. A write may or may not have taken place."""
+
+
+class NewEvent(NamedTuple):
+    user_id: str | None
+    session_id: str | None
+    item_id: str
+    time: int
+    received: int
+    """Epoch microseconds. It orders the events of one second."""
+    type: str | None = None
+    event_id: str | None = None
+    request_id: str | None = None
+
+
+class Store(Protocol):
+    """A write is durable when it returns. Any method may raise StoreError, and none hangs."""
+
+    async def add(self, events: Sequence[NewEvent]) -> int:
+        """Store all or none, and return how many were new. Both ids in an event merge them."""
+
+    async def read(
+        self, user_id: str | None, session_id: str | None
+    ) -> tuple[list[StoredEvent], list[StoredEvent]]:
+        """The latest events of the user and of the session, as of one moment, in any order."""
+
+    async def merge(self, session_id: str, user_id: str) -> None:
+        """Move the session's events to the user."""
+
+    async def erase(self, user_id: str, tombstone: Change) -> None: ...
+
+    async def put_changes(self, changes: Sequence[Change]) -> None: ...
+
+    async def changes_after(self, version: int) -> tuple[int, list[Change]]:
+        """A page of later changes, oldest first, and the version to go on from.
+
+        Versions follow the clock, so they go on rising in a store that has lost its data.
+        """
+
+    async def tidy(self) -> bool:
+        """Drop what has expired. False while erased data may remain in the store's own log."""
+
+    async def close(self) -> None: ...
+
+
+def fingerprint(text: str) -> bytes:
+    """Stands for an id that is only ever compared, such as a session's, which may be a secret."""
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def logins(events: Sequence[NewEvent]) -> list[tuple[str, str]]:
+    """The distinct (session, user) pairs that these events join."""
+    pairs = ((e.session_id, e.user_id) for e in events if e.session_id and e.user_id)
+    return list(dict.fromkeys(pairs))
+
+
+def check_version(version: int, store: object) -> None:
+    if version > FORMAT_VERSION:
+        raise ConfigError(
+            f"The store {store} has format version {version}, and this Rankline reads up to "
+            f"{FORMAT_VERSION}. Upgrade Rankline."
+        )

@@ -1,0 +1,147 @@
+"""The routes that write to the store: events, item changes and erasures."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+import orjson
+from starlette.exceptions import HTTPException
+
+from rankline_contract.errors import RequestError
+from rankline_contract.history import user_digest
+from rankline_contract.rules import ItemChange, check_change
+
+from .changes import LEASE_SECONDS, item_entries, tombstone
+from .json_routes import Call, Route
+from .read_routes import id_parameter
+from .replies import EventsStored, ItemsChanged, UserErased
+from .runtime import Runtime
+from .schemas import EventsRequest, ItemsRequest, PostedEvent, seconds
+from .served import Served
+from .store.base import NewEvent, Store
+
+MAX_ID_LENGTH = 1_024
+MAX_CHANGED_FIELDS = 100_000
+# A client's clock may run this far ahead. A later event would stay the newest in its history.
+CLOCK_SKEW_SECONDS = 300
+_EVENTS = "/v1/events"
+
+
+class WriteRoutes:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._received = 0
+
+    def routes(self) -> list[Route]:
+        erasing = {
+            "parameters": [id_parameter("The user")],
+            "responses": {"202": {"description": "In force, with files still to be rewritten"}},
+        }
+
+        def route(*fields: Any, **more: Any) -> Route:
+            return Route(*fields, **more, writes=True)  # type: ignore[misc]
+
+        return [
+            route("POST", _EVENTS, self._add, "Store events", EventsStored, EventsRequest),
+            route("PUT", "/v1/items", self._change, "Change items", ItemsChanged, ItemsRequest),
+            route(
+                "DELETE", "/v1/users/{id}", self._erase, "Erase a user", UserErased, openapi=erasing
+            ),
+        ]
+
+    @property
+    def _store(self) -> Store:
+        if self._runtime.store is None:
+            raise HTTPException(
+                409, "This gateway has no store. Start it with --store and a file or a Redis URL."
+            )
+        return self._runtime.store
+
+    async def _add(self, served: Served, call: Call) -> bytes:
+        posted = EventsRequest.model_validate_json(call.body).events
+        now, events = time.time_ns() // 1000, []
+        # No two events of this worker are received at once, so their order is never in doubt.
+        first = max(now, self._received + 1)
+        self._received = first + len(posted)
+        for place, event in enumerate(posted):
+            try:
+                events.append(_new_event(event, now // 1_000_000, first + place))
+            except RequestError as error:
+                raise RequestError(f"events[{place}]: {error}") from None
+        accepted = await self._store.add(events) if events else 0
+        self._runtime.changes.store_answered()
+        unknown = served.catalogue.look_up([event.item_id for event in events])[1]
+        meter, known_types = served.meter, served.release.pipeline.settings.event_types
+        meter.count("events", "accepted", amount=accepted)
+        meter.count("events", "duplicate", amount=len(events) - accepted)
+        meter.count("item_ids", _EVENTS, amount=len(events))
+        meter.count("unknown_items", _EVENTS, amount=len(unknown))
+        types = dict.fromkeys(event.type for event in events if event.type)
+        return orjson.dumps(
+            {
+                "accepted": accepted,
+                "duplicates": len(events) - accepted,
+                "unknown_items": unknown,
+                "unknown_types": [t for t in types if known_types and t not in known_types.names],
+                "request_id": call.request_id,
+            }
+        )
+
+    async def _change(self, served: Served, call: Call) -> bytes:
+        items, ids, entries = ItemsRequest.model_validate_json(call.body).items, [], []
+        for place, item in enumerate(items):
+            ids.append(_checked_id(item.item_id, f"items[{place}].item_id"))
+            change = ItemChange(ids[-1], item.attributes, item.available)
+            check_change(change)
+            entries += item_entries(change)
+            if len(entries) > MAX_CHANGED_FIELDS:
+                raise RequestError(f"A request may change at most {MAX_CHANGED_FIELDS:,} fields.")
+        if entries:
+            await self._store.put_changes(entries)
+            await self._until_in_force()
+        unknown = served.catalogue.look_up(ids)[1]
+        reply = {"updated": len(items), "unknown_items": unknown, "request_id": call.request_id}
+        return orjson.dumps(reply)
+
+    async def _erase(self, served: Served, call: Call) -> bytes:
+        if not call.path_id:
+            raise RequestError("The user's id is missing from the path.")
+        until = int(time.time()) + CLOCK_SKEW_SECONDS
+        await self._store.erase(call.path_id, tombstone(call.path_id, until))
+        self._runtime.changes.add_erased({user_digest(call.path_id): until})
+        pending, _ = await asyncio.gather(self._runtime.eraser.finish(), self._until_in_force())
+        call.status = 202 if pending else 200
+        return orjson.dumps({"erased": True, "pending": pending, "request_id": call.request_id})
+
+    async def _until_in_force(self) -> None:
+        self._runtime.changes.store_answered()
+        # The margin is for the loop's timers, which are coarser than the leases' clock.
+        await asyncio.sleep(LEASE_SECONDS + 0.01)
+
+
+def _new_event(event: PostedEvent, now: int, received: int) -> NewEvent:
+    user_id, session_id, kind, event_id, request_id = (
+        None if (value := event.get(name)) is None else _checked_id(value, name)
+        for name in ("user_id", "session_id", "type", "event_id", "request_id")
+    )
+    if user_id is None and session_id is None:
+        raise RequestError("An event needs a user_id or a session_id.")
+    moment = seconds(event.get("time"))
+    if moment is None:
+        moment = now
+    elif moment > now + CLOCK_SKEW_SECONDS:
+        raise RequestError(
+            f"Its time is {moment - now:,} s in the future. Check the sender's clock and time "
+            "zone, or leave the time out to mean now."
+        )
+    item_id = _checked_id(event["item_id"], "item_id")
+    return NewEvent(user_id, session_id, item_id, moment, received, kind, event_id, request_id)
+
+
+def _checked_id(value: object, name: str) -> str:
+    text = str(value)
+    if not 0 < len(text) <= MAX_ID_LENGTH:
+        raise RequestError(f"{name} must have 1 to {MAX_ID_LENGTH:,} characters.")
+    return text
