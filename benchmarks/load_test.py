@@ -14,7 +14,7 @@ from rankline.commands.demo import DATA
 from rankline_client.bench import HttpTarget, Measurement, Method, answers, read_bodies, sweep
 from rankline_training.reading import read_events
 
-from .servers import baseline_server, rankline_server
+from .servers import HEADERS, baseline_server, rankline_server
 
 # The least share of the bare retrieval handler's throughput. Ranking is a second model call.
 _LEAST_SHARE = {"retrieve": 0.4, "recommend": 0.15}
@@ -51,9 +51,9 @@ def main() -> None:
                 plain = [
                     {"history": [event["item_id"] for event in body["history"]]} for body in bodies
                 ]
-                baseline = _load(HttpTarget(f"{bare.url}/v1/retrieve", plain))
+                baseline = _load(HttpTarget(f"{bare.url}/v1/retrieve", plain, headers=HEADERS))
                 for route, least in _LEAST_SHARE.items():
-                    result = _load(HttpTarget(f"{ours.url}/v1/{route}", bodies))
+                    result = _load(HttpTarget(f"{ours.url}/v1/{route}", bodies, headers=HEADERS))
                     share = result.throughput / baseline.throughput
                     problems = _problems(result, share, least) + _problems(baseline, 1, 0)
                     failed |= bool(problems)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -17,11 +18,15 @@ from typing import Any
 import httpx
 import psutil
 
+from rankline_server.options import READ_KEYS_VARIABLE
 from rankline_server.ports import LOOPBACK, free_port
 
 from .baseline_servers import SETTINGS_VARIABLE
 
 _START_SECONDS = 120
+_READ_KEY = secrets.token_hex(16)
+HEADERS = {"Authorization": f"Bearer {_READ_KEY}"}
+"""Rankline checks the key. The baselines are sent it too, and do not."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,14 @@ class Server:
 
 @contextmanager
 def rankline_server(repository: Path, engine: str, workers: int = 1) -> Iterator[Server]:
+    """As it would be deployed: with its store, metrics and logs, and behind a key."""
     port, grpc_port = free_port(), free_port()
     command = ["rankline", "serve", "--repository", repository, "--engine", engine, "--port", port]
     command += ["--workers", workers, "--triton-grpc-port", grpc_port]
     triton_url = f"{LOOPBACK}:{grpc_port}" if engine == "triton" else None
-    with _running(command, port, "/health/ready", triton_url=triton_url) as server:
+    with _running(
+        command, port, "/health/ready", {READ_KEYS_VARIABLE: _READ_KEY}, triton_url
+    ) as server:
         # The other workers may be a moment behind the first.
         time.sleep(workers - 1)
         yield server

@@ -27,7 +27,7 @@ from rankline_training.run import Run
 
 from .peer import next_result, rectools
 from .request_profile import profile
-from .servers import Server, baseline_server, rankline_server
+from .servers import HEADERS, Server, baseline_server, rankline_server
 
 CORES = len(os.sched_getaffinity(0))
 LOCAL, TRITON, RANKED = "/v1/retrieve, local", "/v1/retrieve, Triton", "/v1/recommend, Triton"
@@ -74,7 +74,9 @@ def start_servers(stack: ExitStack, run: Path, repository: Path) -> dict[Entry, 
 
 def target(name: str, server: Server, bodies: list[dict[str, Any]]) -> HttpTarget:
     route = "recommend" if name in (RANKED, RANKED_LOCAL) else "retrieve"
-    return HttpTarget(f"{server.url}/v1/{route}", bodies, triton_url=server.triton_url)
+    return HttpTarget(
+        f"{server.url}/v1/{route}", bodies, headers=HEADERS, triton_url=server.triton_url
+    )
 
 
 def checked(results: list[Measurement]) -> list[Measurement]:

@@ -13,7 +13,7 @@ from rankline_contract.errors import StorageError
 from .terminal import JsonOption, RepositoryOption, table
 
 releases = typer.Typer(no_args_is_help=True, help="List releases, and choose the live one.")
-_RESTART = "A server that is running takes it up when restarted."
+_TAKEN_UP = "A server that is running switches to it by itself."
 
 
 @releases.command("list")
@@ -61,7 +61,7 @@ def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOpti
     from rankline_training.export.repository import Repository
 
     Repository.at(repository).promote(number)
-    typer.echo(f"Release {number} is live. {_RESTART}")
+    typer.echo(f"Release {number} is live. {_TAKEN_UP}")
 
 
 @releases.command()
@@ -69,4 +69,4 @@ def rollback(repository: RepositoryOption) -> None:
     """Return to the release that was live before this one."""
     from rankline_training.export.repository import Repository
 
-    typer.echo(f"Release {Repository.at(repository).roll_back()} is live. {_RESTART}")
+    typer.echo(f"Release {Repository.at(repository).roll_back()} is live. {_TAKEN_UP}")

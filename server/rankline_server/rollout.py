@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +12,7 @@ from typing import NoReturn
 from rankline_contract.errors import RanklineError, ServingError, StorageError
 from rankline_contract.release import LIVE_FILE, MANIFEST_FILE, Live, Manifest, Release, read_live
 
-from .background import Say, all_of, first_of, in_thread
+from .background import Result, Say, all_of, first_of, in_thread
 from .orders import Ticket
 from .pool import Pool
 from .stamps import Watch, release_stamp
@@ -22,9 +23,13 @@ from .triton.hosting import Hosted, Hosting
 _LOOK_SECONDS = 0.1
 _WAIT_SECONDS = 0.25
 # Another Triton may read its own copy of the repository, where the files arrive later.
-_RETRY_ELSEWHERE_SECONDS = 10.0
+_RETRY_ELSEWHERE_SECONDS = 30.0
 _CRASHES_TO_BLAME_A_RELEASE = 2
 _REMEMBERED_REFUSALS = 16
+
+
+class _SupersededError(Exception):
+    """live.json changed during a switch."""
 
 
 def check(repository: Path, entry_model: str, number: int) -> tuple[Release, Ticket]:
@@ -49,7 +54,7 @@ class Rollout:
 
     async def begin(self, ticket: Ticket) -> None:
         """Serve the first release. Any obstacle is an error."""
-        await self._commit(await self._load(self.release, ticket))
+        await self._commit(self.release, await self._load(self.release, ticket))
         await self._retire_others()
         await self._pool.wait_until_accepting()
 
@@ -70,6 +75,8 @@ class Rollout:
                 await self._switch(live)
             else:
                 self._accept(name)
+        except _SupersededError:
+            self._retry_at = 0.0
         except RanklineError as error:
             self._refuse(name, str(error))
         except Exception as error:  # Whatever is wrong with a new release, the old one serves on.
@@ -110,16 +117,12 @@ class Rollout:
     async def _switch(self, live: Live) -> None:
         started, told = time.monotonic(), False
         checking = in_thread(check, self._repository, live.entry_model, live.number)
-        if (checked := await first_of(checking, self._superseded(live))) is None:
-            return
-        release, ticket = checked
+        release, ticket = await self._while_live(live, checking)
         crashes = self._hosting.crashes if self._hosting else 0
         while True:
             try:
-                loaded = await first_of(self._load(release, ticket), self._superseded(live))
-                if loaded is None:
-                    return
-                await self._commit(loaded)
+                hosted = await self._while_live(live, self._load(release, ticket))
+                await self._commit(release, hosted)
                 break
             except UnavailableError as error:
                 if self._hosting and self._hosting.crashes - crashes >= _CRASHES_TO_BLAME_A_RELEASE:
@@ -127,36 +130,39 @@ class Rollout:
                 if not told:
                     told = True
                     self._say(f"Release {release.name} waits for Triton. {error}")
-                if await first_of(self._superseded(live), asyncio.sleep(_WAIT_SECONDS, 1)) is None:
-                    return
-            except RanklineError:
-                if self._hosting and not self._hosting.owned:
-                    self._retry_at = time.monotonic() + _RETRY_ELSEWHERE_SECONDS
-                raise
+                await self._while_live(live, asyncio.sleep(_WAIT_SECONDS))
         self._pool.note(switches=self._pool.status.switches + 1)
         self._accept(release.name)
         await self._retire_others()
         self._say(f"Switched to release {release.name} in {time.monotonic() - started:.1f} s.")
 
-    async def _superseded(self, live: Live) -> None:
-        """Wait until live.json names something else, as after the rollback of a slow release."""
-        with suppress(StorageError):
-            while now := await in_thread(read_live, self._repository):
-                if (now.entry_model, now.number) != (live.entry_model, live.number):
-                    break
-                await asyncio.sleep(_LOOK_SECONDS)
-        self._retry_at = 0.0
+    async def _while_live(self, live: Live, job: Awaitable[Result]) -> Result:
+        """Give the job up if live.json moves on, as at the rollback of a release that is slow."""
 
-    async def _load(self, release: Release, ticket: Ticket) -> tuple[Release, Hosted | None]:
-        loads = [self._pool.load(release.name, ticket)]
+        async def moved_on() -> NoReturn:
+            with suppress(StorageError):
+                while await in_thread(read_live, self._repository) == live:
+                    await asyncio.sleep(_LOOK_SECONDS)
+            raise _SupersededError
+
+        return await first_of(job, moved_on())
+
+    async def _load(self, release: Release, ticket: Ticket) -> Hosted | None:
+        loads = self._host(release, ticket), self._pool.load(release.name, ticket)
+        return (await all_of(*loads))[0]
+
+    async def _host(self, release: Release, ticket: Ticket) -> Hosted | None:
         if self._hosting is None:
-            await all_of(*loads)
-            return release, None
-        return release, (await all_of(*loads, self._hosting.load(release, ticket.stamp)))[1]
+            return None
+        try:
+            return await self._hosting.load(release, ticket.stamp)
+        except ServingError as error:
+            if not (self._hosting.owned or isinstance(error, UnavailableError)):
+                self._retry_at = time.monotonic() + _RETRY_ELSEWHERE_SECONDS
+            raise
 
-    async def _commit(self, loaded: tuple[Release, Hosted | None]) -> None:
+    async def _commit(self, release: Release, hosted: Hosted | None) -> None:
         """The entry model goes last, since gRPC callers see it as soon as it has loaded."""
-        release, hosted = loaded
         if self._hosting is not None and hosted is not None:
             await self._hosting.serve(hosted)
         self.release = release

@@ -6,13 +6,14 @@ import time
 import venv
 from pathlib import Path
 
-import httpx
 import numpy
 import psutil
 import pytest
 import tritonclient.grpc as triton
 
 import rankline
+from rankline_server import pool
+from rankline_server.supervisor import Options, Supervisor
 from rankline_server.triton.process import TritonProcess
 
 
@@ -43,24 +44,30 @@ def test_stopping_leaves_no_process_behind(serve, repositories, stop):
     assert "Traceback" not in server.log.read_text()
 
 
-def test_triton_and_workers_are_started_again(serve, repositories):
-    def recommend():
-        return httpx.post(f"{server.url}/v1/recommend", json={"user_id": "12348"}, timeout=60)
+def test_a_frozen_worker_is_replaced(repository, monkeypatch):
+    said = []
+    with Supervisor(Options(repository, "local", port=0), said.append) as server:
+        family = psutil.Process().children()
+        (worker,) = [p for p in family if "--multiprocessing-fork" in p.cmdline()]
+        worker.suspend()
+        with monkeypatch.context() as patched:
+            patched.setattr(pool, "_PING_SECONDS", 0.02)
+            eventually(lambda: said)
+        assert is_gone(worker) and "stopped responding" in said[0]
+        with rankline.Client(server.url, timeout=60) as client:
+            assert client.recommend("12348").source == "model"
 
-    def kill(mark):
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        (victim,) = [p for p in family if mark in (p.name(), *p.cmdline()[-1:])]
-        victim.kill()
-        eventually(lambda: is_gone(victim))
 
-    with serve(repositories["onnx"]) as server:
-        before = recommend().json()["items"]
-        kill("tritonserver")
-        outage = recommend()
-        assert outage.status_code == 503 and "Triton" in outage.json()["detail"]
-        eventually(lambda: httpx.get(f"{server.url}/health/ready").status_code == 200)
-        kill("--multiprocessing-fork")
-        assert recommend().json()["items"] == before
+@pytest.mark.parametrize("engine", ["local", "triton"])
+def test_a_first_release_that_cannot_load_is_explained(command, repository, engine):
+    damaged = "r1.history" if engine == "local" else "r1_rank/config.pbtxt"
+    (repository / damaged).write_text("nonsense")
+    before = set(psutil.Process().children())
+    ports = "--port", 0, "--triton-grpc-port", 0
+    result = command("serve", "--repository", repository, "--engine", engine, *ports)
+    assert result.returncode == 2 and f"{damaged} is damaged" in result.stderr
+    left = set(psutil.Process().children()) - before
+    assert all("resource_tracker" in process.cmdline()[-1] for process in left)
 
 
 @pytest.mark.parametrize("flag", ["--port", "--triton-grpc-port"])

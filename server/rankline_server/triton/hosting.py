@@ -66,6 +66,10 @@ class Hosting:
         manifest, probes = release.manifest, {}
         config = read_config(release.repository / manifest.entry_model)
         config.version_policy.specific.versions[:] = [manifest.number]
+        if self.owned:
+            # Of a damaged config, Triton would say only that it failed to poll the model.
+            for model in manifest.tensor_models.values():
+                read_config(release.repository / model)
         async with self._lock:
             self._unneeded_since |= dict.fromkeys(manifest.tensor_models.values())
         await all_of(*map(self._load, manifest.tensor_models.values()))
@@ -183,11 +187,15 @@ class Hosting:
         for model, since in list(self._unneeded_since.items()):
             if since is None or since > limit:
                 continue
-            with suppress(ControlClosedError):
+            try:
                 # The entry model's last version calls these until its queue is empty.
                 if await self.control.is_unloading(entry):
                     return
                 await self.control.unload(model)
+            except UnavailableError:
+                return
+            except ServingError:
+                pass  # Model control is closed, or Triton never had this model.
             del self._unneeded_since[model]
 
     def _set_restored(self, restored: bool) -> None:

@@ -1,0 +1,112 @@
+"""What can be checked of docker/ with no Docker engine."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+DOCKER = ROOT / "docker"
+KEYS = {
+    f"RANKLINE_{name}": name for name in ("READ_KEYS", "WRITE_KEYS", "METRICS_KEY", "TRITON_KEY")
+}
+HIDING = "import sys\nsys.modules.update(dict.fromkeys({!r}))\n"
+
+
+def compose_config(*files, variables=KEYS):
+    search = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"]])
+    if not (program := shutil.which("docker-compose", path=search)):
+        pytest.skip("docker-compose is not installed.")
+    options = [f"--file={DOCKER / file}" for file in ("compose.yaml", *files)]
+    options += [f"--env-file={os.devnull}", "--profile=tools", "config", "--format=json"]
+    return subprocess.run([program, *options], env=variables, capture_output=True, text=True)
+
+
+def instruction(image, name):
+    """The JSON form of a Dockerfile's last instruction of this name."""
+    text = (DOCKER / f"{image}.Dockerfile").read_text().replace("\\\n", "")
+    return json.loads(re.findall(rf"^{name} [^[\n]*(\[.*\])$", text, re.MULTILINE)[-1])
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_compose_files_are_valid_and_open_only_loopback(gpu):
+    result = compose_config(*["compose.gpu.yaml"] * gpu)
+    assert result.returncode == 0, result.stderr
+    services = json.loads(result.stdout)["services"]
+    published = {name: each["ports"] for name, each in services.items() if "ports" in each}
+    assert set(published) == {"gateway", "prometheus"}
+    assert {port["host_ip"] for ports in published.values() for port in ports} == {"127.0.0.1"}
+    with_gpu = {name for name, each in services.items() if "nvidia" in str(each.get("deploy"))}
+    assert with_gpu == ({"triton", "rankline"} if gpu else set())
+    for service in services.values():
+        binds = [v["source"] for v in service["volumes"] if v["type"] == "bind"]
+        assert all(Path(source).exists() for source in binds)
+        if build := service.get("build"):
+            assert "\nUSER 1000" in Path(build["context"], build["dockerfile"]).read_text()
+
+
+def test_compose_refuses_to_start_without_keys():
+    result = compose_config(variables={})
+    assert result.returncode and "put it in docker/.env" in result.stderr
+
+
+def test_the_triton_image_takes_faiss_as_pyproject_does():
+    (faiss,) = re.findall(r'"(faiss-cpu[^"]*)"', (ROOT / "pyproject.toml").read_text())
+    assert f"'{faiss}'" in (DOCKER / "triton.Dockerfile").read_text()
+
+
+def with_dependencies(requirements):
+    found, waiting = set(), [Requirement(line) for line in requirements]
+    while waiting:
+        requirement = waiting.pop()
+        for extra in ("", *requirement.extras):
+            if (key := (canonicalize_name(requirement.name), extra)) not in found:
+                found.add(key)
+                needs = map(Requirement, metadata.requires(requirement.name) or ())
+                waiting += [n for n in needs if not n.marker or n.marker.evaluate({"extra": extra})]
+    return {name for name, _ in found}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="The image has Python 3.11.")
+def test_the_gateway_image_has_all_that_serving_needs_and_no_torch(
+    new_site, run_site, eventually, tmp_path, monkeypatch
+):
+    listed = subprocess.check_output(
+        [sys.executable, DOCKER / "serving_requirements.py"], text=True
+    )
+    installed = with_dependencies(listed.splitlines()) | {"rankline"}
+    assert not installed & {"torch", "polars", "numba"}
+    hidden = [
+        module
+        for module, owners in metadata.packages_distributions().items()
+        if not installed & set(map(canonicalize_name, owners))
+    ]
+    (tmp_path / "sitecustomize.py").write_text(HIDING.format(hidden))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode
+
+    site = new_site()
+    with run_site(site=site):
+        assert "Engine: local" in site.log() and site.serves(1)
+        for arguments in (["list"], ["promote", "2"]):
+            releases = [sys.executable, "-m", "rankline", "releases", *arguments]
+            subprocess.run([*releases, "--repository", site.root], check=True)
+        eventually(lambda: site.serves(2))
+
+        port = site.server.url.rpartition(":")[2]
+        check = [part.replace("8080", port) for part in instruction("gateway", "HEALTHCHECK")[1:]]
+        assert subprocess.run([sys.executable, *check]).returncode == 0
+
+        offered = site.call("/metrics")[1]
+        rules = yaml.safe_load((DOCKER / "alerts.yml").read_text())["groups"][0]["rules"]
+        for name in re.findall(r"rankline_\w+", " ".join(rule["expr"] for rule in rules)):
+            assert re.search(rf"^(# TYPE )?{name}\b", offered, re.MULTILINE), name

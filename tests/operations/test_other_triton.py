@@ -1,0 +1,103 @@
+"""`--triton-url`, against a Triton that was started apart, in each of its control modes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import tritonclient.grpc as triton
+
+from rankline_server.ports import free_port
+from rankline_server.triton import install, keeper
+
+START_SCRIPT = Path(__file__).parents[2] / "docker" / "start-triton.sh"
+KEY = "only-for-the-gateway"
+
+
+@pytest.fixture
+def start_triton(eventually):
+    """Always on the same port. Without options it runs the Triton image's start command."""
+    port = free_port()
+
+    def is_live():
+        with (
+            contextlib.suppress(triton.InferenceServerException),
+            triton.InferenceServerClient(f"127.0.0.1:{port}") as client,
+        ):
+            return client.is_server_live()
+
+    @contextlib.contextmanager
+    def started(repository, *options):
+        workspace = Path(tempfile.mkdtemp(prefix="other-triton-"))
+        binary, variables = install.prepare(workspace)
+        variables["PATH"] += os.pathsep + str(binary.parent)
+        command = [binary, "--disable-auto-complete-config"] if options else ["sh", START_SCRIPT]
+        command += [*options, f"--model-repository={repository}", f"--grpc-port={port}"]
+        command += ["--grpc-address=127.0.0.1", "--allow-http=false", "--allow-metrics=false"]
+        command += [f"--backend-directory={workspace}/backends", "--pinned-memory-pool-byte-size=0"]
+        command += [f"--backend-config=python,shm-region-prefix-name={workspace.name}"]
+        process = subprocess.Popen(
+            command, env=variables | {"RANKLINE_TRITON_KEY": KEY}, start_new_session=True
+        )
+        try:
+            eventually(lambda: process.poll() is not None or is_live())
+            yield process, f"127.0.0.1:{port}"
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            keeper.remove_files(workspace)
+
+    return started
+
+
+def test_with_the_key_the_gateway_loads_the_models_also_after_a_restart(
+    new_site, run_site, start_triton, eventually, monkeypatch, command
+):
+    site = new_site()
+    with contextlib.ExitStack() as gateway:
+        with start_triton(site.root) as (process, url):
+            keyless = command("serve", "--repository", site.root, "--port", 0, "--triton-url", url)
+            assert keyless.returncode == 2 and "restricted" in keyless.stderr
+
+            monkeypatch.setenv("RANKLINE_TRITON_KEY", KEY)
+            gateway.enter_context(run_site("--triton-url", url, "--triton-timeout", 1, site=site))
+            eventually(lambda: site.serves(1))
+            site.promote(2)
+            eventually(lambda: site.serves(2))
+
+            process.send_signal(signal.SIGSTOP)
+            assert [site.ask(), site.ask()] == ["popular"] * 2
+            process.send_signal(signal.SIGCONT)
+            eventually(lambda: site.serves(2))
+
+        assert site.ask() == "popular" and site.call("/health/ready")[0] == 200
+        eventually(lambda: not site.metric("rankline_triton_up"))
+        with start_triton(site.root):
+            eventually(lambda: site.serves(2) and site.metric("rankline_triton_up"))
+        assert KEY not in site.log()
+
+
+def test_without_control_the_gateway_waits_until_triton_has_the_models(
+    new_site, run_site, start_triton, eventually, tmp_path
+):
+    site, copy = new_site(), tmp_path / "copy"
+    shutil.copytree(site.root, copy)
+    (copy / "r2_retrieve").rename(tmp_path / "late")
+    polling = "--model-control-mode=poll", "--repository-poll-secs=1"
+    with contextlib.ExitStack() as gateway:
+        with start_triton(copy, "--model-control-mode=none") as (_, url):
+            gateway.enter_context(run_site("--triton-url", url, site=site))
+            site.grpc_url = None
+            site.promote(2)
+            eventually(lambda: "Release 2 waits for Triton" in site.log())
+            eventually(lambda: site.serves(1))
+        shutil.rmtree(copy / "recommend")
+        with start_triton(copy, *polling):
+            eventually(lambda: site.serves(1))
+            (tmp_path / "late").rename(copy / "r2_retrieve")
+            eventually(lambda: site.serves(2))
+    assert "Refused" not in site.log()

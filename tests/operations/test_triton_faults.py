@@ -1,0 +1,47 @@
+"""Our own Triton fails in several ways. Requests are answered throughout, and it is mended."""
+
+import psutil
+import pytest
+
+TRITON, STUB = r"^\S*/tritonserver ", r"triton_python_backend_stub \S*/{}/1/"
+
+
+@pytest.fixture(scope="module")
+def site(run_site):
+    with run_site("--engine", "triton", "--triton-timeout", 0.5) as site:
+        yield site
+
+
+@pytest.mark.parametrize(
+    ("victim", "harm", "diagnosis"),
+    [
+        (TRITON, psutil.Process.kill, "Triton stopped"),
+        (TRITON, psutil.Process.suspend, "Triton is frozen"),
+        (STUB.format("r1_rank"), psutil.Process.kill, "lost a Python process of 'r1_rank'"),
+        (STUB.format("recommend"), psutil.Process.suspend, "a frozen Python process"),
+    ],
+    ids=["killed", "frozen", "stub killed", "stub frozen"],
+)
+def test_popular_items_fill_in_until_triton_is_back(site, eventually, victim, harm, diagnosis):
+    eventually(lambda: site.serves(1))
+    restarts = site.metric("rankline_triton_restarts_total")
+    old = site.processes(f"{TRITON}|triton_python_backend_stub")
+    with site.under_load() as outcomes:
+        (process,) = site.processes(victim)
+        harm(process)
+        eventually(lambda: diagnosis in site.log() and outcomes["popular"])
+        assert site.call("/health/ready")[0] == 200
+        eventually(lambda: site.metric("rankline_triton_restarts_total") == restarts + 1)
+        eventually(lambda: site.serves(1) and site.metric("rankline_triton_up"))
+    assert set(outcomes) <= {"1", "popular"}
+    assert not any(process.is_running() for process in old)
+
+
+def test_a_new_release_ends_an_outage_that_the_old_one_cannot(site, eventually):
+    with site.damaged("r1_rank/1/model.onnx", lambda old: old[:-1]):
+        site.processes(TRITON)[0].kill()
+        eventually(lambda: site.ask() == "popular")
+        eventually(lambda: "The models are out of service" in site.log())
+        assert "r1_rank/1/model.onnx is damaged" in site.log()
+        site.promote(2)
+        eventually(lambda: site.serves(2))
