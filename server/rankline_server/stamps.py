@@ -23,11 +23,14 @@ class Watch:
         return any(_facts(path) != facts for path, facts in self._seen.items())
 
 
+def stamp(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(repr([_facts(path) for path in paths]).encode()).hexdigest()
+
+
 def release_stamp(repository: Path, manifest: Manifest) -> str:
     """Of the files that are never meant to change."""
     own = Path(manifest.entry_model, str(manifest.number), MANIFEST_FILE)
-    facts = [_facts(repository / name) for name in (own, *manifest.checksums)]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return stamp(repository / name for name in (own, *manifest.checksums))
 
 
 def _facts(path: Path) -> tuple[int, ...] | None:
