@@ -1,10 +1,12 @@
-"""A click release in this process."""
+"""A click release in this process, with the answers of the HTTP client."""
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rankline_client.messages import Scores
 from rankline_contract.release import Release
 from rankline_contract.scoring import Encoded
 from rankline_server.engines import LocalEngine
@@ -19,7 +21,8 @@ class ClickModel:
         self._scorer = release.scorer
         self._engine = LocalEngine(release, threads=0)
 
-    def score(self, rows: Iterable[Mapping[str, Any]]) -> list[float]:
+    def score(self, rows: Iterable[Mapping[str, Any]]) -> Scores:
         """The probability of a click for each row of raw values."""
         encoded = Encoded(*self._scorer.schema.encode_rows(list(rows)))
-        return self._engine.run_now(self._scorer.score([encoded]))[0].tolist()
+        (scores,) = self._engine.run_now(self._scorer.score([encoded]))
+        return Scores(tuple(scores.tolist()), self.release, uuid.uuid4().hex)

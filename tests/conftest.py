@@ -130,3 +130,31 @@ def serve(tmp_path_factory):
             process.wait(60)
 
     return started
+
+
+@pytest.fixture(scope="session")
+def click_log():
+    """A click needs the advert to suit the site, which no sum of single features can tell."""
+    import numpy as np
+    import polars as pl
+
+    def make(rows=6_000, seed=0, first_user=0):
+        random = np.random.default_rng(seed)
+        site, advert = random.integers(12, size=(2, rows))
+        price, user = random.lognormal(2, 1, rows), first_user + random.zipf(1.3, rows) % 300
+        tags = [random.choice(list("abcdef"), random.integers(4), replace=False) for _ in site]
+        logit = np.where((site + advert) % 2, 1.0, -2.0) - 0.6 * (np.log(price) - 2)
+        logit += [0.8 * ("a" in own) for own in tags]
+        return pl.DataFrame(
+            {
+                "impression": [f"x{seed}-{row}" for row in range(rows)],
+                "click": (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8),
+                "site": [f"s{n}" for n in site],
+                "advert": [f"a{n}" for n in advert],
+                "visitor": [f"u{n}" for n in user],
+                "tags": ["|".join(own) or None for own in tags],
+                "price": pl.Series(price.round(2)).set(pl.Series(random.random(rows) < 0.1), None),
+            }
+        )
+
+    return make

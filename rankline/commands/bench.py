@@ -56,14 +56,17 @@ def bench(
         _target(metavar="HOST:PORT", text="The Triton behind the gateway, for its timings."),
     ] = None,
     repository: Annotated[
-        Path | None, _requests(metavar="DIR", text="Send the real histories that export saved.")
+        Path | None, _requests(metavar="DIR", text="Send the real requests that export saved.")
     ] = None,
     input_data: Annotated[
         Path | None,
         _requests(metavar="FILE", text="perf_analyzer's JSON, or .jsonl with a body a line."),
     ] = None,
     batch_size: Annotated[
-        int, _requests("--batch-size", "-b", metavar="N", text="Samples in a gRPC request.")
+        int,
+        _requests(
+            "--batch-size", "-b", metavar="N", text="Samples in a gRPC or /v1/score request."
+        ),
     ] = 1,
     concurrency_range: Annotated[
         str | None, _load(metavar="RANGE", text="Requests in flight: 1,4,16 or a range, 1:9:2.")

@@ -83,13 +83,15 @@ def _recommend(
 ) -> None:
     import polars as pl
 
+    from rankline_contract.history import read_erased
     from rankline_contract.pipeline import FROM_MODEL
     from rankline_contract.query import Query
     from rankline_server.engines import LocalEngine
     from rankline_training.progress import Progress
     from rankline_training.reading import read_user_ids, write_table
 
-    snapshot, engine = release.open_snapshot(), LocalEngine(release, threads=0)
+    snapshot = release.open_snapshot().without(read_erased(release.repository))
+    engine = LocalEngine(release, threads=0)
     listed = None if users is None else read_user_ids(users, user_column)
     total = len(snapshot if listed is None else listed)
     schema = {"user_id": pl.String, "rank": pl.Int32, "item_id": pl.String, "score": pl.Float32}

@@ -1,0 +1,92 @@
+"""Two one-thread ranks beside one: python -m benchmarks.distributed EVENT_LOG
+
+It times the training steps of `rankline train`, and weighs each rank's part of a static table.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from rankline_contract.rows import RowSchema
+from rankline_training.clicks import building
+from rankline_training.clicks.recipe import ClickRecipe
+from rankline_training.distributed import ranks
+from rankline_training.run_record import read_record
+
+from . import click_data
+
+TABLE_ROWS = 20_000_000
+_ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def seconds(folder: Path, processes: int, phase: str, *arguments: object) -> float:
+    out = tempfile.mkdtemp(dir=folder)
+    options = *arguments, "--out", out, "--nproc", processes, "--set", "refit=false"
+    command = [sys.executable, "-m", "rankline", "train", *map(str, options)]
+    subprocess.run(command, env=_ONE_THREAD, check=True, capture_output=True)
+    return read_record(Path(out))["training"]["curves"][phase][-1]["seconds"]
+
+
+def weigh_table() -> None:
+    import torchrec  # noqa: F401  (so that its libraries do not count as the table)
+
+    recipe, schema = ClickRecipe(shard=True), RowSchema(single=("id",))
+    with ranks.joined("cpu"):
+        building.static_table(recipe, schema, 100)
+        before = psutil.Process().memory_info().rss
+        table = building.static_table(recipe, schema, TABLE_ROWS)
+        sizes = ranks.gather(round((psutil.Process().memory_info().rss - before) / 2**20))
+        if ranks.leads():
+            print(f"{type(table).__name__} of {TABLE_ROWS:,} rows: MB on each rank {sizes}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("events")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        click_data.write_split_binary(folder / "clicks", 400_000)
+        clicks = "dlrm", folder / "clicks", "--set", "batch_size=8192"
+        jobs = {
+            "hstu": (
+                "retrieval",
+                options.events,
+                "--recipe",
+                "hstu",
+                "--set",
+                "retrieval.max_steps=120",
+            ),
+            "dlrm": (*clicks, "--set", "shard=true"),
+            "dlrm-dynamic": (*clicks, "--recipe", "dlrm-dynamic"),
+        }
+        for name, job in jobs.items():
+            pairs = [[seconds(folder, n, *job) for n in (1, 2)] for _ in range(options.rounds)]
+            ratios = [one / two for one, two in pairs]
+            print(
+                f"{name}: {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})",
+                flush=True,
+            )
+    for processes in (1, 2):
+        agent = (
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={processes}",
+        )
+        subprocess.run(
+            [sys.executable, "-m", *agent, "-m", __spec__.name], env=_ONE_THREAD, check=True
+        )
+
+
+if __name__ == "__main__":
+    weigh_table() if "RANK" in os.environ else main()

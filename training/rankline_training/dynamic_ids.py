@@ -1,0 +1,60 @@
+"""A two-tower model's item ids, learned in dynamic tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankline_contract.errors import ConfigError
+from rankline_contract.keys import hash_values
+
+from .batches import Batch
+from .models.two_tower import TwoTower
+from .tables import DynamicEmbedding, TableConfig
+
+
+class DynamicIds:
+    """The model trains through the tables, and is evaluated and exported on a copy of their rows."""
+
+    def __init__(
+        self,
+        model: TwoTower,
+        item_ids: Sequence[str],
+        settings: Mapping[str, Any],
+        seed: int,
+        disk: Path,
+    ) -> None:
+        self.model, self.copy = model, model.ids.weight.requires_grad_(False)
+        config = TableConfig.from_paddle({"sparse_embedx_dim": self.copy.shape[1], **settings})
+        if config.embedx_dim != self.copy.shape[1]:
+            raise ConfigError("retrieval.width sets the width, so leave out sparse_embedx_dim.")
+        self.notes = config.notes
+        self.keys = hash_values("item", list(item_ids))[:, None]
+        self.tables = DynamicEmbedding(config, None, [0], seed, sharing="sync", disk_folder=disk)
+        self.tables.to(self.copy.device)
+
+    def train(self, mode: bool) -> None:
+        self.tables.train(mode)
+        self.model.learning_ids = self._look_up if mode else None
+        if not mode:
+            self.tables.flush()
+            self.copy.copy_(self.tables(self.keys)[1])
+
+    def update(self, batch: Batch, rate: float) -> None:
+        """Each use of an item counts as a clicked show."""
+        self.tables.push(1.0, len(batch.all_targets))
+
+    def save(self, folder: Path) -> None:
+        self.tables.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self.tables.load(folder)
+
+    def _look_up(self, items: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.copy[items]
+        return self.tables(self.keys[items.flatten().cpu().numpy()])[1].view(*items.shape, -1)
