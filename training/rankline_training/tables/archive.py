@@ -95,9 +95,8 @@ def read_rows(folder: Path, entry: Entry) -> Rows:
 def commit(folder: Path, manifest: dict[str, Any]) -> None:
     """Make the listed files the folder's content, and delete those of older or broken saves."""
     identity = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:16]
-    write_json(
-        folder / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "id": identity} | manifest
-    )
+    manifest = {"id": identity} | manifest | {"format_version": FORMAT_VERSION}
+    write_json(folder / MANIFEST_FILE, manifest)
     sync(folder.parent)
     listed = {entry["name"] for entry in (*manifest["files"], *manifest.get("hot", ()))}
     for path in folder.iterdir():
