@@ -10,20 +10,24 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from rankline_client.messages import (
+    Attributes,
     Event,
+    Filter,
     Id,
     Recommendations,
     ScoredItem,
     Time,
+    as_id,
     list_body,
     rank_body,
+    similar_body,
 )
 from rankline_contract.errors import RequestError
-from rankline_contract.query import DEFAULT_K, Query
+from rankline_contract.query import DEFAULT_K, Answer, Query
 from rankline_contract.release import Release
 from rankline_server.engines import LocalEngine
 from rankline_server.queries import QueryMaker
-from rankline_server.schemas import ListRequest, RankRequest, explain
+from rankline_server.schemas import ListRequest, RankRequest, Rules, SimilarRequest, explain
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -47,11 +51,14 @@ class Recommender:
         k: int = DEFAULT_K,
         exclude: Iterable[Id] = (),
         exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
-        request = _checked(ListRequest, list_body(user_id, history, k, exclude, exclude_seen, time))
-        return self._answer(self._pipeline.recommend, self._queries.for_list(request))
+        body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
+        request = _checked(ListRequest, body)
+        return self._run(self._pipeline.recommend, self._queries.for_list(request), request)
 
     def retrieve(
         self,
@@ -61,11 +68,14 @@ class Recommender:
         k: int = DEFAULT_K,
         exclude: Iterable[Id] = (),
         exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
         """Like `recommend`, with the first stage only."""
-        request = _checked(ListRequest, list_body(user_id, history, k, exclude, exclude_seen, time))
-        return self._answer(self._pipeline.retrieve, self._queries.for_list(request))
+        body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
+        request = _checked(ListRequest, body)
+        return self._run(self._pipeline.retrieve, self._queries.for_list(request), request)
 
     def rank(
         self,
@@ -73,16 +83,44 @@ class Recommender:
         *,
         user_id: Id | None = None,
         history: Iterable[Id | Event] | None = None,
+        exclude: Iterable[Id] = (),
+        exclude_seen: bool | None = None,
+        filter: Filter | None = None,
+        attributes: Attributes = False,
         time: Time | None = None,
     ) -> Recommendations:
-        """Order `candidates`, with unknown ones last."""
-        request = _checked(RankRequest, rank_body(candidates, user_id, history, time))
-        return self._answer(self._pipeline.rank, self._queries.for_ranking(request))
+        """Order the eligible `candidates`, with unknown ones last."""
+        rules = exclude, exclude_seen, filter, attributes
+        request = _checked(RankRequest, rank_body(candidates, user_id, history, time, *rules))
+        return self._run(self._pipeline.rank, self._queries.for_ranking(request), request)
 
-    def _answer(self, operation: Any, query: Query) -> Recommendations:
+    def similar(
+        self,
+        item_id: Id,
+        *,
+        k: int = DEFAULT_K,
+        exclude: Iterable[Id] = (),
+        filter: Filter | None = None,
+        attributes: Attributes = False,
+    ) -> Recommendations:
+        """The items most like this one."""
+        request = _checked(SimilarRequest, similar_body(k, exclude, filter, attributes))
+        answer = self._pipeline.similar(as_id(item_id), self._queries.for_similar(request))
+        if answer is None:
+            raise RequestError(f"Release {self.release} has no item {as_id(item_id)!r}.")
+        return self._reply(answer, request)
+
+    def _run(self, operation: Any, query: Query, request: Rules) -> Recommendations:
         (answer,) = self._engine.run_now(operation([query]))
-        items = tuple(map(ScoredItem, answer.item_ids, answer.scores))
-        unknown = tuple(answer.unknown_items)
+        return self._reply(answer, request)
+
+    def _reply(self, answer: Answer, request: Rules) -> Recommendations:
+        fields: list[Iterable[Any]] = [answer.item_ids, answer.scores]
+        if request.attributes:
+            names = None if request.attributes is True else request.attributes
+            describe = self._pipeline.catalogue.attributes_of
+            fields.append([describe(item_id, names) for item_id in answer.item_ids])
+        items, unknown = tuple(map(ScoredItem, *fields)), tuple(answer.unknown_items)
         return Recommendations(items, self.release, answer.source, unknown, uuid.uuid4().hex)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,18 +56,29 @@ def unpack(events: Tensor, sizes: Tensor, timed: bool) -> tuple[Sequences, Tenso
     return sequences, rows[:, :, HIDE]
 
 
-class RetrievalGraph(nn.Module):
-    """Encodes each history and returns its best items, with the vector that found them."""
+class Scorer(nn.Module):
+    """Every item's score for each user vector."""
 
     catalogue: Tensor
+
+    def __init__(self, vectors: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("catalogue", vectors.T.contiguous())
+
+    def forward(self, user: Tensor) -> Tensor:
+        return user @ self.catalogue
+
+
+class RetrievalGraph(nn.Module):
+    """Encodes each history and returns its best items, with the vector that found them."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.timed = encoder.timed
         self.encoder = encoder.eval().for_serving()
         with torch.no_grad():
-            self.register_buffer("catalogue", encoder.item_vectors().T.contiguous())
-        self.items = self.catalogue.shape[1]
+            self.scorer = Scorer(encoder.item_vectors())
+        self.items = self.scorer.catalogue.shape[1]
         self.eval()
 
     def forward(
@@ -74,7 +86,7 @@ class RetrievalGraph(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         sequences, hide = unpack(events, sizes, self.timed)
         user = self.encoder(sequences, user_attributes)
-        scores = (user @ self.catalogue).scatter_add(1, sequences.items, hide.float() * _HIDDEN)
+        scores = self.scorer(user).scatter_add(1, sequences.items, hide.float() * _HIDDEN)
         wanted = sizes[:, WANTED].max().clamp(max=self.items)
         scores, items = scores.topk(wanted)
         return items.to(torch.int32), scores, user
@@ -83,7 +95,7 @@ class RetrievalGraph(nn.Module):
 class EncodingGraph(nn.Module):
     """Retrieval without its scoring of the catalogue, for a release that has an index."""
 
-    def __init__(self, retrieval: RetrievalGraph) -> None:
+    def __init__(self, retrieval: Any) -> None:
         super().__init__()
         self.timed, self.encoder = retrieval.timed, retrieval.encoder
         self.eval()
@@ -118,11 +130,11 @@ class Eager:
         attributes: ItemAttributes | None = None,
     ) -> None:
         retrieval = RetrievalGraph(encoder)
-        self.device = retrieval.catalogue.device
+        self.device = retrieval.scorer.catalogue.device
         self.graphs: dict[str, nn.Module] = {RETRIEVE: retrieval}
         if ranker is not None:
             self.graphs[RANK] = ranker.eval()
-        vectors = retrieval.catalogue.T.contiguous().cpu().numpy()
+        vectors = retrieval.scorer.catalogue.T.contiguous().cpu().numpy()
         catalogue = Catalogue(item_ids, popularity | {"vectors": vectors}, attributes)
         self.pipeline = Pipeline(settings, catalogue)
 
@@ -149,9 +161,9 @@ def call_graph(graph: nn.Module, stage: str, inputs: Arrays, device: torch.devic
 def user_vectors(encoder: Encoder, histories: Sequence[History], settings: Settings) -> Tensor:
     """The vector of each history, and zeros for an empty one."""
     graph = RetrievalGraph(encoder)
-    device = graph.catalogue.device
+    device = graph.scorer.catalogue.device
     steps = shortlists([Query(history) for history in histories], settings, 1)
     found = drive(steps, lambda stage, inputs: call_graph(graph, stage, inputs, device))
-    nothing = torch.zeros(len(graph.catalogue))
+    nothing = torch.zeros(len(graph.scorer.catalogue))
     rows = [torch.from_numpy(row.user_vector) if row else nothing for row in found]
     return torch.stack(rows).to(device)

@@ -3,27 +3,67 @@
 from __future__ import annotations
 
 import shutil
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
 
 from rankline_contract.attributes import ATTRIBUTES_FILE
-from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE
+from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
+from rankline_contract.errors import StorageError
+from rankline_contract.files import write_json
+from rankline_contract.history import Erased
 from rankline_contract.release import Manifest
 
 from ..run import HISTORY_FILE, Run
 from .artifacts import check_parity, write_artifact
 from .configs import write_tensor_config
+from .index import with_index
+from .quantise import store_as_int8, with_int8
 from .samples import load_test_data, record_calls, sample_histories
 from .staging import Staged
 
+MEASUREMENTS_FILE = "measurements.json"
+MEASUREMENTS_VERSION = 1
+# Below this, a dict of the ids is small and quick to build, and it is the quicker to read.
+_MAPPED_IDS = 100_000
 
-def stage_recommender(run: Run, staged: Staged) -> Manifest:
-    eager, histories = run.eager(), sample_histories(run.snapshot())
+
+def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) -> Manifest:
+    """Users who were `erased` from the repository do not come back with the run's histories."""
+    stored = run.snapshot()
+    snapshot = stored.without(erased) if erased else stored
+    eager, histories = run.eager(), sample_histories(snapshot)
+    if not np.isfinite(eager.pipeline.catalogue.vectors).all():
+        raise StorageError(
+            f"Some item vectors of {run.folder} are not finite, so its training diverged. Nothing "
+            "was published. Train again with a lower retrieval.learning_rate."
+        )
+    measured: dict[str, Any] = {"format_version": MEASUREMENTS_VERSION, "int8": None}
+    eager, measured["index"] = with_index(eager, histories, staged)
+    if staged.options.int8:
+        eager, measured["int8"] = with_int8(eager, histories, staged)
+    write_json(staged.entry / MEASUREMENTS_FILE, measured)
+
     pipeline = eager.pipeline
     for stage, calls in record_calls(eager, histories).items():
         path = staged.model_file(stage)
         write_artifact(eager.graphs[stage], stage, calls[0], path)
+        if staged.options.int8 and staged.options.model_format == "onnx":
+            store_as_int8(path)
         check_parity(stage, path, calls, pipeline.catalogue.vectors)
         write_tensor_config(path.parent.parent, stage, calls[0], staged.options)
-    for file in {IDS_FILE, ARRAYS_FILE, ATTRIBUTES_FILE} & run.record["checksums"].keys():
-        shutil.copyfile(run.folder / file, staged.entry / file)
+    _write_catalogue(pipeline.catalogue, run, staged)
     requests = load_test_data(histories, pipeline)
-    return staged.seal(pipeline.settings, requests, run.folder / HISTORY_FILE)
+    manifest = staged.seal(pipeline.settings, requests, run.folder / HISTORY_FILE)
+    if snapshot is not stored:
+        (staged.repository.root / manifest.history_file).write_bytes(save(snapshot.arrays))
+    return manifest
+
+
+def _write_catalogue(catalogue: Catalogue, run: Run, staged: Staged) -> None:
+    for file in {IDS_FILE, ATTRIBUTES_FILE} & run.record["checksums"].keys():
+        shutil.copyfile(run.folder / file, staged.entry / file)
+    (staged.entry / ARRAYS_FILE).write_bytes(save(catalogue.arrays))
+    if len(catalogue) >= _MAPPED_IDS:
+        (staged.entry / LOOKUP_FILE).write_bytes(save(catalogue.lookup_arrays()))
