@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import rankline
+from rankline_contract.history import History
 from rankline_contract.query import Query
 from rankline_training.checkpoint import Checkpoint
+from rankline_training.export.new_items import with_items
 from rankline_training.models.encoder import Sequences
 from rankline_training.models.hstu import Hstu
 from rankline_training.models.hstu_ranker import HstuRanker
@@ -24,15 +26,24 @@ MODELS = {
     "sasrec": ("sasrec", {"retrieval.loss.negatives": "per-position", "retrieval.loss.count": 16}),
     "two-tower": ("two-tower", {}),
     "hinge": ("two-tower", {"retrieval.loss": {"kind": "hinge", "hard_count": 2}}),
+    "hllm": ("hllm", {"retrieval.text.cache": False}),
+    "llm-id": ("llm-id", {}),
     "dlrm-ranker": ("default", RANKED),
     "hstu-ranker": ("default", RANKED | {"ranker.model": "hstu"}),
 }
 
 
+def item_file(numbers):
+    """From 60 on, an item is described as the one 60 before it."""
+    return pl.DataFrame(
+        {"item": f"i{n}", "price": n % 60 / 2, "title": f"Volume {n % 60}"} for n in numbers
+    )
+
+
 @pytest.fixture(scope="module", params=MODELS)
 def train(request, ring_log):
     recipe, settings = MODELS[request.param]
-    items = pl.DataFrame({"item": [f"i{n}" for n in range(60)], "price": np.arange(60) / 2})
+    items = item_file(range(60))
     users = pl.DataFrame({"user": [f"u{n}" for n in range(200)], "land": ["x", "y"] * 100})
 
     def run(out, **options):
@@ -54,14 +65,14 @@ def test_it_learns(run):
 
 
 def test_it_resumes_to_the_same_weights(train, run, tmp_path, monkeypatch):
-    save = Checkpoint.save
+    add = Checkpoint.add
 
     def stop_in_each_phase(self, *arguments):
-        save(self, *arguments)
-        if len(self.epochs) == 2:
+        add(self, *arguments)
+        if len(self.records) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Checkpoint, "save", stop_in_each_phase)
+    monkeypatch.setattr(Checkpoint, "add", stop_in_each_phase)
     for _ in Run.open(run).record["models"]:
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "run", resume=True)
@@ -78,6 +89,28 @@ def test_it_serves_the_scores_that_it_evaluates(run, tmp_path, model_format):
     for user, expected in zip(users, batch, strict=True):
         scores = [item.score for item in served.recommend(user).items]
         assert scores == pytest.approx(expected.scores, abs=1e-4)
+
+
+def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
+    stored = Run.open(run)
+    grown = with_items(stored, item_file([70, 100]), tmp_path, print)
+    before, after = stored.eager(), Run.open(grown.folder).eager()
+    known = list(before.pipeline.catalogue.ids)
+    assert list(after.pipeline.catalogue.ids) == [*known, "i70", "i100"]
+
+    def scores(eager, history, candidates):
+        items = eager.pipeline.catalogue.look_up(history)[0]
+        answer = eager.run(eager.pipeline.rank([Query(History(items), candidates=candidates)]))[0]
+        return dict(zip(answer.item_ids, answer.scores, strict=True))
+
+    walk = ["i7", "i8", "i9"]
+    assert scores(after, walk, known) == pytest.approx(scores(before, walk, known), abs=1e-5)
+    # Each is found where its twin is, and leads to what follows its twin.
+    for new, other, twin in (("i70", "i100", 10), ("i100", "i70", 40)):
+        found = scores(after, [f"i{twin - 2}", f"i{twin - 1}"], [new, other])
+        assert found[new] > found[other]
+        following = scores(after, [new], [f"i{twin + 1}", f"i{51 - twin}"])
+        assert following[f"i{twin + 1}"] > following[f"i{51 - twin}"]
 
 
 def histories():

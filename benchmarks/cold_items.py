@@ -1,0 +1,126 @@
+"""How well each recipe finds products that it never trained on, once an item file adds them.
+
+python -m benchmarks.cold_items
+"""
+
+from __future__ import annotations
+
+import argparse
+import lzma
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+import rankline
+from rankline_contract.files import write_json
+from rankline_contract.mapping import map_history
+from rankline_contract.query import Query
+from rankline_training.evaluation import RETRIEVAL, top_lists
+from rankline_training.export.new_items import with_items
+from rankline_training.graphs import Eager
+from rankline_training.metrics import TOP, ndcg_of_each
+from rankline_training.reading import read_events
+from rankline_training.recipe_files import parse_overrides
+from rankline_training.run import Run
+from rankline_training.split import Case
+
+BUNDLED = Path(rankline.__file__).parent / "data" / "online-retail"
+ITEMS = BUNDLED / "items.csv.xz"
+_PARTS = 10
+
+
+@dataclass(frozen=True)
+class Shop:
+    log: pl.DataFrame
+    """The events of the products that stay."""
+    items: pl.DataFrame
+    removed: list[str]
+    requests: pl.DataFrame
+    """For each customer: the earlier purchases of products that stay, and the last basket."""
+
+
+def _is_held_out() -> pl.Expr:
+    time = pl.col("time")
+    return (time == time.max().over("user")) & (time > time.min().over("user"))
+
+
+def open_shop(validation: bool) -> Shop:
+    """For `validation` every last basket is gone first, and another tenth is removed."""
+    log = read_events(BUNDLED / "events.csv.xz").frame.sort("time", maintain_order=True)
+    if validation:
+        log = log.filter(~_is_held_out())
+    items = pl.read_csv(lzma.decompress(ITEMS.read_bytes()), infer_schema=False)
+    shuffled = np.random.default_rng(0).permutation(sorted(items["StockCode"])).tolist()
+    removed = shuffled[int(validation) :: _PARTS]
+    stays = ~pl.col("item").is_in(removed)
+    last = log.filter(_is_held_out()).group_by("user")
+    earlier = log.filter(~_is_held_out() & stays).group_by("user").agg("item", "time")
+    requests = earlier.join(last.agg(basket="item", now=pl.col("time").first()), "user")
+    known_items = items.filter(~pl.col("StockCode").is_in(removed))
+    return Shop(log.filter(stays), known_items, removed, requests.sort("user"))
+
+
+def cases_of(shop: Shop, eager: Eager, new: bool) -> list[Case]:
+    """Each request whose basket has removed products (or others), with those as its targets."""
+    catalogue, removed, cases = eager.pipeline.catalogue, set(shop.removed), []
+    for _, items, times, basket, now in shop.requests.iter_rows():
+        if targets := [item for item in basket if (item in removed) == new]:
+            history = map_history(catalogue, None, items, times)
+            query = Query(history, time=now, candidates=shop.removed if new else ())
+            cases.append(Case(query, np.unique(catalogue.look_up(targets)[0])))
+    return cases
+
+
+def measure(shop: Shop, recipe: str, settings: dict[str, object], folder: Path) -> dict[str, float]:
+    started = time.process_time()
+    options = {"recipe": recipe, "settings": {"refit": False, **settings}, "items": shop.items}
+    run = Run.open(rankline.train(shop.log, folder / "run", **options))
+    seconds = time.process_time() - started
+    before, after = run.eager(), with_items(run, ITEMS, folder / "grown", print).eager()
+    catalogue, known = after.pipeline.catalogue, len(before.pipeline.catalogue)
+    assert not any(item in before.pipeline.catalogue.index for item in shop.removed)
+
+    cold = cases_of(shop, after, new=True)
+    answers = after.run(after.pipeline.rank([case.query for case in cold]))
+    found = [catalogue.look_up(answer.item_ids[:TOP])[0] for answer in answers]
+    recalls = [np.isin(case.targets, top).mean() for case, top in zip(cold, found, strict=True)]
+
+    warm = cases_of(shop, after, new=False)
+    lists = [top_lists(eager, warm, RETRIEVAL) for eager in (before, after)]
+    ndcg = [ndcg_of_each(tops, [case.targets for case in warm]).mean() for tops in lists]
+    return {
+        "recall@10 among new": np.mean(recalls),
+        "standard error": np.std(recalls) / len(recalls) ** 0.5,
+        "times chance": np.mean(recalls) / (TOP / len(shop.removed)),
+        "known ndcg@10": ndcg[0],
+        "known ndcg@10 after": ndcg[1],
+        "new share of top 10": (np.concatenate(lists[1]) >= known).mean(),
+        "customers, new": len(cold),
+        "customers, known": len(warm),
+        "training CPU seconds": seconds,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=["hllm", "two-tower", "hstu", "llm-id"])
+    parser.add_argument("--validation", action="store_true", help="for choosing settings")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--out", type=Path, default=Path("build/cold_items.json"))
+    options = parser.parse_args()
+    shop, results = open_shop(options.validation), {}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for recipe in options.recipes:
+        with tempfile.TemporaryDirectory() as scratch:
+            figures = measure(shop, recipe, parse_overrides(options.set), Path(scratch))
+        results[recipe] = {name: round(float(value), 4) for name, value in figures.items()}
+        write_json(options.out, results)
+        print(recipe, results[recipe], flush=True)
+
+
+if __name__ == "__main__":
+    main()
