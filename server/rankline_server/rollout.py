@@ -69,12 +69,13 @@ class Rollout:
         name = LIVE_FILE
         try:
             live = await in_thread(self._read_live)
-            name = str(live.number)
+            if live.number != self.release.manifest.number:
+                name = str(live.number)
             if await in_thread(self._differs, live):
                 self._note_refusals(behind=True)
                 await self._switch(live)
             else:
-                self._accept(name)
+                self._accept(self.release.name)
         except _SupersededError:
             self._retry_at = 0.0
         except RanklineError as error:
@@ -94,8 +95,8 @@ class Rollout:
         served = self.release.manifest
         if live.entry_model != served.entry_model:
             raise StorageError(
-                f"It is a release of '{live.entry_model}', and this server was started for "
-                f"'{served.entry_model}'. Restart `rankline serve` to serve it."
+                f"{LIVE_FILE} names a release of '{live.entry_model}', and this server was started "
+                f"for '{served.entry_model}'. Restart `rankline serve` to serve it."
             )
         folder = self._repository / live.entry_model / str(live.number)
         self._watch.add([folder / MANIFEST_FILE])

@@ -94,7 +94,9 @@ class Control:
         except CallError as error:
             if any(words in str(error) for words in _CLOSED):
                 raise ControlClosedError(str(error)) from None
-            raise failure(self._channel, action, error) from None
+            # A Python model's traceback follows "At:", and is in Triton's log too.
+            reason = type(error)(str(error).partition("\n\nAt:")[0].rstrip(";\n"))
+            raise failure(self._channel, action, reason) from None
         return getattr(service_pb2, f"{name}Response").FromString(answer)
 
 
