@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+import rankline
+from rankline_contract.errors import ConfigError
+from rankline_server.access import Keys
+from rankline_server.options import GatewayOptions, gateway_resources, keys_in
+
+READS = [("POST", "/v1/recommend"), ("GET", "/v1/items/i1/similar"), ("GET", "/v1/releases")]
+READS += [("GET", "/metrics")]
+WRITES = [("POST", "/v1/events"), ("PUT", "/v1/items"), ("DELETE", "/v1/users/nobody")]
+
+
+@pytest.fixture(scope="module")
+def guarded(gateway):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANKLINE_READ_KEYS", "old-secret, new-secret")
+        patch.setenv("RANKLINE_WRITE_KEYS", "write-secret")
+        with gateway("--log", "all") as started:
+            patch.undo()
+            yield started
+
+
+@pytest.mark.parametrize(
+    ("headers", "reading", "writing"),
+    [
+        ({}, 401, 401),
+        ({"x-api-key": ""}, 401, 401),
+        ({"x-api-key": b"\xff"}, 401, 401),
+        ({"authorization": "Bearer old-secre"}, 401, 401),
+        ({"authorization": "Basic write-secret"}, 401, 401),
+        ({"authorization": "bearer old-secret"}, 200, 403),
+        ({"x-api-key": "new-secret", "authorization": "Basic proxy"}, 200, 403),
+        ({"authorization": "Bearer write-secret"}, 200, 200),
+    ],
+)
+def test_keys_decide_who_reads_and_who_writes(guarded, headers, reading, writing):
+    bodies = {"/v1/recommend": {}, "/v1/events": {"events": []}, "/v1/items": {"items": []}}
+    for routes, status in ((READS, reading), (WRITES, writing)):
+        for method, path in routes:
+            reply = guarded.http.request(method, path, headers=headers, json=bodies.get(path))
+            assert reply.status_code == status, path
+            assert ("www-authenticate" in reply.headers) == (status == 401)
+    for path in ("/health/live", "/health/ready", "/docs"):
+        assert guarded.http.get(path, headers=headers).status_code == 200
+
+
+def test_the_client_and_the_load_tester_send_a_key_and_no_log_shows_it(
+    guarded, command, eventually
+):
+    load = ["--input-data", guarded.repository, "--request-count", 5, "--json"]
+    result = command("bench", "-u", guarded.url, "-H", "X-API-Key: new-secret", *load)
+    assert json.loads(result.stdout)["results"][0]["errors"] == {}
+    with rankline.Client(guarded.url, api_key="new-secret") as client:
+        request_id = client.recommend("somebody@example.com").request_id
+    eventually(lambda: request_id in guarded.log.read_text())
+    assert "secret" not in guarded.log.read_text() and "somebody" not in guarded.log.read_text()
+
+
+def test_read_keys_alone_close_writes_and_write_keys_alone_leave_reads_open():
+    Keys([], ["w"]).check_read([])
+    for keys, headers in ((Keys(["r"], []), [(b"x-api-key", b"r")]), (Keys([], ["w"]), [])):
+        with pytest.raises(Exception, match="API key"):
+            keys.check_write(headers)
+
+
+def test_without_keys_another_site_s_page_cannot_write(shop):
+    headers = {"sec-fetch-site": "cross-site"}
+    assert shop.http.post("/v1/events", json={"events": []}, headers=headers).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "warning"),
+    [
+        ("127.0.0.1", {}, ""),
+        ("[::1]", {}, ""),
+        ("0.0.0.0", {}, "erase users"),
+        ("0.0.0.0", {"write_keys": ("w",)}, "read recommendations, with no API key"),
+        ("0.0.0.0", {"read_keys": ("r",)}, ""),
+    ],
+)
+def test_an_exposed_gateway_without_keys_warns(tmp_path, host, keys, warning):
+    said = []
+    with gateway_resources(GatewayOptions(**keys), tmp_path, host, said.append):
+        assert len(said) == bool(warning) and warning in "".join(said)
+
+
+@pytest.mark.parametrize("text", [",", "clé"])
+def test_keys_that_could_never_match_are_refused(monkeypatch, text):
+    monkeypatch.setenv("KEYS", text)
+    with pytest.raises(ConfigError, match="KEYS takes"):
+        keys_in("KEYS")

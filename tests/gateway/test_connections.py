@@ -1,0 +1,115 @@
+"""Slow clients, too many of them, and stopping."""
+
+import contextlib
+import http.client
+import json
+import signal
+import socket
+import time
+
+import pytest
+
+BODY = b'{"history": ["i1"]}'
+HEAD = b"POST /v1/recommend HTTP/1.1\r\nhost: shop\r\ncontent-length: %d\r\n\r\n" % len(BODY)
+
+
+def reply_on(connection):
+    reply = http.client.HTTPResponse(connection)
+    reply.begin()
+    return reply.status, json.loads(reply.read())
+
+
+def is_closed(connection):
+    with contextlib.suppress(ConnectionError):
+        return connection.recv(1) == b""
+    return True
+
+
+@pytest.fixture(scope="module")
+def strict(gateway):
+    with gateway("--client-timeout", "1", "--max-connections", "20") as started:
+        yield started
+
+
+def test_slow_clients_are_cut_off_and_hold_nobody_up(strict):
+    with strict.connect() as in_head, strict.connect() as in_body, strict.connect() as idle:
+        in_head.sendall(HEAD[:30])
+        in_body.sendall(HEAD + BODY[:5])
+        assert strict.ask(history=["i1"])["source"] == "model"
+        for connection in (in_head, in_body):
+            assert reply_on(connection)[0] == 408 and is_closed(connection)
+        idle.sendall(HEAD + BODY)
+        assert reply_on(idle)[0] == 200
+    assert strict.metric("connections_dropped_total", reason="slow") >= 2
+
+
+def test_a_trickle_does_not_extend_the_time(strict):
+    with strict.connect() as connection, pytest.raises(ConnectionError):
+        connection.sendall(HEAD.replace(b"%d" % len(BODY), b"100000"))
+        for _ in range(1200):
+            connection.sendall(b" ")
+            time.sleep(0.05)
+
+
+def test_a_client_that_never_reads_is_cut_off(strict, eventually):
+    before = strict.metric("connections_dropped_total", reason="slow")
+    body = json.dumps({"exclude": [f"{number:0300}" for number in range(10_000)]}).encode()
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", strict.port))
+        with contextlib.suppress(ConnectionError):
+            connection.sendall((HEAD.replace(b"%d" % len(BODY), b"%d" % len(body)) + body) * 3)
+        eventually(lambda: strict.metric("connections_dropped_total", reason="slow") > before)
+
+
+def test_a_body_that_was_cut_short_is_not_acted_on(shop, eventually):
+    body = json.dumps({"events": [{"user_id": "cut", "item_id": "i1"}]}).encode()
+    with shop.connect() as connection:
+        connection.sendall(b"POST /v1/events HTTP/1.1\r\ncontent-length: 999\r\n\r\n" + body)
+    eventually(lambda: shop.metric("requests_total", route="/v1/events", status="499"))
+    assert shop.seen(user_id="cut") == set()
+
+
+def test_endless_headers_are_refused(shop, eventually):
+    with shop.connect() as connection, contextlib.suppress(ConnectionError):
+        connection.sendall(b"GET /health/live HTTP/1.1\r\nx: " + b"a" * (2 << 20))
+    eventually(lambda: shop.metric("connections_dropped_total", reason="headers") == 1)
+
+
+def test_idle_connections_make_room_for_new_ones(strict):
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(strict.connect()) for _ in range(40)]
+        assert strict.ask()["items"]
+        assert all(map(is_closed, idle[:20]))
+        idle[-1].sendall(HEAD + BODY)
+        assert reply_on(idle[-1])[0] == 200
+
+
+def test_pipelined_requests_and_replies_with_no_body_all_arrive(shop):
+    with shop.connect() as connection:
+        last = b"HEAD /docs HTTP/1.1\r\n\r\nGET /health/live HTTP/1.1\r\nconnection: close\r\n\r\n"
+        connection.sendall((HEAD + BODY) * 3 + last)
+        content = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+    assert content.count(b"HTTP/1.1 200 OK") == 5 and content.endswith(b'{"status":"live"}')
+
+
+def test_stopping_answers_every_request_that_has_begun(gateway, eventually):
+    def refuses_connections():
+        with contextlib.suppress(ConnectionError), started.connect():
+            return False
+        return True
+
+    with gateway("--client-timeout", "60") as started, contextlib.ExitStack() as stack:
+        request = HEAD + BODY
+        cuts = {stack.enter_context(started.connect()): cut for cut in (10, -5, len(request)) * 5}
+        idle = stack.enter_context(started.connect())
+        eventually(lambda: started.metric("connections") >= 16)
+        for connection, cut in cuts.items():
+            connection.sendall(request[:cut])
+        started.process.send_signal(signal.SIGTERM)
+        eventually(refuses_connections)
+        for connection, cut in cuts.items():
+            connection.sendall(request[cut:])
+            assert reply_on(connection)[0] == 200
+        assert is_closed(idle) and started.process.wait(60) == 0
