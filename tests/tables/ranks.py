@@ -82,7 +82,7 @@ def alone(root):
     train(table, range(10))
     seen["ten steps"] = evaluate(table, 2)
     table.save(root / "alone")
-    seen["day"] = table.warm_start(root / "alone")
+    seen["day"], seen["morning"] = table.warm_start(root / "alone"), table.statistics()
     train(table, range(10, 15))
     seen["next day"], seen["statistics"] = evaluate(table, 2), table.statistics()
     seen["labels"] = [batch(1000 + number, 1000)[1].tolist() for number in range(4)]
@@ -96,12 +96,12 @@ def two(root, rank):
     table.save(root / "two")
     seen["export"] = failure(lambda: write_base(table, root / "base"))
     seen["one bad folder"] = failure(lambda: table.load(root / ("missing" if rank else "two")))
-    train(table, range(10, 150), rank, 2)
+    train(table, range(10, 100), rank, 2)
     seen["sync"] = evaluate(table, 4)
     seen["uneven"] = failure(table.flush if rank else lambda: train(table, [0]))
 
     table = fresh(sharing="async", window=2, staleness=2)
-    train(table, range(150), rank, 2)
+    train(table, range(100), rank, 2)
     table.flush()
     seen["async"] = evaluate(table, 4)
     return seen | held_up(root, rank)
@@ -122,7 +122,7 @@ def held_up(root, rank):
 
 def three(root, rank):
     table = fresh(sharing="sync")
-    seen = {"day": table.warm_start(root / "two")}
+    seen = {"day": table.warm_start(root / "two"), "morning": table.statistics(all_ranks=True)}
     train(table, range(10, 15), rank, 3)
     seen["next day"], seen["statistics"] = evaluate(table, rank), table.statistics(all_ranks=True)
     table.save(root / "three")

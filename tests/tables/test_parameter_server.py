@@ -45,13 +45,14 @@ def test_ranks_evaluate_different_numbers_of_batches(seen):
 
 def test_three_ranks_continue_from_two(seen, tables, root):
     alone = seen["alone-0"]
-    assert alone["day"]["deleted"] and alone["statistics"]["on_disk"]
+    assert alone["day"]["deleted"] and alone["morning"]["on_disk"]
     for rank in range(3):
         found = seen[f"three-{rank}"]
         assert found["day"] == alone["day"]
         assert_allclose(found["next day"], alone["next day"][:rank], atol=1e-5)
         for count in ("rows", "admitted", "servable", "on_disk"):
-            assert found["statistics"][count] == alone["statistics"][count]
+            for moment in ("morning", "statistics"):
+                assert found[moment][count] == alone[moment][count]
     assert len(rows_in(tables, root / "three")) == alone["statistics"]["rows"]
 
 

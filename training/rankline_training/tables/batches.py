@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
-from .compiled import kernel, spread
+from .compiled import add_run, kernel, spread
 
 SHOWS, CLICKS, GRADIENTS = 0, 1, 2
 
@@ -29,6 +29,7 @@ class Pushes(NamedTuple):
     def summed(keys: np.ndarray, features: np.ndarray, sums: np.ndarray) -> Pushes:
         """From entries in which a key may repeat. None is 0."""
         distinct, firsts, places = deduplicate(keys)
+        assert keys.all()
         merged = np.zeros((len(distinct), sums.shape[1]), np.float32)
         _add_rows(np.ascontiguousarray(sums, np.float32), places, merged)
         return Pushes(distinct, features[firsts], merged)
@@ -115,11 +116,10 @@ def _pool(places: Any, plan: Any, values: Any, first_order: Any, vectors: Any) -
         for slot in range(places.shape[1]):
             if places[example, slot] < 0:
                 continue
-            row, feature = uint64(places[example, slot]), uint64(slot_features[slot])
-            start = uint64(columns[feature])
+            row, feature = places[example, slot], uint64(slot_features[slot])
             first_order[example, feature] += values[row, 0]
-            for step in range(uint64(widths[feature])):
-                vectors[example, start + step] += values[row, step + uint64(1)]
+            to, at = example * vectors.shape[1] + columns[feature], row * values.shape[1] + 1
+            add_run(vectors, to, values, at, widths[feature])
 
 
 @kernel
@@ -129,11 +129,10 @@ def _unpool(places: Any, plan: Any, first_order: Any, vectors: Any, sums: Any) -
         for slot in range(places.shape[1]):
             if places[example, slot] < 0:
                 continue
-            row, feature = uint64(places[example, slot]), uint64(slot_features[slot])
-            start = uint64(columns[feature])
+            row, feature = places[example, slot], uint64(slot_features[slot])
             sums[row, GRADIENTS] += first_order[example, feature]
-            for step in range(uint64(widths[feature])):
-                sums[row, step + uint64(GRADIENTS + 1)] += vectors[example, start + step]
+            to, at = row * sums.shape[1] + GRADIENTS + 1, example * vectors.shape[1]
+            add_run(sums, to, vectors, at + columns[feature], widths[feature])
 
 
 @kernel
@@ -148,6 +147,6 @@ def _count(places: Any, labels: Any, sums: Any) -> None:
 
 @kernel
 def _add_rows(sums: Any, places: Any, merged: Any) -> None:
+    columns = sums.shape[1]
     for entry in range(len(places)):
-        for column in range(sums.shape[1]):
-            merged[places[entry], column] += sums[entry, column]
+        add_run(merged, places[entry] * columns, sums, entry * columns, columns)

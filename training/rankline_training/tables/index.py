@@ -13,7 +13,7 @@ from numba import int64, uint64
 
 from rankline_contract.errors import StorageError
 
-from .compiled import AHEAD, kernel, prefetch, spread
+from .compiled import AHEAD, helper, kernel, prefetch, spread
 from .pool import Growing
 
 _FULLEST, _ROOM = 0.8, 1.85
@@ -51,7 +51,7 @@ class Index:
             _enter(self._slots, self._mask, heads, 0, count)
 
 
-@kernel
+@helper
 def _home(hashed: Any, size: Any) -> Any:
     return ((hashed >> uint64(32)) * size) >> uint64(32)
 

@@ -22,6 +22,7 @@ class MemoryTier:
         self._pool = Pool(layout.sizes)
         self._index = Index()
         self._count = 0
+        self._found: tuple[np.ndarray, np.ndarray] | None = None
         self._view()
 
     def __len__(self) -> int:
@@ -42,7 +43,10 @@ class MemoryTier:
         return 4 * self._stride * self._count + self._pool.nbytes + self._index.nbytes
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        return self._index.find(self._heads, keys)
+        # A push usually brings the very array of the last pull.
+        if self._found is None or self._found[0] is not keys:
+            self._found = keys, self._index.find(self._heads, keys)
+        return self._found[1].copy()
 
     def create(self, keys: np.ndarray, features: np.ndarray) -> np.ndarray:
         """Add short rows of zeros for distinct new keys, and return their numbers."""
@@ -53,7 +57,7 @@ class MemoryTier:
         self._grid[first:end] = 0
         self._heads["key"][first:end], self._heads["feature"][first:end] = keys, features
         self._index.add(self._heads, first, end)
-        self._count = end
+        self._count, self._found = end, None
         return np.arange(first, end)
 
     def admit(self, rows: np.ndarray, vectors: np.ndarray) -> None:
@@ -99,6 +103,7 @@ class MemoryTier:
             end += len(staying)
         removed, self._count = self._count - end, end
         if removed:
+            self._found = None
             self._pool.free(*map(np.concatenate, zip(*freed, strict=True)))
             self._cells.release(end * self._stride)
             self._index.rebuild(self._heads, end)

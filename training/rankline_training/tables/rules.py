@@ -16,7 +16,7 @@ from numba import float32, float64, uint64
 
 from rankline_contract.table_layers import scramble
 
-from .compiled import AHEAD, kernel, prefetch
+from .compiled import AHEAD, add_run, helper, kernel, prefetch
 from .config import RULES, SparseRule
 from .layout import HEAD_CELLS
 
@@ -43,7 +43,7 @@ def initial_vectors(rule: SparseRule, seed: int, keys: np.ndarray, width: int) -
 
 @kernel
 def read(store: Any, rows: Any, limits: Any, values: Any) -> None:
-    """Fill `values` [n, 1 + widest] with each row's weight and vector, if it is within limits."""
+    """Fill the zeros `values` [n, 1 + widest] with each row that is within the limits."""
     heads, cells, pool, unit, widths = store
     nonclk_coeff, click_coeff, least_score, most_days = limits
     stride, count = uint64(heads.strides[0] // 4), len(rows)
@@ -51,9 +51,7 @@ def read(store: Any, rows: Any, limits: Any, values: Any) -> None:
         if place + 2 * AHEAD < count:
             prefetch(heads, rows[place + 2 * AHEAD])
         if place + AHEAD < count and rows[place + AHEAD] >= 0:
-            coming = heads[rows[place + AHEAD]].block * unit
-            prefetch(pool, coming)
-            prefetch(pool, coming + unit - 1)
+            prefetch(pool, heads[rows[place + AHEAD]].block * unit)
         if rows[place] < 0:
             continue
         row = uint64(rows[place])
@@ -63,9 +61,8 @@ def read(store: Any, rows: Any, limits: Any, values: Any) -> None:
             continue
         values[place, 0] = cells[row * stride + uint64(HEAD_CELLS)]
         if head.block:
-            start = uint64(head.block * unit)
-            for step in range(uint64(widths[head.feature])):
-                values[place, step + uint64(1)] = pool[start + step]
+            to = place * values.shape[1] + 1
+            add_run(values, to, pool, head.block * unit, widths[head.feature])
 
 
 @kernel
@@ -81,9 +78,7 @@ def update(store: Any, rows: Any, sums: Any, rules: Any, scoring: Any, admitted:
         if place + 2 * AHEAD < count:
             prefetch(heads, rows[place + 2 * AHEAD])
         if place + AHEAD < count:
-            coming = heads[rows[place + AHEAD]].block * unit
-            prefetch(pool, coming)
-            prefetch(pool, coming + unit - 1)
+            prefetch(pool, heads[rows[place + AHEAD]].block * unit)
         row, at = uint64(rows[place]), uint64(place * columns)
         head = heads[row]
         shows, clicks = float64(flat[at]), float64(flat[at + uint64(1)])
@@ -112,7 +107,7 @@ def update(store: Any, rows: Any, sums: Any, rules: Any, scoring: Any, admitted:
     return admissions, refusals
 
 
-@kernel
+@helper
 def _step(
     rule: Any, values: Any, start: Any, width: Any, flat: Any, at: Any, squares: Any, shows: Any
 ) -> None:
