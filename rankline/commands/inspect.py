@@ -13,17 +13,31 @@ from .terminal import JsonOption, printable
 if TYPE_CHECKING:
     from rankline_training.reading import Columns
 
+_TYPES = {"numeric": "Numeric", "categorical": "Categorical", "multi": "Multi-valued"}
+
 
 @with_columns
 def inspect(
     data: Annotated[str, typer.Argument(help="A log: a file, a folder of parts or a quoted glob.")],
     columns: Columns,
     as_json: JsonOption = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            show_default=False,
+            help="A features.* setting of a click model, such as features.categorical=zip,hour.",
+        ),
+    ] = None,
 ) -> None:
     """Show how a file is read: its columns, its counts and every row that is dropped."""
-    from rankline_training.reading import describe
+    from rankline_training.recipe_files import load, parse_overrides
+    from rankline_training.rows import describe
+    from rankline_training.rows.options import Inspection
 
-    summary = describe(data, columns)
+    features = load(Inspection, {"": {}}, "", parse_overrides(settings or [])).features
+    summary = describe(data, columns, features)
     typer.echo(json.dumps(summary, indent=1) if as_json else _as_text(summary))
 
 
@@ -37,8 +51,13 @@ def _as_text(summary: dict[str, Any]) -> str:
     if summary.get("first_time"):
         lines.append(("Period", f"{summary['first_time']} to {summary['last_time']}"))
     lines += [("Event type", f"{kind}: {n:,}") for kind, n in summary.get("events", {}).items()]
-    if "features" in summary:
-        lines.append(("Features", ", ".join(summary["features"])))
+    if summary.get("click_rate") is not None:
+        lines.append(("Click rate", f"{summary['click_rate']:.2%}"))
+    lines += [(f"{part.title()} rows", f"{n:,}") for part, n in summary.get("parts", {}).items()]
+    for kind, label in _TYPES.items():
+        if names := [name for name, own in summary.get("types", {}).items() if own == kind]:
+            lines.append((label, ", ".join(names)))
+    lines += [("Left out", f"{name} ({why})") for name, why in summary.get("left_out", {}).items()]
     lines += [("Note", note) for note in summary["notes"]]
     width = max(len(label) for label, _ in lines)
     return "\n".join(f"{label:<{width}}  {printable(text)}" for label, text in lines)

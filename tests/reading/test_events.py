@@ -9,7 +9,8 @@ import polars as pl
 import pytest
 
 from rankline_contract.errors import ConfigError, DataError
-from rankline_training.reading import Columns, describe, read_events
+from rankline_training.reading import Columns, read_events
+from rankline_training.rows import describe
 
 
 @pytest.mark.parametrize(

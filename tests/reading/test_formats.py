@@ -18,7 +18,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rankline_contract.errors import DataError
-from rankline_training.reading import Columns, describe, read_events, sources, text
+from rankline_training.reading import Columns, read_events, sources, text
+from rankline_training.rows import describe
 
 ROWS = [
     ("007", "café", 1706700000),

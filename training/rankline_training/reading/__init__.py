@@ -1,7 +1,7 @@
 """Users' files and DataFrames in, clean tables out. docs/data.md states the rules."""
 
 from .attributes import AttributeTable, read_attributes, read_user_ids
-from .events import EventTable, describe, read_events
+from .events import EventTable, read_events
 from .options import Columns
 from .table import Source
 from .writing import write_table
@@ -11,7 +11,6 @@ __all__ = [
     "Columns",
     "EventTable",
     "Source",
-    "describe",
     "read_attributes",
     "read_events",
     "read_user_ids",

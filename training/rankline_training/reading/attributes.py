@@ -15,15 +15,13 @@ from rankline_contract.errors import DataError
 
 from . import dates, movielens, values
 from .grid import Hints
-from .names import atomic_type, bare, candidates, matching, spelling
+from .names import atomic_type, bare, candidates, is_code, is_index, matching, spelling
 from .options import INFERRED
 from .report import PLACE, Cells, Report, listed, quoted
 from .table import Source, batches, join
 
-_INDEX = "column1|unnamed0|index|level0|indexlevel0"
 _TITLE = "(item|product|movie|book|article|display|full)?(title|name)|headline"
 _PROSE = ".*(description|summary|overview|abstract|synopsis)|desc|text|bio"
-_CODE = re.compile(r"(?i:(^|[\W_])(id|code|zip|sku|ean|isbn)|zipcode|postcode)$|[a-z](Id|ID|Code)$")
 _PLURAL = ".*(tags|genres|categories|keywords|labels|interests|topics|authors|colou?rs|sizes)"
 
 
@@ -58,10 +56,7 @@ def read_attributes(
 
     table = AttributeTable(frame[key].to_list(), {}, {}, {}, None, report.notes)
     for position, column in enumerate(frame.drop(PLACE)):
-        is_index = re.fullmatch(_INDEX, spelling(column.name)) and (
-            position == 0 or column.name.startswith("__")
-        )
-        if column.name != key and not is_index:
+        if column.name != key and not is_index(column.name, position):
             _add(table, Cells(column.name, column, frame[PLACE], report))
     titles = [name for name in table.text if re.fullmatch(_TITLE, spelling(name))]
     titles += [name for name, texts in table.text.items() if not _are_links(texts)]
@@ -122,11 +117,11 @@ def _add(table: AttributeTable, cells: Cells) -> None:
         table.text[name] = column.to_list()
     elif declared == "float_seq":
         cells.report.note(f"Column {quoted(name)} holds vectors, and was left out.")
-    elif delimiter := " " if declared == "token_seq" else _list_delimiter(name, filled):
+    elif delimiter := " " if declared == "token_seq" else list_delimiter(name, filled):
         table.multi[name] = _sets(values.split(column, delimiter))
     elif declared != "token" and (numbers := _measurements(cells, filled)) is not None:
         table.numeric[name] = numbers.cast(pl.Float64).to_numpy(writable=True)
-    elif declared != "token" and not _CODE.search(name) and _is_prose(filled):
+    elif declared != "token" and not is_code(name) and _is_prose(filled):
         table.text[name] = column.to_list()
     else:
         # pandas writes the codes of a column with gaps as 12.0.
@@ -138,7 +133,7 @@ def _sets(lists: pl.Series) -> list[list[str]]:
     return [list(dict.fromkeys(filter(None, entry or ()))) for entry in stripped.to_list()]
 
 
-def _list_delimiter(name: str, filled: pl.Series) -> str | None:
+def list_delimiter(name: str, filled: pl.Series) -> str | None:
     if filled.str.contains(r"^\[.*\]$").all():
         return ","
     plural = re.fullmatch(_PLURAL, spelling(name))
@@ -151,7 +146,7 @@ def _list_delimiter(name: str, filled: pl.Series) -> str | None:
 
 def _measurements(cells: Cells, filled: pl.Series) -> pl.Series | None:
     """The column as numbers or as dates in epoch seconds, if nine values in ten are such."""
-    if _CODE.search(bare(cells.name)) or filled.str.contains("^0[0-9]+$|^[0-9]{16,}$").any():
+    if is_code(cells.name) or filled.str.contains("^0[0-9]+$|^[0-9]{16,}$").any():
         return None
     if dates.look_like_dates(filled):
         try:

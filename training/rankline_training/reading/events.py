@@ -1,9 +1,7 @@
-"""Read an event log, or describe any log."""
+"""Read an event log."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Any
@@ -13,14 +11,12 @@ import polars as pl
 from rankline_contract.errors import DataError
 
 from . import filters, histories, times, values
-from .grid import Batch, Hints
+from .log import Log
 from .names import candidates
 from .options import INFERRED, Columns
-from .report import PLACE, Cells, Report, quoted
-from .roles import assign, sample
-from .table import Source, batches, join
-
-_ROLE_ORDER = ("user", "session", "item", "history", "time", "time_of_day", "event", "label")
+from .report import quoted
+from .roles import sample
+from .table import Source
 
 
 @dataclass(frozen=True)
@@ -37,58 +33,9 @@ class EventTable:
     notes: list[str]
 
 
-class _Log:
-    """A source whose first batch has been read and whose columns have their roles."""
-
-    def __init__(self, source: Source, options: Columns) -> None:
-        times.check_format(options.time_format)
-        named = list(options.named().values())
-        hints = Hints(
-            expected=[name for name in named if not name.isdigit() and name.lower() != "none"],
-            by_number=any(name.isdigit() for name in named),
-            log=True,
-            history=bool(options.history),
-        )
-        self.options, self.report = options, Report()
-        self._rest: Iterator[Batch] = batches(source, options, hints, self.report)
-        self.first = next(self._rest)
-        roles = assign(self.first, options, self.report)
-        self.roles = {role: roles[role] for role in (*_ROLE_ORDER, *roles) if role in roles}
-
-    def rows(self) -> pl.DataFrame:
-        """The columns that have a role, named after it. The rest are let go batch by batch."""
-        return join(
-            pl.DataFrame(
-                {role: batch.frame[name] for role, name in {**self.roles, PLACE: PLACE}.items()}
-            )
-            for batch in itertools.chain([self.first], self._rest)
-        )
-
-    def cells(self, frame: pl.DataFrame, role: str) -> Cells:
-        return Cells(
-            self.roles.get(role) or self.roles["history"], frame[role], frame[PLACE], self.report
-        )
-
-    def require_single_values(self, frame: pl.DataFrame) -> None:
-        for role, kind in frame.schema.items():
-            if kind == pl.List:
-                raise DataError(
-                    f"Column {quoted(self.roles[role])} of {self.first.origin} holds lists, but a "
-                    f"row has one {role}. Write one row for each event, or use --history-column."
-                )
-
-    def require_rows(self, frame: pl.DataFrame) -> None:
-        if frame.is_empty():
-            reasons = ", ".join(f"{why}: {count:,}" for why, count in self.report.skipped.items())
-            raise DataError(
-                f"No row of {self.first.origin} is left ({reasons}). "
-                "Check the choice of columns and the filters."
-            )
-
-
 def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
     """Read a log of events from a path or a DataFrame, or raise DataError with cause and fix."""
-    log = _Log(source, columns)
+    log = Log(source, columns)
     if label := log.roles.get("label"):
         name = quoted(label)
         raise DataError(
@@ -99,27 +46,15 @@ def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
     return _events(log)
 
 
-def describe(source: Source, columns: Columns = INFERRED) -> dict[str, Any]:
-    """How a source is read, as the JSON of `rankline inspect`."""
-    log = _Log(source, columns)
-    if "label" in log.roles:
-        frame = _labelled(log)
-        kind, details = (
-            "labelled",
-            {
-                "positives": int(frame["label"].sum()),
-                "features": [name for name in log.first.names if name != log.roles["label"]],
-            },
-        )
-    else:
-        frame = _events(log).frame
-        kind, details = "events", _event_counts(frame)
+def describe_events(log: Log) -> dict[str, Any]:
+    """How a log of events is read, as the JSON of `rankline inspect`."""
+    frame = _events(log).frame
     return {
-        "kind": kind,
+        "kind": "events",
         "rows": frame.height,
         "skipped": log.report.skipped,
         "columns": log.roles,
-        **details,
+        **_event_counts(frame),
         "notes": log.report.notes,
     }
 
@@ -140,30 +75,7 @@ def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
     return counts
 
 
-def _labelled(log: _Log) -> pl.DataFrame:
-    options = log.options
-    if (
-        options.keep_events
-        or options.min_rating is not None
-        or options.positive_quantity
-        or (max(options.min_user_events, options.min_item_events) > 1)
-    ):
-        raise DataError(
-            f"{log.first.origin} holds labelled rows, and row filters apply to events. "
-            "Leave them out, or give --label-column none."
-        )
-    frame = log.rows().select("label", PLACE)
-    log.require_single_values(frame)
-    frame = log.report.drop(frame, values.present(frame["label"]).is_null(), "missing label")
-    log.require_rows(frame)
-    labels = values.labels(frame["label"])
-    log.cells(frame, "label").refuse(
-        labels.is_null(), "but a label is 0 or 1. Correct it, or give --label-column none."
-    )
-    return frame.with_columns(label=labels)
-
-
-def _events(log: _Log) -> EventTable:
+def _events(log: Log) -> EventTable:
     options, report = log.options, log.report
     frame = log.rows()
     if "history" in frame.columns:
@@ -188,7 +100,7 @@ def _events(log: _Log) -> EventTable:
     return EventTable(frame.select(kept), log.roles, report.skipped, report.notes)
 
 
-def _identified(log: _Log, frame: pl.DataFrame) -> pl.DataFrame:
+def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     for role in ("user", "session", "item"):
         if role in frame.columns:
             frame = frame.with_columns(values.ids(log.cells(frame, role)).alias(role))
@@ -208,12 +120,8 @@ def _identified(log: _Log, frame: pl.DataFrame) -> pl.DataFrame:
     return log.report.drop(frame, frame["item"].is_null(), "missing item")
 
 
-def _timed(log: _Log, frame: pl.DataFrame) -> pl.DataFrame:
-    written = values.present(frame["time"])
-    if "time_of_day" in frame.columns:
-        # A workbook gives each date a midnight, and each time of day a date.
-        clock = values.present(frame["time_of_day"]).str.strip_prefix("1899-12-31 ")
-        written = written.str.replace(r"[ T]00:00:00(\.0+)?$", "") + " " + clock
+def _timed(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+    written = times.written(frame["time"], frame.get_column("time_of_day", default=None))
     frame = frame.with_columns(time=written)
     if log.options.drop_missing_times:
         frame = log.report.drop(frame, written.is_null(), "missing time")
@@ -227,7 +135,7 @@ def _timed(log: _Log, frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(time=times.seconds(cells, log.options.time_format))
 
 
-def _suggest_options(log: _Log, frame: pl.DataFrame) -> None:
+def _suggest_options(log: Log, frame: pl.DataFrame) -> None:
     """Point at columns that would change the result if the user named them."""
     note = log.report.note
     unused = [name for name in log.first.names if name not in log.roles.values()]

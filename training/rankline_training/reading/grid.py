@@ -16,7 +16,7 @@ from .header import SAMPLE_ROWS, find_header, usual_width
 from .names import distinct, numbered, suggests
 from .report import PLACE, Report, quoted
 
-_CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 _TOTALS = r"(?i)^[\x00\s]*(grand )?(totals?|sum):?\s*\x00"
 
 
@@ -28,6 +28,8 @@ class Batch:
     frame: pl.DataFrame
     headed: bool = True
     spaced: bool = False
+    # The same rows in their own types, if the source has types.
+    original: pl.DataFrame | None = None
 
     @property
     def names(self) -> list[str]:
@@ -84,8 +86,8 @@ def to_batches(
         names, width = _fit_header(origin, sample[start], rows, report)
     else:
         width = usual_width(rows)
-        is_criteo = width == len(_CRITEO) and all(row[0] in ("0", "1") for row in rows)
-        names = _CRITEO if is_criteo else [numbered(position) for position in range(width)]
+        is_criteo = width == len(CRITEO) and all(row[0] in ("0", "1", "") for row in rows)
+        names = CRITEO if is_criteo else [numbered(position) for position in range(width)]
         headed, header = is_criteo, GAP
 
     while frame is not None:

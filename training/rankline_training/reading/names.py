@@ -33,6 +33,8 @@ _SECOND_CHOICE = {
     "user": f"{_USER}(name|email)|email",
     "item": f"{_ITEM}(name|title)|ean|gtin|upc|barcode",
 }
+_INDEX = "column1|unnamed0|index|level0|indexlevel0"
+_CODE = re.compile(r"(?i:(^|[\W_])(id|code|zip|sku|ean|isbn)|zipcode|postcode)$|[a-z](Id|ID|Code)$")
 _ATOMIC_TYPE = re.compile(r":(token|float)(_seq)?$")
 
 
@@ -49,6 +51,16 @@ def bare(name: str) -> str:
 def spelling(name: str) -> str:
     """A name without its case, spacing and punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", bare(name)).casefold())
+
+
+def is_code(name: str) -> bool:
+    """Whether a column's numbers are names, as in `shop_id`."""
+    return bool(_CODE.search(bare(name)))
+
+
+def is_index(name: str, position: int) -> bool:
+    """Whether a column is named and placed as a DataFrame's index is."""
+    return bool(re.fullmatch(_INDEX, spelling(name))) and (position == 0 or name.startswith("__"))
 
 
 def suggests(name: str, role: str, patterns: dict[str, str] = _PATTERNS) -> bool:

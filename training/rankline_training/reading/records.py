@@ -124,12 +124,12 @@ def from_objects(name: str, values: list[Any]) -> pl.Series:
     kinds = set(map(type, values))
     if list in kinds:
         lists = [v if v is None or isinstance(v, list) else [v] for v in values]
-        return pl.Series(name, [v and list(map(_text, v)) for v in lists], pl.List(pl.String))
-    texts = values if kinds <= {str, type(None)} else list(map(_text, values))
+        return pl.Series(name, [v and list(map(text_of, v)) for v in lists], pl.List(pl.String))
+    texts = values if kinds <= {str, type(None)} else list(map(text_of, values))
     return pl.Series(name, texts, pl.String)
 
 
-def _text(value: Any) -> str | None:
+def text_of(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bytes):

@@ -104,6 +104,8 @@ def _not_found(batch: Batch, role: str) -> str:
         advice += f", or learn from sessions with --session-column {quoted(sessions[0])}"
     elif role == "item":
         advice += ", or a column that lists several items with --history-column"
+    if outcomes := candidates(batch.names, "outcome"):
+        advice += f". For a click model, give --label-column {quoted(outcomes[0])}"
     return f"{batch.origin} has no {role} column among {listed(batch.names)}. {advice}."
 
 

@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal
 from urllib.parse import unquote
@@ -48,15 +48,19 @@ class Part:
     kind: Literal["text", "parquet", "workbook"]
     stream: io.BufferedReader
     partition: dict[str, str]
+    # The file that `stream` reads, unless it is packed or a pipe.
+    path: Path | None = None
 
 
 def parts(source: str | Path) -> Iterator[Part]:
     """Each file of `source`, unpacked. A part's stream is open until the next is asked for."""
-    for path, partition in _files(source):
+    for path, partition in files(source):
         name = _shown(str(path))
         with explained(name), path.open("rb") as file:
             allowance = _Allowance(name, path.stat().st_size)
-            yield from _unpack(name, file, partition, allowance, depth=0)
+            for part in _unpack(name, file, partition, allowance, depth=0):
+                is_plain = part.stream is file and path.is_file()
+                yield replace(part, path=path) if is_plain else part
 
 
 @contextmanager
@@ -74,7 +78,7 @@ def _shown(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def _files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
+def files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
     if "://" in str(source):
         raise DataError(f"{_shown(str(source))} is a URL. Download it and give the file's path.")
     if not str(source):
@@ -89,18 +93,18 @@ def _files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
             # Path.glob takes no absolute pattern.
             matches = map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
             found = [path for path in matches if path.name != "_SUCCESS"]
-        files = sorted((path for path in found if path.is_file()), key=_natural_order)
-    if not files:
+        found = sorted((path for path in found if path.is_file()), key=_natural_order)
+    if not found:
         problem = "holds no data files" if root.is_dir() else "does not exist"
         raise DataError(f"{_shown(str(root))} {problem}. Check the path.")
     stems: dict[str, Path] = {}
-    for path in files:
+    for path in found:
         if (twin := stems.setdefault(_ENDINGS.sub("", str(path)), path)) != path:
             raise DataError(
                 f"{_shown(str(twin))} and {_shown(path.name)} look like copies of one table. "
                 "Name one file, or a glob of its parts."
             )
-    return [(path, _partition(path, root)) for path in files]
+    return [(path, _partition(path, root)) for path in found]
 
 
 def _is_data(path: PurePath) -> bool:

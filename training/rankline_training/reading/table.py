@@ -55,8 +55,7 @@ def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
 
 def _any_batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
     if not isinstance(source, str | PathLike):
-        for frame in typed.as_text("The DataFrame", _data_frame(source), report):
-            yield Batch("The DataFrame", frame)
+        yield from typed.as_text("The DataFrame", typed.slices(_data_frame(source)), report)
         return
     found = (
         pair
@@ -92,15 +91,15 @@ def _part_batches(
         for batch in found:
             extra = {k: pl.lit(v) for k, v in part.partition.items() if k not in batch.names}
             frame = batch.frame.with_columns(**extra)
-            yield dataclasses.replace(batch, frame=frame), is_json
+            original = None if batch.original is None else batch.original.with_columns(**extra)
+            yield dataclasses.replace(batch, frame=frame, original=original), is_json
 
 
 def _open_part(
     part: sources.Part, options: Columns, hints: Hints, report: Report
 ) -> tuple[Iterator[Batch], bool]:
     if part.kind == "parquet":
-        frames = typed.as_text(part.name, typed.read_parquet(part), report)
-        return (Batch(part.name, frame) for frame in frames), False
+        return typed.as_text(part.name, typed.read_parquet(part), report), False
     if part.kind == "workbook":
         rows = typed.read_sheet(part, options.sheet, hints.expected, report)
         return to_batches(part.name, iter([rows]), hints, report), False

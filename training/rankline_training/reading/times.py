@@ -37,6 +37,15 @@ def look_like_times(values: pl.Series) -> bool:
     return any(_fit(numbers, unit).all() for unit in _PER_SECOND)
 
 
+def written(values: pl.Series, time_of_day: pl.Series | None) -> pl.Series:
+    """The times as text, joined with their time of day if that has a column of its own."""
+    if time_of_day is None:
+        return present(values)
+    # A workbook gives each date a midnight, and each time of day a date.
+    clock = present(time_of_day).str.strip_prefix("1899-12-31 ")
+    return present(values).str.replace(r"[ T]00:00:00(\.0+)?$", "") + " " + clock
+
+
 def seconds(cells: Cells, time_format: str | None) -> pl.Series:
     """Int64 epoch seconds, rounded down. The cells are trimmed, and none is null."""
     if time_format and "%" in time_format:

@@ -12,6 +12,7 @@ import polars as pl
 from rankline_contract.errors import DataError
 
 from .delimited import GAP
+from .grid import Batch
 from .header import TITLE_ROWS, recognition
 from .names import distinct, matching
 from .records import from_objects
@@ -19,11 +20,26 @@ from .report import PLACE, Report, listed, quoted
 from .sources import Part
 
 _BATCH_ROWS = 1 << 18
+_BATCH_CELLS = 1 << 21
 
 
-def read_parquet(part: Part) -> pl.DataFrame:
+def _batch_rows(width: int) -> int:
+    return max(1, min(_BATCH_ROWS, _BATCH_CELLS // max(width, 1)))
+
+
+def slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    return frame.iter_slices(_batch_rows(frame.width))
+
+
+def read_parquet(part: Part) -> Iterator[pl.DataFrame]:
     try:
-        return pl.read_parquet(part.stream.read())
+        if part.path is None:
+            yield from slices(pl.read_parquet(part.stream.read()))
+            return
+        table = pl.scan_parquet(part.path.absolute(), glob=False, hive_partitioning=False)
+        size = _batch_rows(len(table.collect_schema()))
+        for start in range(0, table.select(pl.len()).collect().item(), size):
+            yield table.slice(start, size).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise DataError(f"{part.name} is damaged or cut short. Export it again.") from error
 
@@ -49,14 +65,15 @@ def from_pandas(frame: Any) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def as_text(name: str, frame: pl.DataFrame, report: Report) -> Iterator[pl.DataFrame]:
-    offset = report.open_part(name, "row") + 1
-    for start in range(0, max(frame.height, 1), _BATCH_ROWS):
-        rows = frame.slice(start, _BATCH_ROWS)
+def as_text(name: str, frames: Iterator[pl.DataFrame], report: Report) -> Iterator[Batch]:
+    start = report.open_part(name, "row") + 1
+    for rows in frames:
         columns = [text for column in rows for text in _text_columns(column)]
         names = distinct([column.name for column in columns])
-        places = pl.int_range(offset + start, offset + start + rows.height, eager=True)
-        yield pl.DataFrame({**dict(zip(names, columns, strict=True)), PLACE: places})
+        places = pl.int_range(start, start + rows.height, eager=True)
+        frame = pl.DataFrame({**dict(zip(names, columns, strict=True)), PLACE: places})
+        yield Batch(name, frame, original=rows)
+        start += rows.height
 
 
 def _text_columns(column: pl.Series) -> Iterator[pl.Series]:

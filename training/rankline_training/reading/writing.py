@@ -11,6 +11,8 @@ import polars as pl
 from rankline_contract.errors import DataError
 from rankline_contract.files import replacing
 
+from .records import text_of
+
 # A spreadsheet evaluates a cell that starts with one of these, unless it is a plain number.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
@@ -34,12 +36,21 @@ def write_table(frames: Iterable[pl.DataFrame], path: Path) -> None:
 def _write_csv(frames: Iterable[pl.DataFrame], path: Path) -> None:
     with path.open("wb") as file:
         for number, frame in enumerate(frames):
+            frame = frame.with_columns(_as_json(c) for c in frame if _has_no_csv_form(c.dtype))
             texts = frame.select(
                 pl.selectors.string() | pl.selectors.by_dtype(pl.Categorical, pl.Enum)
             )
             safe = frame.with_columns(_as_plain_text(column.cast(pl.String)) for column in texts)
             safe.columns = _as_plain_text(pl.Series(frame.columns, dtype=pl.String)).to_list()
             safe.write_csv(file, include_header=number == 0)
+
+
+def _has_no_csv_form(kind: pl.DataType) -> bool:
+    return kind.is_nested() or kind in (pl.Binary, pl.Duration, pl.Object)
+
+
+def _as_json(cells: pl.Series) -> pl.Series:
+    return pl.Series(cells.name, list(map(text_of, cells.to_list())), pl.String)
 
 
 def _as_plain_text(cells: pl.Series) -> pl.Series:

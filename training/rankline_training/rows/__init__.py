@@ -13,7 +13,7 @@ from .options import Features, Holdout
 if TYPE_CHECKING:
     from .counting import count_vocabulary
     from .data import Block, LabelledData, Rows
-    from .describing import describe_rows
+    from .describing import describe
     from .opening import is_labelled, open_rows, reopen_rows
     from .scoring import scoring_batches
     from .stream import Stream
@@ -26,7 +26,7 @@ __all__ = [
     "Rows",
     "Stream",
     "count_vocabulary",
-    "describe_rows",
+    "describe",
     "is_labelled",
     "open_rows",
     "reopen_rows",
@@ -36,7 +36,7 @@ __all__ = [
 _MODULES = {
     "counting": ("count_vocabulary",),
     "data": ("Block", "LabelledData", "Rows"),
-    "describing": ("describe_rows",),
+    "describing": ("describe",),
     "opening": ("is_labelled", "open_rows", "reopen_rows"),
     "scoring": ("scoring_batches",),
     "stream": ("Stream",),

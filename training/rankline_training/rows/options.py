@@ -50,3 +50,9 @@ class Holdout(Section):
         if self.validation + self.test >= 1:
             raise ValueError("validation and test must leave some rows for training")
         return self
+
+
+class Inspection(Section):
+    """The part of a recipe that `rankline inspect` takes."""
+
+    features: Features = Features()

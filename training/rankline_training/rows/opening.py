@@ -1,0 +1,140 @@
+"""Open labelled rows for training, through a work folder that other ranks and reruns can use."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from rankline_contract.errors import DataError, StorageError
+from rankline_contract.files import read_versioned_json, write_json
+from rankline_contract.rows import RowSchema
+
+from ..reading import Columns, Source, sources
+from ..reading.log import Log
+from ..reading.report import listed
+from .data import PARTS, LabelledData, Rows, StoredRows
+from .in_place import open_in_place, prepare_in_place
+from .options import Features, Holdout
+from .preparing import prepare
+from .split_binary import find_description
+
+if TYPE_CHECKING:
+    from ..progress import Progress
+
+FORMAT_VERSION = 1
+_RECORD = "rows.json"
+
+
+def is_labelled(source: Source, columns: Columns) -> bool:
+    """Whether `source` holds labelled rows and not events. It reads only the start of a file."""
+    return find_description(source) is not None or "label" in Log(source, columns).roles
+
+
+def open_rows(
+    source: Source,
+    columns: Columns,
+    features: Features,
+    holdout: Holdout,
+    seed: int,
+    work_folder: Path,
+    schema: RowSchema | None = None,
+    progress: Progress | None = None,
+) -> LabelledData:
+    """Encode and split `source` into `work_folder`, unless that is done already.
+
+    `schema`, an earlier run's, is kept as it is.
+    """
+    folder = Path(work_folder)
+    settings = [
+        dataclasses.asdict(columns),
+        features.model_dump(exclude={"min_count", "hash_rows"}),
+        holdout.model_dump(),
+        seed,
+        schema and schema.to_json(),
+    ]
+    description = find_description(source)
+    stamp = None if description else _stamp(source, settings)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "rows.lock"):
+            with contextlib.suppress(StorageError):
+                if stamp and _read_record(folder).get("stamp") == stamp:
+                    return reopen_rows(folder)
+            (folder / _RECORD).unlink(missing_ok=True)
+            for stale in (path for part in PARTS for path in folder.glob(f"*{part}.rows")):
+                stale.unlink()
+            if description:
+                record = prepare_in_place(description, columns, features, holdout, schema)
+            else:
+                say: Callable[[str], None] = progress.say if progress else lambda _: None
+                log, scratch = _labelled_log(source, columns), folder / "rows.spool"
+                shutil.rmtree(scratch, ignore_errors=True)
+                scratch.mkdir()
+                try:
+                    record = prepare(log, features, holdout, seed, schema, folder, scratch, say)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
+            write_json(
+                folder / _RECORD, {"format_version": FORMAT_VERSION, "stamp": stamp, **record}
+            )
+            return reopen_rows(folder)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write the encoded rows to {folder}: {error.strerror or error}."
+        ) from error
+
+
+def reopen_rows(work_folder: Path) -> LabelledData:
+    """What `open_rows` left in `work_folder`."""
+    folder = Path(work_folder)
+    record = _read_record(folder)
+    try:
+        schema = RowSchema.from_json(record["schema"])
+        parts: Sequence[Rows]
+        if "binary" in record:
+            parts = open_in_place(record, schema)
+        else:
+            parts = [StoredRows(folder / f"{p}.rows", schema, *record["parts"][p]) for p in PARTS]
+        details = {
+            key: record[key] for key in ("columns", "fingerprint", "sample", "notes", "skipped")
+        }
+    except (KeyError, TypeError) as error:
+        raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
+    return LabelledData(schema, parts[0], parts[1], parts[2], **details)
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    return read_versioned_json(folder / _RECORD, FORMAT_VERSION)
+
+
+def _labelled_log(source: Source, columns: Columns) -> Log:
+    log = Log(source, columns)
+    if "label" not in log.roles:
+        raise DataError(
+            f"{log.first.origin} has no column of 0/1 labels among {listed(log.first.names)}, "
+            "and a click model needs one. Name it with --label-column."
+        )
+    return log
+
+
+def _stamp(source: Source, settings: list[Any]) -> str | None:
+    """What changes when the files or the settings do. A DataFrame or a pipe has no such mark."""
+    if not isinstance(source, str | PathLike):
+        return None
+    marks = []
+    for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
+        with sources.explained(str(path)):
+            if not path.is_file():
+                return None
+            status = path.stat()
+        marks.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return hashlib.sha256(json.dumps([marks, settings]).encode()).hexdigest()
