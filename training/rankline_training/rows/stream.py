@@ -107,7 +107,7 @@ class Stream:
             random.permutation(rows[steps * left : steps * right]).reshape(steps, right - left)
             for left, right in itertools.pairwise(edges)
         ]
-        return [*np.concatenate(columns, axis=1), last]
+        return [*np.concatenate(columns, axis=1), *([last] if rest else [])]
 
     def _visited(self, positions: Indices) -> Indices:
         """The rows at these consecutive positions of the epoch's walk through the file."""
