@@ -46,7 +46,7 @@ class BadCell(ValueError):
 
 def category(text: str) -> str:
     """The one spelling of a category, and "" for a missing one."""
-    text = text.strip(SPACES)
+    text = unicodedata.normalize("NFC", text).strip(SPACES)
     if len(text) > 2 and text.startswith('="') and text.endswith('"'):
         text = text[2:-1].strip(SPACES)
     if whole := _WHOLE.fullmatch(text):

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +106,9 @@ def hash_cells(values: Sequence[Any], salt: Keys) -> Keys:
 
 def hash_joined(joined: bytes, count: int, salt: Keys) -> Keys | None:
     """`hash_cells` for `count` UTF-8 values with NULs between them; None if they hold NULs too."""
+    if not joined.isascii():
+        composed = unicodedata.normalize("NFC", joined.decode("utf-8", "surrogatepass"))
+        joined = composed.encode("utf-8", "surrogatepass")
     data = joined + _PADDING
     starts, ends = _bounds(data)
     if len(ends) != count:

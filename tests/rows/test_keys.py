@@ -43,7 +43,9 @@ def test_version_1_of_the_hash_never_changes(feature, value, key):
     assert hash_values(feature, [value]).tolist() == [key] == [documented_key(feature, value)]
 
 
-PIECES = st.sampled_from([*WORDS, *" \t\xa0\0.,-0017eé中", ".0", "e-5", "e-07", '="', '"', "x" * 9])
+PIECES = st.sampled_from(
+    [*WORDS, *" \t\xa0\0.,-0017eé中\u0301", ".0", "e-5", "e-07", '="', '"', "x" * 9]
+)
 
 
 @quick
@@ -70,6 +72,7 @@ def test_spellings_of_one_value_share_a_key_and_no_others_do():
     groups = [
         [None, "", " ", "NULL", "\\N", float("nan")],
         [17850, "17850", 17850.0, "17850.0", "17850,00", " 17850\t", '="17850"'],
+        ["Köln", "Ko\u0308ln"],
         [True, "true", "True", 1, "1", 1.0],
         [False, "FALSE", 0, "0", -0.0, "-0.0"],
         [0.00001, "1e-05", "1e-5", "0.00001"],

@@ -163,7 +163,7 @@ def _method(found: Survey, holdout: Holdout) -> str:
 
 def _kept_columns(draft: RowSchema, schema: RowSchema) -> tuple[list[int], list[int]]:
     """The columns of the draft's raw numbers and keys that `schema` keeps."""
-    slots = []
+    slots: list[int] = []
     for index, name in enumerate(schema.categorical):
         first = draft.slot_features.index(draft.categorical.index(name))
         slots += range(first, first + schema.slot_features.count(index))
