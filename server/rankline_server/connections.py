@@ -20,7 +20,7 @@ _MOST_PIPELINED = 1_024
 _OTHER_FILES = 256
 # When the server stops, a request may be on its way over a connection that looks idle.
 _LAST_CALL_SECONDS = 0.2
-_TAKE_IN_SECONDS = 0.02
+_TAKE_IN_TURNS = 100
 
 
 class Connections:
@@ -52,8 +52,9 @@ class Connections:
         libuv accepts one connection a turn. With a batch in every turn, an overload would pile up
         in the kernel, where it can be neither seen nor refused.
         """
-        until = monotonic() + _TAKE_IN_SECONDS
-        while self.arriving and monotonic() < until:
+        for _ in range(_TAKE_IN_TURNS):
+            if not self.arriving:
+                return
             self.arriving = False
             await asyncio.sleep(0)
             await asyncio.sleep(0)

@@ -16,7 +16,7 @@ from .stamps import stamp
 from .store.base import Store, StoreError
 from .store.grouping import Grouped
 
-_PAUSE_SECONDS = 2.0
+_PAUSE_SECONDS, _LONGEST_PAUSE = 2.0, 30.0
 
 
 class Eraser:
@@ -36,9 +36,10 @@ class Eraser:
         return await self._rounds.submit(None)
 
     async def keep_up(self) -> None:
+        pause = _PAUSE_SECONDS
         while True:
-            await self.finish()
-            await asyncio.sleep(_PAUSE_SECONDS)
+            pause = min(2 * pause, _LONGEST_PAUSE) if await self.finish() else _PAUSE_SECONDS
+            await asyncio.sleep(pause)
 
     async def _round(self, callers: list[None]) -> list[list[str]]:
         pending = []
@@ -46,12 +47,13 @@ class Eraser:
             if self._store is not None and not await self._store.tidy():
                 pending.append("Another process is reading the store's write-ahead log.")
         except StoreError as error:
-            pending += [str(error)] if self._changes.erased else []
-        if self._changes.erased:
-            try:
-                await self._scrub_files()
-            except StorageError as error:
-                pending.append(str(error))
+            pending.append(str(error))
+        if not self._changes.erased:
+            return [[]] * len(callers)
+        try:
+            await self._scrub_files()
+        except Exception as error:  # Whatever is wrong with a file, it is tried again.
+            pending.append(str(error) if isinstance(error, StorageError) else repr(error))
         if pending and not self.pending:
             self._log.write("warning", "erasure_pending", {"detail": " ".join(pending)})
         self.pending = pending

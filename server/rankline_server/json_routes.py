@@ -35,18 +35,17 @@ from .served import Served
 
 MAX_BODY_BYTES = 4 << 20
 _BYTES_IN_ALL_BODIES = 128 << 20
+# Large bodies never take the room of ordinary ones.
+_SMALL_BODY_BYTES = 64 << 10
 # As nginx has it. The client never sees it.
 _CLIENT_LEFT = 499
 
 _JSON = (b"content-type", b"application/json")
 _PROBLEM = {"content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
-    status: {"description": meaning, **_PROBLEM}
-    for status, meaning in {
-        422: "A field is unknown, of the wrong type or out of range",
-        503: "An overload or a fault. Try again after `Retry-After`",
-        "4XX": "The request is refused, and `detail` says why",
-    }.items()
+    422: {"description": "A field is unknown, of the wrong type or out of range", **_PROBLEM},
+    503: {"description": "An overload or a fault. Try again after `Retry-After`", **_PROBLEM},
+    "4XX": {"description": "The request is refused, and `detail` says why", **_PROBLEM},
 }
 
 
@@ -116,7 +115,9 @@ class Gateway(FastAPI):
 
         declared.__annotations__["request"] = route.body
         guarded = self.runtime.keys.guard_writes if route.writes else self.runtime.keys.guard_reads
-        security = {"security": [{name: []} for name in SECURITY_SCHEMES]} if guarded else {}
+        extra = dict(route.openapi or {})
+        if guarded:
+            extra["security"] = [{name: []} for name in SECURITY_SCHEMES]
         self.add_api_route(
             route.path.replace("{id}", "{id:path}"),
             declared if route.body else declared_without_body,
@@ -125,7 +126,7 @@ class Gateway(FastAPI):
             responses=_PROBLEMS,
             summary=route.summary,
             name=route.path.replace("/{id}", "").rpartition("/")[2],
-            openapi_extra=security | (route.openapi or {}),
+            openapi_extra=extra,
         )
         if "{id}" in route.path:
             self._with_id.append((re.compile(route.path.replace("{id}", "(.*)").encode()), route))
@@ -165,7 +166,7 @@ class Gateway(FastAPI):
                 call.body = message["body"]
             if raw_id is not None:
                 call.path_id = _decoded(raw_id)
-            size = self._hold(len(call.body))
+            size = self._hold(len(call.body), 0)
             gate.inside += 1
             try:
                 with runtime.releases.current as loaded:
@@ -203,7 +204,7 @@ class Gateway(FastAPI):
                 parts.append(message.get("body", b""))
                 if size + len(parts[-1]) > max_bytes:
                     raise HTTPException(413, f"A body may hold at most {max_bytes:,} bytes.")
-                size += self._hold(len(parts[-1]))
+                size += self._hold(len(parts[-1]), size)
                 if not message.get("more_body"):
                     return b"".join(parts)
                 message = await receive()
@@ -211,8 +212,8 @@ class Gateway(FastAPI):
             self._body_bytes -= size
         raise HTTPException(_CLIENT_LEFT, "The client left before it had sent its request.")
 
-    def _hold(self, size: int) -> int:
-        if self._body_bytes + size > _BYTES_IN_ALL_BODIES:
+    def _hold(self, size: int, held: int) -> int:
+        if held + size > _SMALL_BODY_BYTES and self._body_bytes + size > _BYTES_IN_ALL_BODIES:
             raise Overloaded("it holds too many large requests")
         self._body_bytes += size
         return size

@@ -4,12 +4,22 @@ import pickle
 import subprocess
 import sys
 import threading
-from datetime import datetime, timezone
+from datetime import date, datetime, timezone
+from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
 
-from rankline_client import ApiError, AsyncClient, Client, Event, Recommendations, ScoredItem
+from rankline_client import (
+    ApiError,
+    AsyncClient,
+    Client,
+    Event,
+    ItemChange,
+    Recommendations,
+    ScoredItem,
+    Scores,
+)
 from rankline_contract.errors import ConfigError, RanklineError, RequestError, ServingError
 
 
@@ -55,6 +65,69 @@ def test_rank_keeps_unknown_candidates_and_ignores_new_fields(server, call):
     scored = (ScoredItem("a", 0.5), ScoredItem("z", None))
     assert reply == Recommendations(scored, "3", "model", ("z",), "r1")
     assert reply.ids == ["a", "z"]
+
+
+@pytest.mark.parametrize("method", ["recommend", "retrieve", "rank"])
+def test_rules_and_a_session_reach_every_list(server, call, method):
+    items = [{"id": "a", "score": 1, "attributes": {"size": 9}}]
+    server.answer = lambda *_: (200, server.listing([], items=items, degraded=["events"]))
+    rules = {"filter": {"size": np.array([9]), "day": {"min": date(2024, 1, 31)}}, "exclude": [1]}
+    reply = call(
+        server.url,
+        method,
+        *[["a"]] * (method == "rank"),
+        session_id=5,
+        attributes=["size"],
+        **rules,
+    )
+    expected = {"session_id": "5", "exclude": ["1"], "attributes": ["size"]}
+    expected["filter"] = {"size": [9], "day": {"min": "2024-01-31"}}
+    assert expected.items() <= server.seen[0][1].items()
+    assert (reply.items[0].attributes, reply.degraded) == ({"size": 9}, ("events",))
+
+
+def test_similar_puts_any_id_in_the_path(server, call):
+    call(server.url, "similar", "../é", k=2, exclude=["a&b", 7], filter={"x": [1]}, attributes=True)
+    path, _, query = server.seen[0][0].partition("?")
+    assert path == "/v1/items/%2E%2E%2F%C3%A9/similar"
+    expected = {
+        "k": ["2"],
+        "exclude": ["a&b", "7"],
+        "filter": ['{"x": [1]}'],
+        "attributes": ["true"],
+    }
+    assert parse_qs(query) == expected
+
+
+def test_rows_from_a_data_frame_are_scored(server, call):
+    server.answer = lambda *_: (200, {"scores": [0.25], "release": "3", "request_id": "r"})
+    reply = call(server.url, "score", [{"a": np.float32("nan"), "b": np.int64(2), "c": ("x",)}])
+    assert server.seen == [("/v1/score", {"rows": [{"a": None, "b": 2, "c": ["x"]}]})]
+    assert reply == Scores((0.25,), "3", "r")
+
+
+def test_each_write_reaches_its_route(server, call):
+    handler = server.RequestHandlerClass
+    server.RequestHandlerClass = type(
+        "Writing", (handler,), dict.fromkeys(["do_PUT", "do_DELETE"], handler.do_POST)
+    )
+    counts = {"accepted": 1, "duplicates": 0, "updated": 1, "pending": ["lock"], "serving": "3"}
+    server.answer = lambda *_: (200, counts | {"unknown_items": ["a"], "unknown_types": []})
+    assert call(server.url, "add_events", [Event("a", 5, user_id=0, event_id=1)]).accepted == 1
+    assert call(server.url, "change_items", [ItemChange("a", available=False)]).updated == 1
+    assert call(server.url, "erase_user", 0).pending == ("lock",)
+    assert call(server.url, "releases")["serving"] == "3"
+    assert server.seen[:3] == [
+        ("/v1/events", {"events": [{"item_id": "a", "time": 5, "user_id": "0", "event_id": "1"}]}),
+        ("/v1/items", {"items": [{"item_id": "a", "available": False}]}),
+        ("/v1/users/0", None),
+    ]
+
+
+def test_a_key_that_cannot_be_sent_is_refused_without_being_shown(server):
+    with pytest.raises(ConfigError, match="line end") as caught:
+        Client(server.url, api_key="secret\n")
+    assert "secret" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +183,9 @@ def test_ready_follows_the_health_route(server, call, status, ready):
         {"user_id": True},
         {"time": float("nan")},
         {"k": 2.5},
+        {"attributes": "title"},
+        {"filter": {"price": {"max": float("inf")}}},
+        {"user_id": "\ud800"},
     ],
 )
 def test_likely_slips_are_refused_before_sending(server, options):
@@ -124,7 +200,7 @@ def test_a_malformed_address_is_refused(url):
         Client(url)
 
 
-@pytest.mark.parametrize("method", ["__init__", "recommend", "retrieve", "rank", "ready"])
+@pytest.mark.parametrize("method", ["__init__", *(name for name in vars(Client) if name[0] != "_")])
 def test_both_clients_take_the_same_arguments(method):
     blocking, awaiting = (inspect.signature(getattr(c, method)) for c in (Client, AsyncClient))
     assert blocking == awaiting

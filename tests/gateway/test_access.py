@@ -49,9 +49,22 @@ def test_keys_decide_who_reads_and_who_writes(guarded, headers, reading, writing
 def test_the_client_and_the_load_tester_send_a_key_and_no_log_shows_it(
     guarded, command, eventually
 ):
-    load = ["--input-data", guarded.repository, "--request-count", 5, "--json"]
+    load = [
+        "--input-data",
+        guarded.repository,
+        "--timeout",
+        60_000,
+        "--warmup",
+        0,
+        "-p",
+        100,
+        "-r",
+        3,
+        "--json",
+    ]
     result = command("bench", "-u", guarded.url, "-H", "X-API-Key: new-secret", *load)
-    assert json.loads(result.stdout)["results"][0]["errors"] == {}
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["results"][0]["errors"] == 0
     with rankline.Client(guarded.url, api_key="new-secret") as client:
         request_id = client.recommend("somebody@example.com").request_id
     eventually(lambda: request_id in guarded.log.read_text())

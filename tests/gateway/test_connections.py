@@ -113,3 +113,18 @@ def test_stopping_answers_every_request_that_has_begun(gateway, eventually):
             connection.sendall(request[cut:])
             assert reply_on(connection)[0] == 200
         assert is_closed(idle) and started.process.wait(60) == 0
+
+
+def test_large_bodies_are_bounded_together_and_leave_room_for_small_ones(gateway, eventually):
+    head, large = HEAD.replace(b"%d" % len(BODY), b"%d" % (4 << 20)), BODY + b" " * (3 << 20)
+
+    def status_of_a_large_one():
+        return started.http.post("/v1/recommend", content=large).status_code
+
+    with gateway("--client-timeout", "600") as started:
+        with contextlib.ExitStack() as stack:
+            for _ in range(32):
+                stack.enter_context(started.connect()).sendall(head + b" " * ((4 << 20) - 1))
+            eventually(lambda: status_of_a_large_one() == 503)
+            assert started.ask(history=["i1"])["source"] == "model"
+        eventually(lambda: status_of_a_large_one() == 200)

@@ -2,6 +2,8 @@ import fcntl
 import json
 import os
 import re
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -28,7 +30,9 @@ def test_counts_are_exact_across_workers_and_outlive_them(gateway, eventually):
         assert (started.metric("unknown_items_total"), started.metric("item_ids_total")) == (10, 40)
         for stage in ("parse", "queue", "retrieve", "rank"):
             assert started.metric("stage_seconds_count", stage=stage) == 10
-        assert started.metric("release_age_seconds", release="1") != 0
+        created = started.http.get("/v1/releases").json()["releases"][0]["created"]
+        age = time.time() - datetime.fromisoformat(created).timestamp()
+        assert started.metric("release_age_seconds", release="1") == pytest.approx(age, abs=120)
         eventually(
             lambda: started.metric("worker_restarts_total") == started.metric("workers") == 2
         )

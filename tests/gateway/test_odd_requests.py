@@ -71,7 +71,7 @@ def test_odd_values(shop, route, body, status):
 def test_scores_are_those_of_the_notebook_api(clicks, click_log):
     rows = [*click_log(20, seed=3).drop("click", "impression").to_dicts(), {}]
     with rankline.Client(clicks.url) as client:
-        expected = rankline.load(clicks.repository).score(rows)
+        expected = rankline.load(clicks.repository).score(rows).scores
         assert client.score(rows).scores == pytest.approx(expected, abs=1e-6)
         assert client.score([]).scores == ()
         assert client.releases()["releases"][0]["kind"] == "click"

@@ -83,7 +83,7 @@ for place, change in ipairs(changes) do
   redis.call('HSET', 'rankline:changes', change[1], change[2])
   redis.call('ZADD', 'rankline:versions', string.format('%.0f', version + place), change[1])
 end
-if erased ~= '' then redis.call('DEL', erased) end
+for _, user in ipairs(erased) do redis.call('DEL', user) end
 return 'null'
 """
 _CHANGES_AFTER = f"""
@@ -110,11 +110,11 @@ class RedisStore:
         # Keeps apart the equal events that two workers receive in one microsecond.
         self._writer = secrets.token_hex(3)
         self._adds: Grouped[Any, int] = Grouped(lambda adds: self._run(_ADD, adds, _WRITE_SECONDS))
-        self._reads = Grouped(self._read_all)
+        self._reads, self._changes = Grouped(self._read_all), Grouped(self._change_all)
 
     async def add(self, events: Sequence[NewEvent]) -> int:
         merges = [(_session(session), _user(user)) for session, user in logins(events)]
-        return await self._adds.submit((list(map(self._encoded, events)), merges))
+        return await self._adds.submit((list(map(self._encoded, events)), merges), len(events))
 
     async def read(
         self, user_id: str | None, session_id: str | None
@@ -126,10 +126,10 @@ class RedisStore:
         await self._adds.submit(([], [(_session(session_id), _user(user_id))]))
 
     async def erase(self, user_id: str, tombstone: Change) -> None:
-        await self._run(_CHANGE, ([tombstone], _user(user_id)), _WRITE_SECONDS)
+        await self._changes.submit(([tombstone], _user(user_id)))
 
     async def put_changes(self, changes: Sequence[Change]) -> None:
-        await self._run(_CHANGE, (changes, ""), _WRITE_SECONDS)
+        await self._changes.submit((changes, ""), len(changes))
 
     async def changes_after(self, version: int) -> tuple[int, list[Change]]:
         latest, *changes = await self._run(_CHANGES_AFTER, version, _READ_SECONDS)
@@ -155,6 +155,11 @@ class RedisStore:
     async def _read_all(self, pairs: list[tuple[str, str]]) -> list[tuple[Any, Any]]:
         lists = await self._run(_READ, [owner for pair in pairs for owner in pair], _READ_SECONDS)
         return list(zip(lists[::2], lists[1::2], strict=True))
+
+    async def _change_all(self, jobs: list[tuple[Sequence[Change], str]]) -> list[None]:
+        changes = [change for own, _ in jobs for change in own]
+        await self._run(_CHANGE, (changes, [user for _, user in jobs if user]), _WRITE_SECONDS)
+        return [None] * len(jobs)
 
     async def _run(self, script: str, argument: Any, seconds: float) -> Any:
         call = self._scripts[script](args=[orjson.dumps(argument)])

@@ -53,11 +53,13 @@ class SqliteStore:
         self._reader: sqlite3.Connection | None = None
         self._writer: sqlite3.Connection | None = None
         self._thread = ThreadPoolExecutor(1, "store")
-        self._write: Callable[[Write], asyncio.Future[Any]] = Grouped(self._commit).submit
-        self._erasures = self._erasures_out_of_log = 0
+        self._write = Grouped(self._commit).submit
+        # An earlier worker may have been killed between an erasure and emptying the log.
+        self._erasures, self._erasures_out_of_log = 1, 0
 
     async def add(self, events: Sequence[NewEvent]) -> int:
-        return await self._write(lambda database: _add(database, events, self._session_seconds))
+        lifetime = self._session_seconds
+        return await self._write(lambda database: _add(database, events, lifetime), len(events))
 
     async def read(
         self, user_id: str | None, session_id: str | None
@@ -86,7 +88,7 @@ class SqliteStore:
         self._erasures += 1
 
     async def put_changes(self, changes: Sequence[Change]) -> None:
-        await self._write(lambda database: _put_changes(database, changes))
+        await self._write(lambda database: _put_changes(database, changes), len(changes))
 
     async def changes_after(self, version: int) -> tuple[int, list[Change]]:
         rows = await self._select(_CHANGES, version)
@@ -199,7 +201,7 @@ def _add(database: sqlite3.Connection, events: Sequence[NewEvent], session_secon
 
 def _not_yet_received(database: sqlite3.Connection, events: Sequence[NewEvent]) -> list[NewEvent]:
     receipts = [fingerprint(event.event_id) if event.event_id else None for event in events]
-    known = set()
+    known: set[bytes] = set()
     for part in _parts([receipt for receipt in receipts if receipt]):
         found = database.execute(
             f"SELECT event FROM receipts WHERE event IN ({_marks(part)})", part
