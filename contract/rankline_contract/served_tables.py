@@ -97,12 +97,17 @@ class ServedTables:
         return keys[(np.concatenate([layer.earned for layer in layers])[newest] >= 0) & (keys != 0)]
 
     def _read(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        weights = np.zeros(len(keys), np.float32)
-        items, widths = np.zeros(len(keys), self._item), np.zeros(len(keys), np.int64)
-        for layer, places, slots in self._locate(keys):
-            weights[places] = layer.first_order.take(slots)
-            widths[places], items[places] = layer.vectors(slots)
-        vectors = items.view(np.float32).reshape(len(keys), self._width)
+        if len(self._newest_first) == 1:
+            [base] = self._newest_first
+            slots = base.place(scramble(keys))
+            weights, vectors, widths = base.read(slots, base.keys.take(slots) == keys)
+        else:
+            weights, widths = np.zeros(len(keys), np.float32), np.zeros(len(keys), np.int64)
+            vectors = np.zeros((len(keys), self._width), np.float32)
+            items = vectors.view(self._item)[:, 0]
+            for layer, places, slots in self._locate(keys):
+                weights[places], found, widths[places] = layer.read(slots)
+                items.put(places, found.view(self._item))
         if self._columns is not None:
             vectors *= self._masks.take(widths, axis=0)
         return weights, vectors, widths

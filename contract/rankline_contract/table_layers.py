@@ -72,6 +72,9 @@ class Layer:
             raise ValueError("its arrays disagree in length")
         self._shift = np.uint64(65 - len(self._multipliers).bit_length())
         self._slots = np.uint64(len(self.keys))
+        self._width, self._grid = width, None
+        if min(self.manifest["widths"]) == width:
+            self._grid = values.reshape(-1, width)
         # Overlapping items of the widest row's size copy a row of any width in one step.
         self._windows = np.ndarray(len(values) - width + 1, f"V{4 * width}", values, strides=(4,))
 
@@ -84,9 +87,21 @@ class Layer:
         slots >>= _HALF
         return slots.view(np.int64)
 
-    def vectors(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's width, and an item that starts with its vector: zeros if it has none."""
-        starts = self._starts.take(slots)
-        widths = self._ends.take(slots) - starts
+    def read(
+        self, slots: np.ndarray, held: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """First-order weights, vectors and widths, which are zeros where `held` is false.
+
+        A vector that is narrower than the widest runs on into the next.
+        """
+        weights, starts = self.first_order.take(slots), self._starts.take(slots)
+        widths = self._ends.take(slots)
+        widths -= starts
+        if held is not None:
+            weights *= held
+            widths *= held
         starts *= widths > 0
-        return widths, self._windows[starts]
+        if self._grid is not None:
+            starts //= self._width
+            return weights, self._grid.take(starts, axis=0), widths
+        return weights, self._windows[starts].view(np.float32).reshape(-1, self._width), widths

@@ -54,6 +54,8 @@ def test_it_learns_as_a_static_embedding_does(tables, widths):
 
 def test_looking_creates_and_keeps_nothing(tables):
     table = tables()
+    table(KEY)[0].sum().backward()
+    table.zero_grad()
     assert not table(KEY)[1].any()
     with pytest.raises(ConfigError, match="nothing to push"):
         table.push(1)

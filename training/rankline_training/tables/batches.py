@@ -78,7 +78,7 @@ class Batch:
 def deduplicate(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct keys other than 0, where each first occurs, and for every key its place among
     them, or -1."""
-    keys = np.require(keys, np.uint64, "CW")
+    keys = np.require(keys, np.uint64, ["C", "W"])
     distinct = np.empty(len(keys), np.uint64)
     firsts, places = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
     bits = (len(keys) * 3 // 2 + 1).bit_length()

@@ -121,6 +121,10 @@ class DynamicEmbedding(nn.Module):
         if len(self._waiting) >= self.window:
             self._holder.push(self._take_waiting())
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the batches since the last push, as for a step that is skipped."""
+        self._learnt.clear()
+
     def flush(self) -> None:
         """Apply every push that still waits. Ranks meet here, answering others' look-ups."""
         self._holder.finish(self._take_waiting())

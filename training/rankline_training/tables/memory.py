@@ -119,4 +119,6 @@ class MemoryTier:
     def _view(self) -> None:
         cells = self._cells.array
         self._grid = cells[: len(cells) - len(cells) % self._stride].reshape(-1, self._stride)
-        self._heads = np.ndarray(len(self._grid), HEAD, cells, strides=(4 * self._stride,))
+        self._heads: np.ndarray = np.ndarray(
+            len(self._grid), HEAD, cells, strides=(4 * self._stride,)
+        )
