@@ -122,7 +122,8 @@ def memory(folder: Path) -> None:
         assert status == 0, "Training failed."
         size, seconds = (folder / "log.tsv").stat().st_size, time.perf_counter() - started
         print(
-            f"{rows:,} rows, {size / 1e6:.0f} MB: peak {usage.ru_maxrss / 1024:.0f} MB, {seconds:.0f} s"
+            f"{rows:,} rows, {size / 1e6:.0f} MB:",
+            f"peak {usage.ru_maxrss / 1024:.0f} MB, {seconds:.0f} s",
         )
 
 

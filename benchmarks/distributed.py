@@ -72,10 +72,8 @@ def main() -> None:
         for name, job in jobs.items():
             pairs = [[seconds(folder, n, *job) for n in (1, 2)] for _ in range(options.rounds)]
             ratios = [one / two for one, two in pairs]
-            print(
-                f"{name}: {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})",
-                flush=True,
-            )
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            print(f"{name}: {statistics.median(ratios):.2f} times ({spread})", flush=True)
     for processes in (1, 2):
         agent = (
             "torch.distributed.run",

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from rankline_contract.errors import StorageError
 from rankline_training.clicks import table_files
 from rankline_training.clicks.batch import Batch
+from rankline_training.clicks.recipe import ClickRecipe
 from rankline_training.clicks.static_table import StaticTable
 
 SLOTS = (0, 1, 1, 1, 2)
@@ -16,7 +17,12 @@ SLOTS = (0, 1, 1, 1, 2)
 @given(st.integers(0, 2**32 - 1), st.integers(1, 40), st.integers(1, 9))
 def test_the_compiled_loops_equal_the_kernels_path(seed, size, width):
     random = np.random.default_rng(seed)
-    tables = [StaticTable(30, width, SLOTS, 0.1, seed, torch.device("cpu")) for _ in range(2)]
+    tables = [
+        StaticTable(
+            30, SLOTS, ClickRecipe(width=width, seed=seed, table_damping=0.01), torch.device("cpu")
+        )
+        for _ in range(2)
+    ]
     tables[1].by_kernels = True
     start = tables[0].vectors.clone()
     for _ in range(3):
@@ -43,10 +49,10 @@ def blank(rows):
 def test_parts_load_under_another_number_of_parts(tmp_path, monkeypatch, rows, written, read):
     monkeypatch.setattr(table_files, "_ROWS_AT_ONCE", 5)
     whole = blank(rows)
-    table_files.fill_new(whole, rows, 0, 1, seed=1)
+    table_files.fill_new(whole, rows, 0, 1, seed=1, damping=0.1)
     for part in range(written):
         columns = blank(table_files.share_size(rows, part, written))
-        table_files.fill_new(columns, rows, part, written, seed=1)
+        table_files.fill_new(columns, rows, part, written, seed=1, damping=0.1)
         table_files.write_part(tmp_path, columns, part, written)
     for part in range(read):
         columns = blank(table_files.share_size(rows, part, read))

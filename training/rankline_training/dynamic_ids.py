@@ -18,7 +18,7 @@ from .tables import DynamicEmbedding, TableConfig
 
 
 class DynamicIds:
-    """The model trains through the tables, and is evaluated and exported on a copy of their rows."""
+    """The model trains through the tables. It is evaluated and exported on a copy of them."""
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class DynamicIds:
         if not mode:
             self.tables.flush()
             self.copy.copy_(self.tables(self.keys)[1])
+            self.tables.flush()
 
     def update(self, batch: Batch, rate: float) -> None:
         """Each use of an item counts as a clicked show."""

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from rankline_kernels import softmax_loss
 
+from .batches import Batch
 from .models.encoder import Encoder
 from .negatives import NO_ITEM, Sampler
 from .recipe import Loss
@@ -32,16 +33,24 @@ class RetrievalLoss:
             self.log_q = self.log_q.new_zeros(len(counts)).index_copy(0, self.pool, self.log_q)
 
     def __call__(
-        self, model: Encoder, queries: Tensor, targets: Tensor, hard: Tensor | None = None
+        self,
+        model: Encoder,
+        queries: Tensor,
+        targets: Tensor,
+        hard: Tensor | None = None,
+        whole: Batch | None = None,
     ) -> Tensor:
-        """`hard` [positions, count] adds negatives of each position's own."""
+        """`hard` [positions, count] adds negatives of each position's own.
+
+        With `whole`, the batch that the ranks share, all of them draw the same pool.
+        """
         config, temperature = self.config, model.temperature(self.temperature)
         if config.negatives == "full":
             rows = targets if self.pool is None else torch.searchsorted(self.pool, targets)
             return softmax_loss(queries, model.item_vectors(self.pool), rows, temperature)
         if hard is not None and self.eligible is not None:
             hard = hard.masked_fill(~self.eligible[hard], NO_ITEM)
-        drawn = self._draw(targets)
+        drawn = self._draw(targets, whole)
         parts = [targets, drawn] if hard is None else [targets, drawn, hard.clamp(min=0)]
         items, vectors, (positives, negatives, *extra) = self._vectors(model, parts)
         log_q = None if self.log_q is None else self.log_q[items]
@@ -59,17 +68,21 @@ class RetrievalLoss:
         leads = (scores - positive).float()
         if config.kind == "hinge":
             violations = (config.margin + leads).relu().masked_fill(masked, 0)
-            return violations.sum() / (~masked).sum().clamp(min=1)
+            return (violations.sum(1) / (~masked).sum(1).clamp(min=1)).mean()
         logits = leads / temperature - (0 if corrections is None else corrections)
         return functional.pad(logits.masked_fill(masked, -torch.inf), (1, 0)).logsumexp(1).mean()
 
-    def _draw(self, targets: Tensor) -> Tensor:
+    def _draw(self, targets: Tensor, whole: Batch | None = None) -> Tensor:
         count = self.config.count
         assert count is not None
+        common = None if whole is None else torch.Generator().manual_seed(whole.seed)
         if self.config.negatives == "in-batch":
-            return targets[torch.randperm(len(targets), device=targets.device)[:count]]
-        shape = (len(targets), count) if self.config.negatives == "per-position" else (count,)
-        drawn = self.sampler.draw(*shape)
+            pool = targets if whole is None else whole.all_targets
+            return pool[torch.randperm(len(pool), generator=common)[:count].to(pool.device)]
+        if self.config.negatives == "per-position":
+            drawn = self.sampler.draw(len(targets), count)
+        else:
+            drawn = self.sampler.draw(count, generator=common)
         return drawn if self.pool is None else self.pool[drawn]
 
     def _vectors(self, model: Encoder, parts: list[Tensor]) -> tuple[Tensor, Tensor, list[Tensor]]:

@@ -9,7 +9,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from .recipe_files import load
-from .sections import Count, NotNegative, Optimisation, Positive, Section, Share
+from .sections import (
+    Count,
+    Device,
+    NotNegative,
+    Optimisation,
+    Positive,
+    Precision,
+    Section,
+    Seed,
+    Share,
+)
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -96,6 +106,7 @@ class Retrieval(Optimisation):
     loss: Loss = Loss()
     text: Text = Text()
     backbone: Backbone = Backbone()
+    tables: dict[str, Any] | None = None
 
     @property
     def by_content(self) -> bool:
@@ -114,6 +125,8 @@ class Retrieval(Optimisation):
             raise ValueError("the text settings need --recipe hllm")
         if self.model != "llm-id" and self.backbone != Backbone():
             raise ValueError("the backbone settings need --recipe llm-id")
+        if self.model != "two-tower" and self.tables is not None:
+            raise ValueError("tables need --recipe two-tower")
         return self
 
 
@@ -137,9 +150,9 @@ class Recipe(Section):
     events: Events = Events()
     exclude_seen: bool | None = None
     refit: bool = True
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
-    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    seed: Seed = 0
+    device: Device | None = None
+    precision: Precision = "fp32"
 
 
 RECIPES: dict[str, dict[str, Any]] = {

@@ -61,7 +61,7 @@ class RetrievalTask:
         if self.hard is not None:
             users = batch.users[batch.positions // outputs.shape[1]]
             hard = self.hard.draw(users, self.config.loss.hard_count)
-        return self.objective(self.model, queries, batch.targets, hard)
+        return self.objective(self.model, queries, batch.targets, hard, batch) * batch.weight
 
     @torch.no_grad()
     def _mine(self) -> HardNegatives:

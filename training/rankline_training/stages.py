@@ -23,10 +23,11 @@ from .popularity import popularity_table
 from .ranking import Lists, RankingTask
 from .recipe import Ranker, Recipe
 from .retrieval import RetrievalTask
+from .schedule import best_score
 from .split import Case, Holdout
 from .starting_vectors import svd_vectors
 from .text.items import ItemText
-from .trainer import Trainer, best_score
+from .trainer import Sparse, Trainer
 
 _VALIDATION_USERS = 3_000
 _TEST_USERS = 50_000
@@ -56,6 +57,7 @@ class Stages:
         self.notes: list[str] = []
         self.models: dict[str, nn.Module] = {}
         self.encoder = self._build(RETRIEVE)
+        self.dynamic_ids = self._dynamic_ids()
         if self.text is not None:
             self.text.describe(self.encoder, data)
         elif isinstance(self.encoder, LlmId):
@@ -91,6 +93,19 @@ class Stages:
         self.models[stage] = self.blueprints[stage].build().to(self.trainer.device)
         return self.models[stage]
 
+    def _dynamic_ids(self) -> Sparse | None:
+        if self.recipe.retrieval.tables is None:
+            return None
+        # Only dynamic tables need Numba, which is slow to import.
+        from .dynamic_ids import DynamicIds
+
+        settings, trainer = self.recipe.retrieval.tables, self.trainer
+        ids = DynamicIds(
+            self.encoder, self.data.item_ids, settings, trainer.seed, trainer.cold_rows
+        )
+        self.notes += ids.notes
+        return ids
+
     def _settings(self) -> Settings:
         inputs = {stage: self.blueprints[stage].inputs for stage in self.models}
         return pipeline_settings(self.recipe, self.early, inputs)
@@ -118,7 +133,7 @@ class Stages:
                 "No history is long enough for validation, so the last epoch is kept."
             )
         self.curves[RETRIEVAL] = self.trainer.fit(
-            RETRIEVAL, task, config, validate if cases else None
+            RETRIEVAL, task, config, validate if cases else None, sparse=self.dynamic_ids
         )
 
     def _catch_up(self, phase: str, known: Dataset, data: Dataset) -> None:
@@ -132,7 +147,9 @@ class Stages:
             "max_steps": config.max_steps and max(round(config.max_steps * _CATCH_UP_LENGTH), 1),
         }
         task = self._task(data)
-        self.curves[phase] = self.trainer.fit(phase, task, config.model_copy(update=shorter))
+        self.curves[phase] = self.trainer.fit(
+            phase, task, config.model_copy(update=shorter), sparse=self.dynamic_ids
+        )
 
     def _fit_ranker(self, config: Ranker) -> None:
         ranker = self._build(RANK)

@@ -28,10 +28,8 @@ from .checkpoint import Checkpoint, Stored
 from .distributed import ranks
 from .distributed.parallel import data_parallel
 from .progress import Progress
-from .schedule import NDCG, Record, best_score, finished, position, rate
+from .schedule import NDCG, Record, finished, position, rate
 from .sections import Optimisation
-
-__all__ = ["Sparse", "Task", "Trainer", "best_score"]
 
 _MOST_VALIDATED_EPOCHS = 20
 
@@ -71,6 +69,11 @@ class Trainer:
     device: torch.device
     precision: str
     progress: Progress
+
+    @property
+    def cold_rows(self) -> Path:
+        """Where this rank's dynamic tables keep their disk tier."""
+        return self.checkpoints / f"cold-rows-{ranks.rank()}"
 
     def random(self, phase: str, epoch: int = 0) -> np.random.Generator:
         """Seed NumPy and torch afresh and alike on all ranks, so no generator need be saved."""

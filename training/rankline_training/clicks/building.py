@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib.util
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +17,34 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.rows import RowSchema
 
 from ..distributed import ranks
+from ..sections import filled
 from ..tables import DenseRule, TableConfig
 from .recipe import ClickRecipe
 
 _LARGEST_BATCH = {"cpu": 2_048, "cuda": 16_384}
-_SMALLEST_BATCH, _STEPS_AN_EPOCH = 64, 100
-_ROWS_TO_SEE, _MOST_EPOCHS = 40_000, 20
+_SMALLEST_BATCH, _FEWEST_STEPS = 64, 400
+_ROWS_TO_SEE, _MOST_EPOCHS = 45_000, 20
+_SMALL_LOG = 50_000
+_RULE_KEY = re.compile(r"embedx?_|sparse_(accessor|optimizer|learning|initial|weight|beta|ada_)")
 
 
 def adapt(recipe: ClickRecipe, rows: int) -> ClickRecipe:
     device = ranks.choose_device(recipe.device, recipe.precision)
-    batch = max(2 ** round(math.log2(rows / _STEPS_AN_EPOCH)), _SMALLEST_BATCH)
-    found = {
-        "batch_size": min(batch, _LARGEST_BATCH[torch.device(device).type]),
-        "epochs": min(math.ceil(_ROWS_TO_SEE / rows), _MOST_EPOCHS),
-        "dropout": 0.0,
-        "shard": ranks.count() > 1 and all(ranks.gather(_has_torchrec())),
-    }
-    missing = {name: value for name, value in found.items() if getattr(recipe, name) is None}
-    recipe = recipe.model_copy(update=missing | {"device": device})
+    epochs = recipe.epochs or min(max(round(_ROWS_TO_SEE / rows), 1), _MOST_EPOCHS)
+    batch = max(2 ** round(math.log2(rows * epochs / _FEWEST_STEPS)), _SMALLEST_BATCH)
+    repeats = _repeats(epochs)
+    recipe = filled(
+        recipe,
+        device=device,
+        epochs=epochs,
+        batch_size=min(batch, _LARGEST_BATCH[torch.device(device).type]),
+        dropout=round(repeats / 6, 2),
+        table_damping=10.0 ** (repeats - 3),
+        shard=ranks.count() > 1 and all(ranks.gather(_has_torchrec())),
+    )
+    if rows < _SMALL_LOG and "min_count" not in recipe.features.model_fields_set:
+        features = recipe.features.model_copy(update={"min_count": 1})
+        recipe = recipe.model_copy(update={"features": features})
     if recipe.drop_last and rows < (recipe.batch_size or 0):
         raise ConfigError(
             f"With drop_last, {rows:,} training rows make no batch of {recipe.batch_size:,}. "
@@ -43,12 +53,30 @@ def adapt(recipe: ClickRecipe, rows: int) -> ClickRecipe:
     return recipe
 
 
+def _repeats(epochs: int) -> int:
+    """Rows that come round again get learned by heart, through the vectors of their rare ids."""
+    return min(epochs - 1, 3)
+
+
+def _rules(epochs: int) -> dict[str, Any]:
+    """Paddle's own rates suit billions of rows, and hardly move in a hundred thousand."""
+    caution = 2 ** _repeats(epochs)
+    return {
+        "sparse_accessor_class": "DownpourUnitAccessor",
+        "embed_sparse_learning_rate": 0.1 / caution**0.5,
+        "embedx_sparse_learning_rate": 4 / caution,
+        "embedx_sparse_initial_g2sum": 1e-4,
+        "embedx_sparse_initial_range": 0.05,
+    }
+
+
 def _has_torchrec() -> bool:
     return importlib.util.find_spec("torchrec") is not None
 
 
 def table_config(recipe: ClickRecipe) -> TableConfig:
-    return TableConfig.from_paddle({"sparse_embedx_dim": recipe.width} | recipe.tables)
+    rules = {} if any(map(_RULE_KEY.match, recipe.tables)) else _rules(recipe.epochs or 1)
+    return TableConfig.from_paddle({"sparse_embedx_dim": recipe.width, **rules, **recipe.tables})
 
 
 def model_arguments(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
@@ -78,7 +106,7 @@ def slot_features(schema: RowSchema) -> tuple[int, ...]:
 
 def static_table(recipe: ClickRecipe, schema: RowSchema, rows: int) -> Any:
     device = torch.device(recipe.device or "cpu")
-    arguments = rows, recipe.width, slot_features(schema), recipe.table_rate, recipe.seed, device
+    arguments = rows, slot_features(schema), recipe, device
     if recipe.shard and ranks.count() > 1:
         if not _has_torchrec():
             raise ConfigError(

@@ -24,7 +24,8 @@ class ClickRecipe(Optimisation):
     dropout: Share | None = None
 
     table: Literal["static", "dynamic"] = "static"
-    table_rate: Positive = 0.05
+    table_rate: Positive = 0.04
+    table_damping: Positive | None = None
     shard: bool | None = None
     tables: dict[str, Any] = Field(default_factory=dict)
     """Paddle's settings for dynamic tables."""

@@ -23,6 +23,7 @@ from torchrec.distributed.types import ShardingEnv
 from ..distributed import ranks
 from . import table_files
 from .batch import Batch
+from .recipe import ClickRecipe
 from .static_table import pool
 
 # FBGEMM's GPU rows are a multiple of this wide, so a first-order weight is kept four times over.
@@ -36,21 +37,22 @@ class ShardedTable(nn.Module):
     def __init__(
         self,
         rows: int,
-        width: int,
         slot_features: Sequence[int],
-        rate: float,
-        seed: int,
+        recipe: ClickRecipe,
         device: torch.device,
     ) -> None:
         super().__init__()
-        self.rows, self.rate, self.features = rows, rate, slot_features[-1] + 1
+        width, self.rate = recipe.width, recipe.table_rate
+        self.rows, self.features = rows, slot_features[-1] + 1
         self.slot_features = torch.tensor(slot_features, device=device)
         self.part, self.parts = ranks.rank(), ranks.count()
         self.widths = {"vectors": width, "weights": 1 if device.type == "cpu" else _GPU_COLUMNS}
         self.keys = [f"{kind}_{part}" for kind in self.widths for part in range(self.parts)]
         self.sharded = self._shard(device)
         self.columns = self._own_columns()
-        table_files.fill_new(self.columns, rows, self.part, self.parts, seed)
+        table_files.fill_new(
+            self.columns, rows, self.part, self.parts, recipe.seed, recipe.table_damping or 1
+        )
 
     def forward(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         self._fetched, places = self._fetch(rows)

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.rows import Vocabulary
+from rankline_contract.scoring import widened
 
 from ..distributed import ranks
 from ..models.click_dlrm import ClickDlrm
@@ -23,6 +25,13 @@ from .task import ClickTask
 
 MODEL, BASELINE = "dlrm", "logistic-regression"
 _CATCH_UP_RATE = 0.25
+_SAMPLE_STRETCHES, _STRETCH_ROWS = 128, 128
+
+
+def _numbers_sample(rows: Rows) -> np.ndarray:
+    """From all over the file, which may be sorted."""
+    starts = range(0, len(rows), max(len(rows) // _SAMPLE_STRETCHES, _STRETCH_ROWS))
+    return widened(np.concatenate([rows.read(at, at + _STRETCH_ROWS).numbers for at in starts]))
 
 
 class ClickStages:
@@ -38,8 +47,8 @@ class ClickStages:
         trainer.random(MODEL)
         self.model = ClickDlrm(**self.arguments).to(trainer.device)
         if parent is None:
-            clicks = data.train.positives
-            self.model.wide.bias.data.fill_(np.log(clicks / (len(data.train) - clicks)))
+            sample = torch.from_numpy(_numbers_sample(data.train)).to(trainer.device)
+            self.model.prepare(sample, data.train.positives / len(data.train))
         else:
             parent.load_model(self.model)
         self.vocabulary: Vocabulary | None = None
@@ -98,8 +107,7 @@ class ClickStages:
         return table
 
     def _dynamic_tables(self) -> Any:
-        disk = self.trainer.checkpoints / f"cold-rows-{ranks.rank()}"
-        tables = building.dynamic_tables(self.recipe, self.data.schema, disk)
+        tables = building.dynamic_tables(self.recipe, self.data.schema, self.trainer.cold_rows)
         for note in tables.config.notes:
             self._note(note)
         if self.parent is not None:

@@ -15,6 +15,7 @@ from rankline_kernels import RowwiseAdagrad, embedding_bag, implementation
 from ..distributed import ranks
 from . import table_files, table_loops
 from .batch import Batch
+from .recipe import ClickRecipe
 
 
 def pool(values: Tensor, slot_features: Tensor, features: int) -> Tensor:
@@ -38,20 +39,19 @@ class StaticTable(nn.Module):
     def __init__(
         self,
         rows: int,
-        width: int,
         slot_features: Sequence[int],
-        rate: float,
-        seed: int,
+        recipe: ClickRecipe,
         device: torch.device,
     ) -> None:
         super().__init__()
-        self.rows, self.rate, self.features = rows, rate, slot_features[-1] + 1
+        width, self.rate = recipe.width, recipe.table_rate
+        self.rows, self.features = rows, slot_features[-1] + 1
         self.slot_features = torch.tensor(slot_features, device=device)
         self.vectors = torch.empty(rows, width, device=device)
         self.weights = torch.empty(rows, 1, device=device)
-        self.adagrad = RowwiseAdagrad([self.vectors, self.weights], rate)
+        self.adagrad = RowwiseAdagrad([self.vectors, self.weights], self.rate)
         self.by_kernels = device.type != "cpu" or implementation(device) == "triton"
-        table_files.fill_new(self.columns(), rows, 0, 1, seed)
+        table_files.fill_new(self.columns(), rows, 0, 1, recipe.seed, recipe.table_damping or 1)
 
     def columns(self) -> table_files.Columns:
         return {

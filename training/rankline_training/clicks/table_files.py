@@ -19,16 +19,17 @@ Columns = dict[str, Tensor]
 
 _ROWS_AT_ONCE = 1 << 18
 _SPREAD = 0.05
-# Adagrad's sums start here, so that one click does not move a rare id as far as many do.
-_FIRST_SQUARES = {"vector_squares": 1e-3, "weight_squares": 1.0}
 
 
 def share_size(rows: int, part: int, parts: int) -> int:
     return len(range(part, rows, parts))
 
 
-def fill_new(columns: Columns, rows: int, part: int, parts: int, seed: int) -> None:
-    """Start a part from the same values, however many parts there are."""
+def fill_new(columns: Columns, rows: int, part: int, parts: int, seed: int, damping: float) -> None:
+    """Start a part from the same values, however many parts there are.
+
+    Adagrad's sums start above 0, so that one click does not move an id as far as many do.
+    """
     generator, width = torch.Generator().manual_seed(seed), columns["vectors"].shape[1]
     for start, own, places in _stretches(rows, part, parts):
         count = min(_ROWS_AT_ONCE, rows - start)
@@ -37,8 +38,8 @@ def fill_new(columns: Columns, rows: int, part: int, parts: int, seed: int) -> N
             drawn[0] = 0
         columns["vectors"][places] = drawn[own - start].to(columns["vectors"].device)
     columns["weights"].zero_()
-    for name, first in _FIRST_SQUARES.items():
-        columns[name].fill_(first)
+    columns["weight_squares"].fill_(1)
+    columns["vector_squares"].fill_(damping)
 
 
 def write_part(folder: Path, columns: Columns, part: int, parts: int) -> None:

@@ -73,7 +73,9 @@ class ClickTask:
 
         self.model.eval()
         self.tables.eval()
-        return Predictions(*consecutive(work, len(rows), ROWS_AT_ONCE).T)
+        # Dynamic tables answer the other ranks' look-ups until all have flushed.
+        finish = getattr(self.tables, "flush", lambda: None)
+        return Predictions(*consecutive(work, len(rows), ROWS_AT_ONCE, finish).T)
 
     def _logits(self, batch: Batch) -> Tensor:
         first_order, vectors = (values.to(self.device) for values in self.tables(batch.ids))

@@ -52,10 +52,16 @@ class Consecutive:
             yield (start, min(start + self.batch_size, end), True) if start < end else (0, 1, False)
 
 
-def consecutive(work: Callable[[int, int], np.ndarray], rows: int, batch_size: int) -> np.ndarray:
-    """`work(start, stop)` for all rows, joined in their order on every rank, without padding."""
+def consecutive(
+    work: Callable[[int, int], np.ndarray], rows: int, batch_size: int, finish: Callable[[], None]
+) -> np.ndarray:
+    """`work(start, stop)` for all rows, joined in their order on every rank, without padding.
+
+    `finish` comes before the ranks exchange their results.
+    """
     parts = []
     for start, stop, real in Consecutive(rows, batch_size, ranks.rank(), ranks.count()):
         values = work(start, stop)
         parts.append(values if real else values[:0])
+    finish()
     return np.concatenate(ranks.gather(np.concatenate(parts)))

@@ -21,7 +21,6 @@ from rankline_contract.scoring import (
     VOCABULARY_FILE,
     Scorer,
     ScoreSettings,
-    widened,
 )
 from rankline_contract.served_tables import ServedTables
 from rankline_contract.settings import SCORE
@@ -115,16 +114,28 @@ def _write_tables(
             f"{counts['removed']:,} removals. {counts['held_back']:,} small changes wait."
         )
     served = ServedTables([*older, folder])
-    if not counts["held_back"]:
-        _check_tables(tables, served, run.schema, sample)
+    stale = ServedTables(older) if counts["held_back"] else None
+    _check_tables(tables, served, stale, run.schema, sample)
     shutil.rmtree(scratch, ignore_errors=True)
     return served
 
 
-def _check_tables(tables: Any, served: ServedTables, schema: RowSchema, sample: list[Any]) -> None:
-    keys = widened(schema.encode_rows([*sample, {}])[1])
-    for trained, found in zip(tables(keys), served.pooled(keys, schema.slot_features), strict=True):
-        if not np.allclose(trained.numpy(), found, atol=1e-6):
+def _check_tables(
+    tables: Any,
+    served: ServedTables,
+    stale: ServedTables | None,
+    schema: RowSchema,
+    sample: list[Any],
+) -> None:
+    """Each served value is the trained one, or the `stale` one if its change may wait."""
+    keys, slots = schema.encode_rows([*sample, {}])[1], schema.slot_features
+    if stale is not None:
+        # A sum could mix both kinds, so each list keeps one value.
+        keys[:, np.diff(slots, prepend=-1) == 0] = 0
+    trained = [values.numpy() for values in tables(keys)]
+    earlier = trained if stale is None else stale.pooled(keys, slots)
+    for found, new, old in zip(served.pooled(keys, slots), trained, earlier, strict=True):
+        if not (np.isclose(found, new, atol=1e-6) | (found == old)).all():
             raise StorageError(
                 "The exported tables differ from the trained ones. Nothing was published."
             )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import sync
+from rankline_contract.history import read_erased
 from rankline_contract.release import CLICK, REQUESTS_FILE, Manifest
 
 from ..reading import Source
@@ -60,13 +61,13 @@ def _stage(
         from .click import stage_click
 
         return stage_click(run_folder, staged, repository)
-    run = Run.open(run_folder)
+    run, erased = Run.open(run_folder), read_erased(repository.root)
     if items is None:
-        return stage_recommender(run, staged)
+        return stage_recommender(run, staged, erased)
     from .new_items import with_items
 
     with tempfile.TemporaryDirectory() as scratch:
-        return stage_recommender(with_items(run, items, Path(scratch), staged.say), staged)
+        return stage_recommender(with_items(run, items, Path(scratch), staged.say), staged, erased)
 
 
 def _staging_folder(root: Path) -> tempfile.TemporaryDirectory[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from rankline_kernels import dot_interaction
 from rankline_kernels.norm import dropout
 
 from ..tables import DataNorm, TableConfig
+from .numbers import Numbers
 
 
 def _mlp(*sizes: int) -> nn.Sequential:
@@ -72,19 +74,22 @@ class ClickDlrm(nn.Module):
     ) -> None:
         super().__init__()
         self.width, self.count, self.dropout = width, len(widths) + 1, dropout
-        self.norm: nn.Module = nn.Identity()
+        norm: nn.Module = nn.Identity()
         if data_norm is not None:
-            self.norm = DataNorm(numbers, TableConfig.from_paddle(data_norm))
+            norm = DataNorm(numbers, TableConfig.from_paddle(data_norm))
+        self.numbers = Numbers(numbers, norm)
         uniform = all(own == width for own in widths)
         self.common = nn.Identity() if uniform else _CommonWidth(widths, width)
-        self.bottom = _mlp(numbers, *bottom, width)
+        self.bottom = _mlp(self.numbers.size, *bottom, width)
         self.cross, mixed = None, width + self.count * (self.count - 1) // 2
         if interaction == "cross":
             mixed = self.count * width
             self.cross = _Cross(mixed, cross_layers, cross_rank)
         self.top = _mlp(mixed, *top)
         self.deep = nn.Linear([mixed, *top][-1], 1, bias=False)
-        self.wide = nn.Linear(numbers, 1)
+        # The pairs also reach the logit directly, as in a factorisation machine.
+        self.direct = nn.Parameter(torch.zeros(mixed))
+        self.wide = nn.Linear(self.numbers.size, 1)
         nn.init.zeros_(self.wide.weight)
         with torch.no_grad():
             self.deep.weight.mul_(0.1)
@@ -92,7 +97,7 @@ class ClickDlrm(nn.Module):
 
     def forward(self, numbers: Tensor, first_order: Tensor, vectors: Tensor) -> Tensor:
         """[batch, numbers], [batch, features] and [batch, sum of widths] to logits [batch]."""
-        numbers = self.norm(numbers)
+        numbers = self.numbers(numbers)
         summary = self.bottom(numbers)
         joined = torch.cat((summary, self.common(vectors).to(summary.dtype)), 1)
         if self.cross is not None:
@@ -100,9 +105,16 @@ class ClickDlrm(nn.Module):
         else:
             pairs = dot_interaction(joined.reshape(-1, self.count, self.width))
             mixed = torch.cat((summary, pairs), 1)
-        hidden = self.top(dropout(mixed, self.dropout, self.training))
-        logits = (self.deep(hidden).float() + self.wide(numbers))[:, 0] + first_order.sum(1)
+        mixed = dropout(mixed, self.dropout, self.training)
+        deep = self.deep(self.top(mixed))[:, 0].float() + mixed @ self.direct
+        logits = deep + self.wide(numbers)[:, 0] + first_order.sum(1)
         return logits * self.calibration[0] + self.calibration[1]
+
+    @torch.no_grad()
+    def prepare(self, sample: Tensor, click_rate: float) -> None:
+        """Take the numbers' scale from a sample, and start by predicting the click rate."""
+        self.numbers.fit(sample)
+        self.wide.bias.fill_(math.log(click_rate / (1 - click_rate)))
 
     @torch.no_grad()
     def recalibrate(self, scale: float, shift: float) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -55,6 +57,7 @@ class TwoTower(Encoder):
         self.register_buffer("item_codes", torch.zeros(items, item_attributes, dtype=torch.int64))
         self.register_buffer("has_events", torch.ones(items, 1))
         self.ids = _table(items, width)
+        self.learning_ids: Callable[[Tensor], Tensor] | None = None
         self.item_attributes = _table(item_codes, width, padding=0)
         self.user_attributes = _table(user_codes, width, padding=0)
         self.types = _table(event_types, width) if event_types else None
@@ -109,11 +112,11 @@ class TwoTower(Encoder):
         return self.user_tower(torch.cat((*pools, profile.expand_as(pools[0])), dim=2))
 
     def _describe(self, items: Tensor) -> Tensor:
-        known = self.has_events[items]
+        known, ids = self.has_events[items], (self.learning_ids or self.ids)(items)
         if not self.described:
-            return self.ids(items) * known
+            return ids * known
         if self.training:
             known = known * (torch.rand_like(known) >= _ATTRIBUTES_ALONE)
         codes = self.item_codes[items]
         present = (codes > 0).sum(-1, keepdim=True).clamp(min=1).float()
-        return self.ids(items) * known + self.item_attributes(codes).sum(-2) / present.sqrt()
+        return ids * known + self.item_attributes(codes).sum(-2) / present.sqrt()

@@ -1,0 +1,43 @@
+"""Describes each number by its standard score and by where it lies among its quantiles."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from .standardise import Standardise
+
+_RAMPS = 8
+
+
+class Numbers(nn.Module):
+    """A ramp rises from 0 to 1 between two quantiles (Gorishniy et al., 2022).
+
+    A weighted sum of them can bend, which an MLP takes many more rows to learn.
+    """
+
+    slopes: Tensor
+    offsets: Tensor
+    means: Tensor
+
+    def __init__(self, count: int, norm: nn.Module) -> None:
+        """`norm` follows the standard scores as they drift."""
+        super().__init__()
+        self.standardise, self.norm, self.size = Standardise(count), norm, count * (1 + _RAMPS)
+        for name in ("slopes", "offsets", "means"):
+            self.register_buffer(name, torch.zeros(count * _RAMPS))
+
+    def fit(self, sample: Tensor) -> None:
+        self.standardise.fit(sample)
+        edges = sample.quantile(torch.linspace(0, 1, _RAMPS + 1, device=sample.device), dim=0)
+        gaps = edges.diff(dim=0).flatten()
+        self.slopes.copy_(torch.where(gaps > 1e-2, 1 / gaps, 0))
+        self.offsets.copy_(-edges[:-1].flatten() * self.slopes)
+        self.means.copy_(self._ramps(sample).mean(0))
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        scores = self.norm(self.standardise(numbers))
+        return torch.cat((scores, self._ramps(numbers) - self.means), 1)
+
+    def _ramps(self, numbers: Tensor) -> Tensor:
+        return (torch.cat([numbers] * _RAMPS, 1) * self.slopes + self.offsets).clamp(0, 1)
