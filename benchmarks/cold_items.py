@@ -64,15 +64,18 @@ def open_shop(validation: bool) -> Shop:
     return Shop(log.filter(stays), known_items, removed, requests.sort("user"))
 
 
-def cases_of(shop: Shop, eager: Eager, new: bool) -> list[Case]:
-    """Each request whose basket has removed products (or others), with those as its targets."""
-    catalogue, removed, cases = eager.pipeline.catalogue, set(shop.removed), []
+def cases_of(shop: Shop, eager: Eager) -> list[Case]:
+    catalogue, cases = eager.pipeline.catalogue, []
     for _, items, times, basket, now in shop.requests.iter_rows():
-        if targets := [item for item in basket if (item in removed) == new]:
-            history = map_history(catalogue, None, items, times)
-            query = Query(history, time=now, candidates=shop.removed if new else ())
-            cases.append(Case(query, np.unique(catalogue.look_up(targets)[0])))
+        query = Query(map_history(catalogue, None, items, times), time=now)
+        cases.append(Case(query, np.unique(catalogue.look_up(basket)[0])))
     return cases
+
+
+def ndcg(lists: list[np.ndarray], targets: list[np.ndarray]) -> float:
+    """The mean over the customers who have a target."""
+    rows = [row for row, found in enumerate(targets) if len(found)]
+    return ndcg_of_each([lists[row] for row in rows], [targets[row] for row in rows]).mean()
 
 
 def measure(shop: Shop, recipe: str, settings: dict[str, object], folder: Path) -> dict[str, float]:
@@ -81,26 +84,29 @@ def measure(shop: Shop, recipe: str, settings: dict[str, object], folder: Path) 
     run = Run.open(rankline.train(shop.log, folder / "run", **options))
     seconds = time.process_time() - started
     before, after = run.eager(), with_items(run, ITEMS, folder / "grown", print).eager()
-    catalogue, known = after.pipeline.catalogue, len(before.pipeline.catalogue)
+    catalogue = after.pipeline.catalogue
     assert not any(item in before.pipeline.catalogue.index for item in shop.removed)
 
-    cold = cases_of(shop, after, new=True)
+    cases, removed = cases_of(shop, after), catalogue.look_up(shop.removed)[0]
+    cold = [Case(case.query, np.intersect1d(case.targets, removed)) for case in cases]
+    cold = [case.asking(candidates=shop.removed) for case in cold if len(case.targets)]
     answers = after.run(after.pipeline.rank([case.query for case in cold]))
     found = [catalogue.look_up(answer.item_ids[:TOP])[0] for answer in answers]
     recalls = [np.isin(case.targets, top).mean() for case, top in zip(cold, found, strict=True)]
 
-    warm = cases_of(shop, after, new=False)
-    lists = [top_lists(eager, warm, RETRIEVAL) for eager in (before, after)]
-    ndcg = [ndcg_of_each(tops, [case.targets for case in warm]).mean() for tops in lists]
+    old_lists, new_lists = (top_lists(eager, cases, RETRIEVAL) for eager in (before, after))
+    baskets = [case.targets for case in cases]
+    warm = [np.setdiff1d(basket, removed) for basket in baskets]
     return {
         "recall@10 among new": np.mean(recalls),
         "standard error": np.std(recalls) / len(recalls) ** 0.5,
-        "times chance": np.mean(recalls) / (TOP / len(shop.removed)),
-        "known ndcg@10": ndcg[0],
-        "known ndcg@10 after": ndcg[1],
-        "new share of top 10": (np.concatenate(lists[1]) >= known).mean(),
-        "customers, new": len(cold),
-        "customers, known": len(warm),
+        "times chance": np.mean(recalls) / (TOP / len(removed)),
+        "known ndcg@10": ndcg(old_lists, warm),
+        "basket ndcg@10 before": ndcg(old_lists, baskets),
+        "basket ndcg@10 after": ndcg(new_lists, baskets),
+        "new share of top 10": np.isin(np.concatenate(new_lists), removed).mean(),
+        "customers": len(cases),
+        "customers with new": len(cold),
         "training CPU seconds": seconds,
     }
 

@@ -63,9 +63,8 @@ def with_items(run: Run, source: Source, folder: Path, say: Say) -> Run:
     for stage, blueprint in blueprints.items():
         arguments = blueprint.arguments | {"items": len(table.ids)}
         saved[stage] = replace(blueprint, arguments=arguments), models[stage]
-    # The files are written in today's format, whatever the run's was.
-    record = {key: value for key, value in run.record.items() if key != "format_version"}
-    return save_run(folder, saved, grown, run.snapshot(), record, table, _carry_over(run, folder))
+    files = _carry_over(run, folder)
+    return save_run(folder, saved, grown, run.snapshot(), run.record, table, files)
 
 
 def _absent(names: Sequence[str], table: AttributeTable) -> str:

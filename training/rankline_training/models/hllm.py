@@ -13,7 +13,8 @@ from .hstu import Hstu
 from .hstu_serving import ServingHstu
 from .standardise import Standardise
 
-_TEXT_DROPOUT = 0.1
+# Weights that all items share get a gradient at every step. At the ids' pace they blur known items.
+_SHARED_PACE = 0.25
 _RIDGE = 1.0
 
 
@@ -64,12 +65,12 @@ class DescribedItems(nn.Module):
             text, self._text_is_stale = self.reader(items), True
         else:
             text = self.text[items]
-        text = functional.dropout(self._centred(text), _TEXT_DROPOUT, self.training)
+        text = self._centred(text)
         bent = self.output(functional.silu(self.hidden(text))) / self.output.in_features**0.5
         codes = self.codes[items]
         present = (codes > 0).sum(1, keepdim=True).clamp(min=1).float()
         attributes = self.attributes(codes).sum(1) / present.sqrt()
-        return self.direct(text) + bent + attributes + self.ids(items) * known
+        return (self.direct(text) + bent + attributes) * _SHARED_PACE + self.ids(items) * known
 
     def _centred(self, text: Tensor) -> Tensor:
         """Of about unit length, without what all texts share. No text counts as the average."""
@@ -87,10 +88,11 @@ class DescribedItems(nn.Module):
         seen = wanted.any(1)
         text = self._centred(self.text[seen])
         penalty = _RIDGE * torch.eye(text.shape[1], device=text.device)
-        self.direct.bias.copy_(wanted[seen].mean(0))
-        spread = wanted[seen] - self.direct.bias
+        shared = wanted[seen] / _SHARED_PACE
+        self.direct.bias.copy_(shared.mean(0))
+        spread = shared - self.direct.bias
         self.direct.weight.copy_(torch.linalg.solve(text.T @ text + penalty, text.T @ spread).T)
-        self.ids.weight[seen] += wanted[seen] - self.direct(text)
+        self.ids.weight[seen] += wanted[seen] - self.direct(text) * _SHARED_PACE
 
     def train(self, mode: bool = True) -> DescribedItems:
         """Outside training the stored vectors stand for the encoder, so they follow its weights."""
