@@ -57,7 +57,7 @@ def in_thread(function: Callable[..., Result], *arguments: Any) -> Awaitable[Res
 
 
 @asynccontextmanager
-async def running(*jobs: Awaitable[Any]) -> AsyncIterator[list[asyncio.Future[Any]]]:
+async def running(*jobs: Awaitable[Any]) -> AsyncIterator[list[asyncio.Task[Any]]]:
     """Run jobs beside the block, and cancel what is left of them at its end."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from rankline_contract.errors import RanklineError, ServingError, StorageError
 from rankline_contract.release import LIVE_FILE, MANIFEST_FILE, Live, Manifest, Release, read_live
@@ -16,9 +16,11 @@ from .background import Result, Say, all_of, first_of, in_thread
 from .orders import Ticket
 from .pool import Pool
 from .stamps import Watch, release_stamp
-from .triton.control import CONFIG_FILE
+from .triton import CONFIG_FILE
 from .triton.errors import UnavailableError
-from .triton.hosting import Hosted, Hosting
+
+if TYPE_CHECKING:
+    from .triton.hosting import Hosted, Hosting
 
 _LOOK_SECONDS = 0.1
 _WAIT_SECONDS = 0.25

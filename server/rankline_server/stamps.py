@@ -29,7 +29,7 @@ def stamp(paths: Iterable[Path]) -> str:
 
 def release_stamp(repository: Path, manifest: Manifest) -> str:
     """Of the files that are never meant to change."""
-    own = Path(manifest.entry_model, str(manifest.number), MANIFEST_FILE)
+    own = f"{manifest.entry_model}/{manifest.number}/{MANIFEST_FILE}"
     return stamp(repository / name for name in (own, *manifest.checksums))
 
 

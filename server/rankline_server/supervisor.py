@@ -15,7 +15,7 @@ from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankline_contract.errors import ConfigError, ServingError
 from rankline_contract.release import Release, read_live
@@ -27,13 +27,15 @@ from .pool import Pool
 from .ports import LOOPBACK, free_port, listen, reachable, require_free
 from .rollout import Rollout, check
 from .switching import Assignment
-from .triton import install
-from .triton.control import KEY_VARIABLE
+from .triton import KEY_VARIABLE, install
 from .triton.errors import UnavailableError
-from .triton.hosting import Hosting
-from .triton.managed import ManagedTriton
 from .triton.process import TritonProcess
 from .worker import Job
+
+# The local engine does without gRPC's libraries.
+if TYPE_CHECKING:
+    from .triton.hosting import Hosting
+    from .triton.managed import ManagedTriton
 
 _SIGNAL_SECONDS = 0.1
 
@@ -134,6 +136,8 @@ class Supervisor:
         hosting = triton = None
         async with AsyncExitStack() as undo:
             if self.owns_triton:
+                from .triton.managed import ManagedTriton
+
                 process = TritonProcess(
                     options.repository, [], host=options.host, grpc_port=self._grpc_port
                 )
@@ -152,6 +156,8 @@ class Supervisor:
             await first_of(stopping.wait(), pool.keep_running(), duties)
 
     def _hosting(self, key: str | None, pool: Pool) -> Hosting:
+        from .triton.hosting import Hosting
+
         assert self.triton_url is not None
         return Hosting(self.triton_url, key, self._say, pool.note, owned=self.owns_triton)
 

@@ -234,7 +234,8 @@ def run_site(new_site, serve):
     @contextlib.contextmanager
     def started(*options, site=None):
         site = site or new_site()
-        with serve(site.root, *options) as site.server:
+        # On a busy machine, a slow answer is not overload.
+        with serve(site.root, "--max-wait", 60, "--deadline", 60, *options) as site.server:
             site.grpc_url = site.server.grpc_url
             yield site
         assert "Traceback" not in site.log()

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import json_format, text_format
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import triton_to_np_dtype
 
 from rankline_contract.errors import ConfigError, ServingError, StorageError
 
+from . import CONFIG_FILE, KEY_VARIABLE
 from .channel import Channel
 from .client import SERVICE, failure
 from .connection import CallError
 from .errors import ControlClosedError
-
-KEY_VARIABLE = "RANKLINE_TRITON_KEY"
-CONFIG_FILE = "config.pbtxt"
 
 _KEY_HEADER = "triton-grpc-protocol-key"
 _QUICK_SECONDS, _LOAD_SECONDS = 10.0, 600.0
@@ -97,7 +96,10 @@ class Control:
             # A Python model's traceback follows "At:", and is in Triton's log too.
             reason = type(error)(str(error).partition("\n\nAt:")[0].rstrip(";\n"))
             raise failure(self._channel, action, reason) from None
-        return getattr(service_pb2, f"{name}Response").FromString(answer)
+        try:
+            return getattr(service_pb2, f"{name}Response").FromString(answer)
+        except DecodeError:
+            raise failure(self._channel, action, CallError("the answer is malformed")) from None
 
 
 def read_config(folder: Path) -> Any:

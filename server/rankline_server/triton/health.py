@@ -7,11 +7,12 @@ that gets no answer, and that counts only while the model answers nobody else ei
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rankline_contract.errors import RanklineError, ServingError
+from rankline_contract.errors import RanklineError
 
 from ..background import first_of, running
 from .errors import UnavailableError
@@ -26,6 +27,8 @@ _FAILED_PROBES = 3
 _SAMPLE_SECONDS = 1.0
 _IDLE_SAMPLES, _BUSY_SAMPLES = 10, 120
 
+# A queue with limits turns requests away under the same status as a broken model.
+_SHED = re.compile("maximum queue size|Request timeout expired")
 _STUB = "triton_python_backend_stub"
 _STOPPED, _WORKING, _ENDED = "T", ("R", "D"), ("Z", "X", "")
 
@@ -121,8 +124,9 @@ class Health:
                 await asyncio.wait([probe], timeout=_SAMPLE_SECONDS)
                 if probe.done():
                     # A model that finds fault with the request has answered too.
-                    if type(probe.exception()) is not ServingError:
-                        probe.result()
+                    error = probe.exception()
+                    if isinstance(error, UnavailableError) and not _SHED.search(str(error)):
+                        raise error
                     return True
                 waited += 1
                 idle += not any(map(_is_working, (self._pid, *self._stubs)))

@@ -116,7 +116,7 @@ class Hosting:
             try:
                 await self._tend_once()
                 told = ""
-            except RanklineError as error:
+            except (RanklineError, OSError) as error:
                 self._set_restored(False)
                 unreachable = isinstance(error, UnavailableError)
                 if not unreachable:
