@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -171,6 +172,17 @@ def test_the_work_folder_is_reused_until_something_changes(impressions, tmp_path
 def test_unusable_rows_are_refused(opened, impressions, change, options, message):
     with pytest.raises((DataError, ConfigError), match=message):
         opened(change(impressions), **options)
+
+
+def test_the_first_format_keeps_opening_and_a_newer_one_is_refused(tmp_path):
+    data = reopen_rows(Path(__file__).parent / "formats/rows-1")
+    block = data.train.read(0, 10)
+    numbers, keys = data.schema.encode_rows([{"x": 0.5, "sku": "a"}, {"x": 1.5, "sku": "b"}])
+    assert block.labels.tolist() == [0, 1] and len(data.test) == 2
+    assert np.allclose(block.numbers, numbers) and np.array_equal(block.keys, keys)
+    (tmp_path / "rows.json").write_text('{"format_version": 2}')
+    with pytest.raises(StorageError, match="Upgrade"):
+        reopen_rows(tmp_path)
 
 
 def test_labels_are_told_from_events(impressions):

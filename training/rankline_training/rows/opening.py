@@ -69,9 +69,7 @@ def open_rows(
             with contextlib.suppress(StorageError):
                 if stamp and _read_record(folder).get("stamp") == stamp:
                     return reopen_rows(folder)
-            (folder / _RECORD).unlink(missing_ok=True)
-            for stale in (path for part in PARTS for path in folder.glob(f"*{part}.rows")):
-                stale.unlink()
+            _clear(folder)
             if description:
                 record = prepare_in_place(description, columns, features, holdout, schema)
             else:
@@ -114,6 +112,14 @@ def reopen_rows(work_folder: Path) -> LabelledData:
 
 def _read_record(folder: Path) -> dict[str, Any]:
     return read_versioned_json(folder / _RECORD, FORMAT_VERSION)
+
+
+def _clear(folder: Path) -> None:
+    """Remove the record first, then the parts, and those that a killed process left half made."""
+    (folder / _RECORD).unlink(missing_ok=True)
+    for part in PARTS:
+        for path in (folder / f"{part}.rows", *folder.glob(f".*.{part}.rows")):
+            path.unlink(missing_ok=True)
 
 
 def _labelled_log(source: Source, columns: Columns) -> Log:
