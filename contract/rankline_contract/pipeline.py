@@ -41,6 +41,8 @@ TENSOR_OUTPUTS = {
 # Triton hands this input to a model as one flat array, whatever the shapes of a batch's requests.
 RAGGED_INPUT = "events"
 _EVENTS_WORTH_A_CALL = 128
+# Where fewer items are eligible, scoring just those is quicker than a shortlist that holds enough.
+_LEAST_SHORTLISTED_SHARE = 0.25
 FROM_MODEL, FROM_POPULARITY = "model", "popular"
 
 Result = TypeVar("Result")
@@ -263,12 +265,15 @@ class Pipeline:
         return eligible.without(excluded[excluded >= 0])
 
     def _least(self, queries: Sequence[Query], least: int) -> int:
-        """Lengthen the shortlists for unavailable items, which the model cannot know of."""
-        gone = self.catalogue.unavailable_count
-        if not gone or 2 * gone > len(self.catalogue):
-            return least
-        least = max([least, *(query.k for query in queries)])
-        return min(least + gone, math.ceil(with_room(least, 1 - gone / len(self.catalogue))) + 2)
+        """Lengthen the shortlists for filtered and unavailable items, which the model can't see."""
+        catalogue, longest = self.catalogue, least
+        for query in queries:
+            if query.rules or catalogue.unavailable_count:
+                matches = catalogue.filters.matches(query.rules) if query.rules else None
+                share = Eligible(catalogue, NO_ITEMS, matches).share()
+                if _LEAST_SHORTLISTED_SHARE <= share < 1:
+                    longest = max(longest, math.ceil(with_room(max(query.k, least), share)) + 1)
+        return longest
 
     def _listed(self, query: Query, items: np.ndarray, scores: np.ndarray) -> Answer:
         values = scores.tolist()
