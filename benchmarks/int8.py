@@ -51,9 +51,8 @@ def main() -> None:
             pair = {name: each for (kind, name), each in releases.items() if kind == model_format}
             for weights, spent in zip(pair, median_milliseconds(list(pair.values())), strict=True):
                 model = pair[weights].model_file(pair[weights].pipeline.settings.first_stage)
-                print(
-                    f"| {model_format} | {weights} | {model.stat().st_size / 1e6:.2f} | {spent:.3f} |"
-                )
+                size = model.stat().st_size / 1e6
+                print(f"| {model_format} | {weights} | {size:.2f} | {spent:.3f} |")
         print(json.loads(next(repository.rglob(MEASUREMENTS_FILE)).read_text())["int8"])
 
 

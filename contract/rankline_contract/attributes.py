@@ -28,7 +28,7 @@ def pack_attributes(
     header = json.dumps(
         {"names": names, "title": title if title in names else None, "prose": prose}
     )
-    arrays = {
+    arrays: Arrays = {
         "format_version": np.array([FORMAT_VERSION], np.int32),
         "header": np.frombuffer(header.encode(), np.uint8),
     }

@@ -156,7 +156,7 @@ class Changed:
         return list(value) if isinstance(value, list) else value
 
     def present(self) -> np.ndarray:
-        return self._over(self.stored and self.stored.present(), np.True_)
+        return self._over(self.stored.present() if self.stored else None, np.True_)
 
     def among(self, values: Values) -> np.ndarray:
         entries = self._entries[: self._used]
@@ -165,11 +165,11 @@ class Changed:
             entries["kind"] == _TEXT, same_text, _is_in(entries["number"], values.spelled)
         )
         hits |= _is_in(entries["number"], values.numbers)
-        return self._over(self.stored and self.stored.among(values), hits)
+        return self._over(self.stored.among(values) if self.stored else None, hits)
 
     def between(self, low: float, high: float) -> np.ndarray:
         hits = _is_between(self._entries["number"][: self._used], low, high)
-        return self._over(self.stored and self.stored.between(low, high), hits)
+        return self._over(self.stored.between(low, high) if self.stored else None, hits)
 
     def _over(self, stored: np.ndarray | None, hits: Any) -> np.ndarray:
         mask = np.zeros(self._size, np.bool_) if stored is None else stored

@@ -64,7 +64,7 @@ class Positions(Mapping[str, int]):
 
     def __init__(self, strings: Strings) -> None:
         self._strings = strings
-        self.get = strings.find  # type: ignore[method-assign, assignment]
+        self.get = strings.find  # type: ignore[method-assign]
 
     def __len__(self) -> int:
         return len(self._strings)
