@@ -72,7 +72,7 @@ def as_text(value: Any) -> str:
         raise BadCell("where one string or number is expected")
     if not math.isfinite(value):
         return str(value)
-    if abs(value) >= _EXACT_FLOATS:
+    if math.fabs(value) >= _EXACT_FLOATS:
         raise BadCell(_LOST_DIGITS)
     return str(int(value)) if value == int(value) else np.format_float_positional(value)
 
