@@ -7,6 +7,7 @@ import tomllib
 
 TRAINING_ONLY = {
     "fastexcel",
+    "llvmlite",
     "lmdb",
     "matplotlib",
     "numba",
