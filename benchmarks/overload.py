@@ -30,7 +30,7 @@ _RECIPE = {
     "retrieval": {"width": 192, "blocks": 4, "max_length": _EVENTS, "start": "random", "epochs": 1},
     "refit": False,
 }
-_PEAK = Method(warmup_ms=300, measurement_interval_ms=700, max_trials=3)
+_PEAK = Method(warmup_ms=300, measurement_interval_ms=1000, max_trials=3)
 
 
 def heavy_release(folder: Path) -> Path:
@@ -106,7 +106,7 @@ def misses(result: dict[str, Any]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repository", type=Path, help="your own release, in place of ours")
-    parser.add_argument("--seconds", type=float, default=30, help="of overload, for each engine")
+    parser.add_argument("--seconds", type=float, default=20, help="of overload, for each engine")
     parser.add_argument("--out", type=Path, default=Path("build/overload.json"))
     options, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:

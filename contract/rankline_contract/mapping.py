@@ -62,16 +62,19 @@ def add_stored(
     items, unknown = catalogue.look_up(item_ids)
     types = None if event_types is None else _type_codes(names, event_types)
     new = History(items, np.array(seconds, np.int64), types, past.user_attributes, unknown)
-    kept = items >= 0
-    if not len(past.items):
-        return _part(new, kept) if unknown else new
-    if past.times is None or seconds[0] < past.times[-1] + _DAY:
+    held: Sequence[int] = ()
+    if len(past.items) and past.times is None and min(received) < exported * 1e6:
         early = np.array(received) < exported * 1e6
-        if past.times is None:
-            kept[_held_at_the_end(past, new, (kept & early).nonzero()[0])] = False
-        else:
-            kept[_held_by_time(past, new, early)] = False
-    merged = _joined(past, _part(new, kept))
+        held = _held_at_the_end(past, new, (early & (items >= 0)).nonzero()[0]).tolist()
+    elif len(past.items) and past.times is not None and seconds[0] < past.times[-1] + _DAY:
+        held = _held_by_time(past, new, np.array(received) < exported * 1e6)
+    if held or unknown:
+        kept = items >= 0
+        kept[list(held)] = False
+        new = _part(new, kept)
+    if not len(past.items):
+        return new
+    merged = _joined(past, new)
     if merged.times is not None and seconds[0] < merged.times[len(past.items) - 1]:
         return _part(merged, merged.times.argsort(kind="stable"))
     return merged

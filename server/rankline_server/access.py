@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 from collections.abc import Iterable, Sequence
 
@@ -24,8 +23,8 @@ class Keys:
 
     def __init__(self, read: Sequence[str], write: Sequence[str]) -> None:
         self.guard_reads, self.guard_writes = bool(read), bool(read or write)
-        self._write = [_digest(key.encode()) for key in write]
-        self._any = [_digest(key.encode()) for key in read] + self._write
+        self._write = [key.encode() for key in write]
+        self._any = [key.encode() for key in read] + self._write
 
     def check_read(self, headers: Headers) -> None:
         if self.guard_reads:
@@ -48,23 +47,18 @@ class Keys:
                 key = value
                 break
             if name == b"authorization" and value[:7].lower() == b"bearer ":
-                key = value[7:]
+                key = value[7:].lstrip()
         if key is None:
             detail = "Send an API key, as `Authorization: Bearer KEY` or `X-API-Key: KEY`."
             raise HTTPException(401, detail, _CHALLENGE)
-        digest = _digest(key.strip())
-        if not _is_among(digest, self._any):
+        if not _is_among(key, self._any):
             raise HTTPException(401, "This API key is not known.", _CHALLENGE)
-        return digest
+        return key
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so the time to compare them tells nothing of a key's."""
-    return hashlib.blake2s(key).digest()
-
-
-def _is_among(digest: bytes, known: list[bytes]) -> bool:
+def _is_among(key: bytes, known: list[bytes]) -> bool:
     found = False
     for each in known:
-        found |= hmac.compare_digest(digest, each)
+        # The time follows the length of the second argument, which the caller knows anyway.
+        found |= hmac.compare_digest(each, key)
     return found

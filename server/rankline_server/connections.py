@@ -116,7 +116,11 @@ class Connection(HttpToolsProtocol):
         self.unanswered -= 1
         if not self.receiving:
             self.since = monotonic()
-        super().on_response_complete()
+        if self.unanswered:
+            super().on_response_complete()
+        elif not self._wire.is_closing():
+            # uvicorn would also set a timer for idleness, which the sweep makes needless.
+            self.flow.resume_reading()
 
     def shutdown(self) -> None:
         self.group.stopping = True
