@@ -19,7 +19,7 @@ export DATA ITEMS USERS RUN REPOSITORY
 demo: .venv/installed
 	$(BIN)/rankline demo $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev build/tools/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
@@ -52,6 +52,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[triton-server,dev]'
+	$(BIN)/python $(INSTALL) -c constraints.txt --no-deps torchrec
 	touch $@ .venv/installed
 
 # The peer has an environment of its own, with the same PyTorch.
@@ -59,3 +60,13 @@ build/rectools/installed:
 	$(PYTHON) -m venv build/rectools
 	build/rectools/bin/python $(INSTALL) $(shell grep '^torch==' constraints.txt) 'rectools[torch]==0.19.*'
 	touch $@
+
+# The tests run a real Redis and check the Compose files. Both come from conda-forge if absent.
+build/tools/installed:
+	@if ! (command -v redis-server && command -v docker-compose) >/dev/null; then \
+		command -v micromamba >/dev/null || { \
+			echo "The tests need redis-server and docker-compose. Install them, or micromamba." >&2; \
+			exit 1; }; \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) -c conda-forge redis-server docker-compose; \
+	fi
+	mkdir -p $(@D) && touch $@

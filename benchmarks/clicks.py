@@ -38,7 +38,7 @@ class _Unsaved:
     """The tables without their checkpoint, which the peers do not write either."""
 
     def __init__(self, tables: Any) -> None:
-        self.train, self.update = tables.train, tables.update
+        self.train, self.set_rate, self.update = tables.train, tables.set_rate, tables.update
 
     def save(self, folder: Path) -> None: ...
     def load(self, folder: Path) -> None: ...
@@ -46,7 +46,7 @@ class _Unsaved:
 
 def ours(data: LabelledData, folder: Path, **settings: Any) -> Callable[[], float]:
     """Seconds for an epoch by the real trainer, which reads and shuffles the rows as it goes."""
-    recipe = building.adapt(ClickRecipe(batch_size=BATCH, epochs=1, **settings), len(data.train))
+    recipe = building.adapt(ClickRecipe(batch_size=BATCH, epochs=1, **settings), data.train)
 
     def trainer() -> Trainer:
         scratch = Path(tempfile.mkdtemp(dir=folder))

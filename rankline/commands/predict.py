@@ -67,7 +67,8 @@ def _score(release: Release, source: str, out: Path) -> None:
                 raise DataError(f"{source} has a column named {_SCORE} already. Rename it.")
             (scores,) = engine.run_now(scorer.score([Encoded(numbers, keys)]))
             total += len(frame)
-            yield frame.with_columns(pl.Series(_SCORE, scores))
+            emptied = pl.col(pl.String).replace("", None)
+            yield frame.with_columns(emptied, pl.Series(_SCORE, scores))
 
     write_table(frames(), out)
     tell(f"Wrote {total:,} rows with their scores to {out}.")

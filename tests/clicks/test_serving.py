@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import tritonclient.grpc as triton
+from polars.testing import assert_frame_equal
 from tritonclient.utils import InferenceServerException
 
 import rankline
@@ -82,7 +83,7 @@ def test_predict_keeps_the_rows_and_adds_a_score(click_runs, click_log, offline,
     options = ["predict", "--repository", tmp_path / "repository", "--out", tmp_path / "out.csv"]
     assert command(*options, tmp_path / "in.csv").returncode == 0
     found = pl.read_csv(tmp_path / "out.csv")
-    assert found.drop("score").equals(log)
+    assert_frame_equal(found.drop("score"), log)
     assert found["score"].to_numpy() == pytest.approx(
         offline(click_runs["dlrm"], log.to_dicts()), abs=1e-5
     )

@@ -30,7 +30,8 @@ def test_the_compiled_loops_equal_the_kernels_path(seed, size, width):
         for table in tables:
             first_order, vectors = table(rows)
             ((first_order - 1).square().mean() + vectors.sin().mean()).backward()
-            table.update(Batch(None, None, rows, size), 0.5)
+            table.set_rate(0.5)
+            table.update(Batch(None, None, rows, size))
     for name, values in tables[0].columns().items():
         torch.testing.assert_close(values, tables[1].columns()[name], atol=1e-5, rtol=1e-4)
     assert not tables[0].vectors[0].any() and not tables[0].weights[0].any()

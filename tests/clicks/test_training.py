@@ -89,7 +89,7 @@ def test_steps_and_the_threshold_stop_training(click_log, tmp_path):
 
     assert [found["steps"] for found in curve("steps", max_steps=25)] == [10, 20, 25]
     *earlier, last = curve("threshold", auc_threshold=0.75)
-    assert last["auc"] >= 0.75 > max(found["auc"] for found in earlier) and last["done"] < 1
+    assert last["auc"] >= 0.75 > max(found.get("auc", 0) for found in earlier) and last["done"] < 1
     kept, dropped = (
         curve(str(drop), epochs=1, batch_size=1100, drop_last=drop)[-1]["steps"]
         for drop in (False, True)

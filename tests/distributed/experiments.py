@@ -67,7 +67,7 @@ def event_stages(folder, name, retrieval):
 
 def click_stages(folder, name, settings):
     data = reopen_rows(folder / "rows")
-    recipe = building.adapt(ClickRecipe(dropout=0, batch_size=101, **settings), len(data.train))
+    recipe = building.adapt(ClickRecipe(dropout=0, batch_size=101, **settings), data.train)
     return ClickStages(recipe, data, None, trainer_in(folder, name))
 
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from rankline_contract.errors import ConfigError
 from rankline_contract.settings import Gaps, Settings
 
 from .dataset import Dataset
+from .distributed import ranks
 from .recipe import Loss, Recipe, Retrieval
-from .sections import Section
+from .sections import filled
 from .text.backbone import settle_backbone
 from .text.items import settle_text
 
@@ -23,20 +23,14 @@ _LARGEST_BATCH = {"cpu": 2048, "cuda": 4096}
 _FULL_SOFTMAX_ITEMS = {"cpu": 20_000, "cuda": 500_000}
 _NEGATIVES = {"shared": 2048, "in-batch": 1024, "per-position": 128, "full": None}
 
-Filled = TypeVar("Filled", bound=Section)
-
 
 def adapt(recipe: Recipe, data: Dataset) -> Recipe:
     """`data` holds the training events alone."""
-    device = recipe.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"PyTorch finds no GPU for device={device}. Use --set device=cpu.")
-    if recipe.precision == "tf32" and device == "cpu":
-        raise ConfigError("precision=tf32 needs a GPU. Use fp32 or bf16 on a CPU.")
+    device = ranks.choose_device(recipe.device, recipe.precision)
     repeat_rate = data.is_repeat.sum() / max(data.is_target.sum(), 1)
-    recipe = _filled(recipe, device=device, exclude_seen=bool(repeat_rate < _LEAST_REPEAT_RATE))
+    recipe = filled(recipe, device=device, exclude_seen=bool(repeat_rate < _LEAST_REPEAT_RATE))
     retrieval = _retrieval(recipe.retrieval, data, uses_baskets(recipe), torch.device(device).type)
-    ranker = recipe.ranker and _filled(recipe.ranker, epochs=4)
+    ranker = recipe.ranker and filled(recipe.ranker, epochs=4)
     return recipe.model_copy(update={"retrieval": retrieval, "ranker": ranker})
 
 
@@ -54,7 +48,7 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
     epochs = config.effort * 16 * (100_000 / events) ** 0.12 / basket_size**0.4
     # SASRec drops twice in each block.
     most_dropout = 0.35 if config.model == "sasrec" else 0.5
-    config = _filled(
+    config = filled(
         config,
         max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
         dropout=round(max(most_dropout * sparsity**0.4, 0.1), 2),
@@ -62,7 +56,7 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
         batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
     )
     loss = _loss(config, len(data.item_ids), device)
-    loss = _filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
+    loss = filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
     settled: dict[str, Any] = {"loss": loss}
     if config.model == "hllm":
         settled["text"] = settle_text(config.text, data)
@@ -78,13 +72,8 @@ def _loss(config: Retrieval, items: int, device: str) -> Loss:
         negatives = "in-batch"
     elif config.loss.needs_sampling or items > _FULL_SOFTMAX_ITEMS[device]:
         negatives = "shared"
-    loss = _filled(config.loss, negatives=negatives)
-    return _filled(loss, count=_NEGATIVES[loss.negatives or negatives])
-
-
-def _filled(section: Filled, **defaults: Any) -> Filled:
-    missing = {name: value for name, value in defaults.items() if getattr(section, name) is None}
-    return section.model_copy(update=missing)
+    loss = filled(config.loss, negatives=negatives)
+    return filled(loss, count=_NEGATIVES[loss.negatives or negatives])
 
 
 def pipeline_settings(recipe: Recipe, data: Dataset, inputs: dict[str, list[str]]) -> Settings:

@@ -45,7 +45,10 @@ class DynamicIds:
             self.copy.copy_(self.tables(self.keys)[1])
             self.tables.flush()
 
-    def update(self, batch: Batch, rate: float) -> None:
+    def set_rate(self, share: float) -> None:
+        """The tables' rules follow no schedule."""
+
+    def update(self, batch: Batch) -> None:
         """Each use of an item counts as a clicked show."""
         self.tables.push(1.0, len(batch.all_targets))
 

@@ -57,8 +57,11 @@ class Sparse(Stored, Protocol):
 
     def train(self, mode: bool) -> Any: ...
 
-    def update(self, batch: Any, rate: float) -> None:
-        """Learn from the backward pass, at this share of the tables' own rate."""
+    def set_rate(self, share: float) -> None:
+        """The next step takes this share of the tables' own rate."""
+
+    def update(self, batch: Any) -> None:
+        """Learn from the backward pass."""
 
 
 @dataclass(frozen=True)
@@ -214,6 +217,8 @@ class _Fit:
     def _step(self, batch: Any, share: float) -> Tensor:
         for group, peak in zip(self.optimiser.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * share
+        if self.sparse is not None:
+            self.sparse.set_rate(share)
         trainer = self.trainer
         with self._arithmetic():
             with torch.autocast(trainer.device.type, torch.bfloat16, trainer.precision == "bf16"):
@@ -222,7 +227,7 @@ class _Fit:
             loss.backward()
         self.optimiser.step()
         if self.sparse is not None:
-            self.sparse.update(batch, share)
+            self.sparse.update(batch)
         return loss.detach()
 
     @contextmanager

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -17,30 +18,38 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.rows import RowSchema
 
 from ..distributed import ranks
+from ..rows import Rows
 from ..sections import filled
 from ..tables import DenseRule, TableConfig
-from .recipe import ClickRecipe
+from .recipe import SHARDED_COLUMNS, ClickRecipe
 
 _LARGEST_BATCH = {"cpu": 2_048, "cuda": 16_384}
 _SMALLEST_BATCH, _FEWEST_STEPS = 64, 400
 _ROWS_TO_SEE, _MOST_EPOCHS = 45_000, 20
 _SMALL_LOG = 50_000
+_LEAST_DAMPING = 1e-3
+_SAMPLE_STRETCHES, _STRETCH_ROWS = 128, 128
 _RULE_KEY = re.compile(r"embedx?_|sparse_(accessor|optimizer|learning|initial|weight|beta|ada_)")
 
 
-def adapt(recipe: ClickRecipe, rows: int) -> ClickRecipe:
+def adapt(recipe: ClickRecipe, train: Rows) -> ClickRecipe:
+    rows, (_, keys) = len(train), sample_of(train)
     device = ranks.choose_device(recipe.device, recipe.precision)
     epochs = recipe.epochs or min(max(round(_ROWS_TO_SEE / rows), 1), _MOST_EPOCHS)
     batch = max(2 ** round(math.log2(rows * epochs / _FEWEST_STEPS)), _SMALLEST_BATCH)
-    repeats = _repeats(epochs)
+    # Rows that come round again get learned by heart, through the vectors of their rare ids.
+    risk = min((epochs - 1) / 3, 1) * min(len(np.unique(keys)) / len(keys), 1)
+    can_shard = (
+        recipe.table == "static" and ranks.count() > 1 and not recipe.width % SHARDED_COLUMNS
+    )
     recipe = filled(
         recipe,
         device=device,
         epochs=epochs,
         batch_size=min(batch, _LARGEST_BATCH[torch.device(device).type]),
-        dropout=round(repeats / 6, 2),
-        table_damping=10.0 ** (repeats - 3),
-        shard=ranks.count() > 1 and all(ranks.gather(_has_torchrec())),
+        dropout=round(risk / 2, 2),
+        table_damping=round(_LEAST_DAMPING ** (1 - risk), 4),
+        shard=can_shard and all(ranks.gather(_has_torchrec())),
     )
     if rows < _SMALL_LOG and "min_count" not in recipe.features.model_fields_set:
         features = recipe.features.model_copy(update={"min_count": 1})
@@ -53,14 +62,16 @@ def adapt(recipe: ClickRecipe, rows: int) -> ClickRecipe:
     return recipe
 
 
-def _repeats(epochs: int) -> int:
-    """Rows that come round again get learned by heart, through the vectors of their rare ids."""
-    return min(epochs - 1, 3)
+def sample_of(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers and keys from all over the file, which may be sorted."""
+    starts = range(0, len(rows), max(len(rows) // _SAMPLE_STRETCHES, _STRETCH_ROWS))
+    blocks = [rows.read(start, start + _STRETCH_ROWS) for start in starts]
+    return np.vstack([b.numbers for b in blocks]), np.vstack([b.keys for b in blocks])
 
 
-def _rules(epochs: int) -> dict[str, Any]:
+def _rules(damping: float) -> dict[str, Any]:
     """Paddle's own rates suit billions of rows, and hardly move in a hundred thousand."""
-    caution = 2 ** _repeats(epochs)
+    caution = (damping / _LEAST_DAMPING) ** 0.3
     return {
         "sparse_accessor_class": "DownpourUnitAccessor",
         "embed_sparse_learning_rate": 0.1 / caution**0.5,
@@ -75,7 +86,7 @@ def _has_torchrec() -> bool:
 
 
 def table_config(recipe: ClickRecipe) -> TableConfig:
-    rules = {} if any(map(_RULE_KEY.match, recipe.tables)) else _rules(recipe.epochs or 1)
+    rules = {} if any(map(_RULE_KEY.match, recipe.tables)) else _rules(recipe.table_damping or 1)
     return TableConfig.from_paddle({"sparse_embedx_dim": recipe.width, **rules, **recipe.tables})
 
 

@@ -13,6 +13,8 @@ class DynamicTables(DynamicEmbedding):
             self.flush()
         return super().train(mode)
 
-    def update(self, batch: Batch, rate: float) -> None:
+    def set_rate(self, share: float) -> None:
         """Their rules have rates of their own, which follow no schedule."""
+
+    def update(self, batch: Batch) -> None:
         self.push(batch.labels, batch.total)

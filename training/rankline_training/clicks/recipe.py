@@ -9,6 +9,9 @@ from pydantic import Field, model_validator
 from ..rows.options import Features, Holdout
 from ..sections import Count, Device, NotNegative, Optimisation, Positive, Precision, Seed, Share
 
+# TorchRec's rows are a multiple of this wide.
+SHARDED_COLUMNS = 4
+
 
 class ClickRecipe(Optimisation):
     features: Features = Features()
@@ -52,6 +55,8 @@ class ClickRecipe(Optimisation):
         if self.table == "static":
             if self.tables or self.widths or self.sharing != "sync":
                 raise ValueError("tables, widths and sharing need --recipe dlrm-dynamic")
+            if self.shard and self.width % SHARDED_COLUMNS:
+                raise ValueError(f"with shard, width must be a multiple of {SHARDED_COLUMNS}")
         elif self.features.hash_rows:
             raise ValueError("features.hash_rows caps a static table, so it needs --recipe dlrm")
         return self

@@ -6,6 +6,7 @@ NCCL both support. The split is even whatever the sizes of the features.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,12 @@ from torchrec.distributed.types import ShardingEnv
 from ..distributed import ranks
 from . import table_files
 from .batch import Batch
-from .recipe import ClickRecipe
+from .recipe import SHARDED_COLUMNS, ClickRecipe
 from .static_table import pool
 
-# FBGEMM's GPU rows are a multiple of this wide, so a first-order weight is kept four times over.
-_GPU_COLUMNS = 4
 _FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "eps": 1e-8}
+# TorchRec calls a deprecated function of PyTorch, which users can do nothing about.
+logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
 class ShardedTable(nn.Module):
@@ -46,7 +47,8 @@ class ShardedTable(nn.Module):
         self.rows, self.features = rows, slot_features[-1] + 1
         self.slot_features = torch.tensor(slot_features, device=device)
         self.part, self.parts = ranks.rank(), ranks.count()
-        self.widths = {"vectors": width, "weights": 1 if device.type == "cpu" else _GPU_COLUMNS}
+        # A first-order weight is kept several times over, to fill a row.
+        self.widths = {"vectors": width, "weights": SHARDED_COLUMNS}
         self.keys = [f"{kind}_{part}" for kind in self.widths for part in range(self.parts)]
         self.sharded = self._shard(device)
         self.columns = self._own_columns()
@@ -64,11 +66,14 @@ class ShardedTable(nn.Module):
         )
         return weights[:, :, 0], vectors.flatten(1)
 
-    def update(self, batch: Batch, rate: float) -> None:
+    def set_rate(self, share: float) -> None:
+        """FBGEMM reads its rate in the forward pass."""
         optimiser = self.sharded.fused_optimizer
         for group in optimiser.param_groups:
-            group["lr"] = self.rate * rate
+            group["lr"] = self.rate * share
         optimiser.step()
+
+    def update(self, batch: Batch) -> None:
         # TorchRec takes the mean over ranks.
         vectors, weights = (copy.grad * (batch.total * self.parts) for copy in self._copies)
         torch.autograd.backward(self._fetched, [vectors, weights[:, :1].expand_as(weights)])

@@ -25,13 +25,6 @@ from .task import ClickTask
 
 MODEL, BASELINE = "dlrm", "logistic-regression"
 _CATCH_UP_RATE = 0.25
-_SAMPLE_STRETCHES, _STRETCH_ROWS = 128, 128
-
-
-def _numbers_sample(rows: Rows) -> np.ndarray:
-    """From all over the file, which may be sorted."""
-    starts = range(0, len(rows), max(len(rows) // _SAMPLE_STRETCHES, _STRETCH_ROWS))
-    return widened(np.concatenate([rows.read(at, at + _STRETCH_ROWS).numbers for at in starts]))
 
 
 class ClickStages:
@@ -47,7 +40,7 @@ class ClickStages:
         trainer.random(MODEL)
         self.model = ClickDlrm(**self.arguments).to(trainer.device)
         if parent is None:
-            sample = torch.from_numpy(_numbers_sample(data.train)).to(trainer.device)
+            sample = torch.from_numpy(widened(building.sample_of(data.train)[0])).to(trainer.device)
             self.model.prepare(sample, data.train.positives / len(data.train))
         else:
             parent.load_model(self.model)

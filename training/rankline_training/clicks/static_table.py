@@ -68,13 +68,16 @@ class StaticTable(nn.Module):
         self._found = [values.requires_grad_(self.training) for values in found]
         return found[0][:, :, 0], found[1].flatten(1)
 
-    def update(self, batch: Batch, rate: float) -> None:
+    def set_rate(self, share: float) -> None:
+        self.adagrad.lr = self.rate * share
+
+    def update(self, batch: Batch) -> None:
         """Under torchrun each rank has the whole table, and applies every rank's gradients."""
         gradients: list[Any] = [values.grad for values in self._found]
         if self.by_kernels:
-            self._kernel_update(batch.ids, gradients, batch.total, self.rate * rate)
+            self._kernel_update(batch.ids, gradients, batch.total)
         else:
-            self._loop_update(batch.ids, gradients, batch.total, self.rate * rate)
+            self._loop_update(batch.ids, gradients, batch.total)
 
     def save(self, folder: Path) -> None:
         if ranks.leads():
@@ -91,18 +94,13 @@ class StaticTable(nn.Module):
         )
         return [pool(values, self.slot_features, self.features) for values in bags]
 
-    def _kernel_update(
-        self, rows: np.ndarray, gradients: list[Tensor], scale: int, rate: float
-    ) -> None:
+    def _kernel_update(self, rows: np.ndarray, gradients: list[Tensor], scale: int) -> None:
         if ranks.count() > 1:
             rows, *parts = _from_all_ranks(rows, *(part.cpu().numpy() for part in gradients))
             gradients = [torch.from_numpy(part).to(self.vectors.device) for part in parts]
-        self.adagrad.lr = rate
         torch.autograd.backward(self._kernel_look_up(rows), [part * scale for part in gradients])
 
-    def _loop_update(
-        self, rows: np.ndarray, gradients: list[Tensor], scale: int, rate: float
-    ) -> None:
+    def _loop_update(self, rows: np.ndarray, gradients: list[Tensor], scale: int) -> None:
         first_order, pooled = (part.numpy() for part in gradients)
         sums = table_loops.sum_by_row(rows, self.slot_features.numpy(), pooled, first_order)
         if ranks.count() > 1:
@@ -110,7 +108,9 @@ class StaticTable(nn.Module):
             sums = table_loops.sum_by_row(rows, np.zeros(1, np.int64), pooled, first_order)
         for table, summed in zip((self.vectors, self.weights), sums[1:], strict=True):
             squares = self.adagrad.squares_of(table).numpy()
-            table_loops.adagrad(table.numpy(), squares, sums[0], summed, float(scale), rate)
+            table_loops.adagrad(
+                table.numpy(), squares, sums[0], summed, float(scale), self.adagrad.lr
+            )
 
     def _loop_look_up(self, rows: np.ndarray) -> list[Tensor]:
         first_order = torch.zeros(len(rows), self.features, 1)

@@ -53,7 +53,7 @@ def train(
         settle(out, recipe=asked.model_dump(), warm_start=parent and parent.id)
         data = _open(source, columns, asked, parent, out / ENCODED_ROWS, progress)
         settle(out, dataset=data.fingerprint)
-        recipe = adapt(asked, len(data.train))
+        recipe = adapt(asked, data.train)
         device, logs = torch.device(recipe.device or "cpu"), out / "tensorboard"
         keep_freed_memory()
         trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
