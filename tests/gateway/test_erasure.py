@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -64,6 +65,9 @@ def test_what_is_stored_outlives_restarts_and_releases(gateway, unpack, eventual
         eventually(lambda: started.ask()["release"] == "2")
         assert started.ask(user_id="u1")["source"] == "popular"
         assert started.seen(user_id="new") == {"i1", "i4"}
+        assert "u1" not in users_in(repository, 2)
+        # As if it had been exported elsewhere, and copied in.
+        Path(shutil.copy(original, repository / "incoming")).replace(repository / "r2.history")
         eventually(lambda: "u1" not in users_in(repository, 2))
         listed = started.http.get("/v1/releases").json()
         assert (listed["serving"], listed["live"], listed["refused"]) == ("2", "2", {})
