@@ -41,8 +41,7 @@ PROBABILITY_TOLERANCE = 1e-5
 _MOST_DELTAS = 6
 
 
-def stage_click(run_folder: Path, staged: Staged, repository: Repository) -> Manifest:
-    run = ClickRun.open(run_folder)
+def stage_click(run: ClickRun, staged: Staged, repository: Repository) -> Manifest:
     if staged.options.int8 or staged.options.index != "auto":
         raise ConfigError("--int8 and --index are for recommenders, and this is a click model.")
     sample = read_json(run.folder / SAMPLE_FILE) if (run.folder / SAMPLE_FILE).exists() else []
@@ -66,7 +65,8 @@ def stage_click(run_folder: Path, staged: Staged, repository: Repository) -> Man
 def _write_model(graph: nn.Module, scorer: Scorer, sample: list[Any], staged: Staged) -> None:
     calls = []
     # The first call is traced and stored as the warm-up request, so it is nobody's row.
-    for rows in ([{}] * 3, [*sample, {}], sample[:1] or [{}]):
+    requests: list[list[Any]] = [[{}] * 3, [*sample, {}], sample[:1] or [{}]]
+    for rows in requests:
         inputs = scorer.inputs(*scorer.schema.encode_rows(rows))
         calls.append((inputs, call_graph(graph, SCORE, inputs, torch.device("cpu"))))
     path = staged.model_file(SCORE)

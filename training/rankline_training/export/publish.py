@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rankline_contract.errors import ConfigError, StorageError
@@ -36,6 +37,7 @@ def export(
     """Publish the next release and return its number."""
     kind = read_record(run_folder)["kind"]
     repository = Repository.at(root, name, kind)
+    stage = _opened(run_folder, kind, items)
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -44,24 +46,32 @@ def export(
         repository = Repository.at(root, name, kind)
         staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
-        manifest = _stage(run_folder, Staged(staged, number, options, say, base), repository, items)
+        manifest = stage(Staged(staged, number, options, say, base), repository)
         _move_in(staged, repository, manifest)
         if promote:
             repository.promote(number)
     return number
 
 
-def _stage(
-    run_folder: Path, staged: Staged, repository: Repository, items: Source | None
-) -> Manifest:
-    if repository.kind == CLICK:
-        if items is not None:
-            raise ConfigError("--items adds items to a recommender, and this is a click model.")
-        # Only click models need Numba, which is slow to import.
-        from .click import stage_click
+def _opened(
+    run_folder: Path, kind: str, items: Source | None
+) -> Callable[[Staged, Repository], Manifest]:
+    """Check the run's files, and return what writes its release."""
+    if kind != CLICK:
+        return partial(_stage_recommender, Run.open(run_folder), items)
+    if items is not None:
+        raise ConfigError("--items adds items to a recommender, and this is a click model.")
+    # Only click models need Numba, which is slow to import.
+    from ..clicks.run import ClickRun
+    from .click import stage_click
 
-        return stage_click(run_folder, staged, repository)
-    run, erased = Run.open(run_folder), read_erased(repository.root)
+    return partial(stage_click, ClickRun.open(run_folder))
+
+
+def _stage_recommender(
+    run: Run, items: Source | None, staged: Staged, repository: Repository
+) -> Manifest:
+    erased = read_erased(repository.root)
     if items is None:
         return stage_recommender(run, staged, erased)
     from .new_items import with_items
