@@ -66,7 +66,7 @@ def choose_target(
             "and -m."
         )
     bodies = read_bodies(data) if batch_size == 1 else in_batches(read_bodies(data), batch_size)
-    return HttpTarget(address, bodies, headers=named, triton_url=triton_url)
+    return HttpTarget(address, bodies, headers=named, triton_url=triton_url, batch_size=batch_size)
 
 
 def _protocol(url: str | None, asked: str | None, model: str | None) -> str:

@@ -30,6 +30,7 @@ from .link import (
     Reading,
     check_headers,
 )
+from .method import check_range
 from .triton import Statistics
 
 # Well under uvicorn's five seconds, so that no request crosses the server's hanging up.
@@ -40,6 +41,7 @@ class HttpTarget:
     """POSTs `bodies` as JSON to `url`, in turn.
 
     `triton_url` is the gRPC address of the Triton behind it, to report its queue and compute times.
+    Throughput counts each request as `batch_size` answers.
     """
 
     def __init__(
@@ -49,8 +51,10 @@ class HttpTarget:
         *,
         headers: Mapping[str, str] | None = None,
         triton_url: str | None = None,
+        batch_size: int = 1,
     ) -> None:
-        self._url = split_http_url(url)
+        check_range("The batch size", batch_size, 1)
+        self._url, self._batch_size = split_http_url(url), batch_size
         host = self._url.netloc.rpartition("@")[2]
         head = _head(self._url, host, check_headers(headers))
         try:
@@ -67,7 +71,7 @@ class HttpTarget:
 
     @asynccontextmanager
     async def _connect(self, timeout: float) -> AsyncIterator[Link]:
-        pool = _Pool(self._url, self._requests, timeout)
+        pool = _Pool(self._url, self._requests, self._batch_size, timeout)
         try:
             yield pool
         finally:
@@ -94,7 +98,10 @@ def _head(url: SplitResult, host: str, extra: dict[str, str]) -> bytes:
 class _Pool:
     """One request on a connection at a time. A connection is opened when none is idle."""
 
-    def __init__(self, url: SplitResult, requests: list[bytes], timeout: float) -> None:
+    def __init__(
+        self, url: SplitResult, requests: list[bytes], batch_size: int, timeout: float
+    ) -> None:
+        self.batch_size = batch_size
         self.samples: Sequence[Sequence[int]] = [(number,) for number in range(len(requests))]
         self.connections: set[_Connection] = set()
         # Taken in turn, which spreads a light load over all of a server's workers.

@@ -45,6 +45,8 @@ class Link(Protocol):
 
     samples: Sequence[Sequence[int]]
     """For each request, the numbers of the samples in it."""
+    batch_size: int
+    """The answers that one request counts as."""
 
     def send(self, request: int, done: Done) -> None:
         """Call `done` exactly once, within the timeout, and never before returning."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import csv
 import io
 import math
+import re
 from collections.abc import Sequence
 
-from rankline_contract.release import ENTRY_MODEL
+from rankline_contract.release import ENTRY_MODELS
 
 from .link import printable
 from .results import Measurement
 
 _LATENCIES = ("p50", "p90", "p95", "p99")
+_TENSOR_MODEL = re.compile(r"(^|_)r[0-9]+_[a-z]+$")
 _TRITON_COLUMNS = {
     "Server Queue": "queue_ms",
     "Server Compute Input": "compute_input_ms",
@@ -59,9 +61,13 @@ def to_csv(results: Sequence[Measurement], model: str | None) -> str:
 
 
 def _csv_row(result: Measurement, model: str | None) -> dict[str, object]:
-    # An entry model's time already includes that of the models that it calls.
-    outermost = [model] if model else [n for n in result.triton if n.endswith(ENTRY_MODEL)]
-    models = [times for name, times in result.triton.items() if not outermost or name in outermost]
+    # An entry model's time includes that of the models that it calls. The gateway calls those
+    # itself, so what the entry model did then was for others, such as the health probe.
+    models = [
+        times
+        for name, times in result.triton.items()
+        if (name == model if model else not _is_entry_model(name))
+    ]
     server = {
         column: sum(getattr(times, field) for times in models)
         for column, field in _TRITON_COLUMNS.items()
@@ -80,6 +86,10 @@ def _csv_row(result: Measurement, model: str | None) -> dict[str, object]:
         "Fallbacks": result.fallbacks,
         "Wrong": result.wrong,
     }
+
+
+def _is_entry_model(name: str) -> bool:
+    return name.endswith(tuple(ENTRY_MODELS.values())) and not _TENSOR_MODEL.search(name)
 
 
 def _microseconds(ms: float) -> int | None:

@@ -133,7 +133,7 @@ class _Session:
             self.statistics,
             concurrency=concurrency,
             rate=rate,
-            batch_size=len(self.link.samples[0]),
+            batch_size=self.link.batch_size,
         )
         if self.progress and not quietly:
             self.progress(result)

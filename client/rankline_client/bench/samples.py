@@ -14,6 +14,7 @@ from rankline_contract.errors import DataError
 from rankline_contract.release import REQUESTS_FILE
 
 from .link import Outputs
+from .method import check_range
 
 Sample = Mapping[str, Any]
 """Each input's name and a flat list, {"content", "shape"} or {"b64", "shape"}."""
@@ -62,6 +63,7 @@ def score_columns(path: str | PathLike[str]) -> list[str] | None:
 
 def in_batches(bodies: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
     """Requests for /v1/score, each joining `size` of these. There are at least two."""
+    check_range("The batch size", size, 1)
     if not all(isinstance(body.get("rows"), list) for body in bodies):
         raise DataError('With -b, every request body needs "rows".')
     remaining = cycle(bodies)

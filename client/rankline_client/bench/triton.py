@@ -95,7 +95,7 @@ class _Calls:
         samples: Sequence[Sequence[int]],
         signature: Signature,
     ) -> None:
-        self.samples = samples
+        self.samples, self.batch_size = samples, len(samples[0])
         self._channel, self._signature = channel, signature
         self._head = channel.head(f"{_SERVICE}/ModelInfer")
         self._messages = [frame_message(request) for request in requests]
