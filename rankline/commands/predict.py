@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,9 +15,15 @@ from .terminal import RepositoryOption, tell
 
 if TYPE_CHECKING:
     from rankline_contract.release import Release
+    from rankline_training.reading import Columns
 
 _USERS_AT_ONCE = 2048
 _SCORE = "score"
+_CLICKS = "Click models"
+
+
+def _click_option(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel=_CLICKS)
 
 
 def predict(
@@ -33,24 +39,34 @@ def predict(
         typer.Option("--exclude-seen/--include-seen", help="By default as the release says."),
     ] = None,
     user_column: Annotated[str | None, typer.Option(help="The ids' column in INPUT.")] = None,
+    score_column: Annotated[str, _click_option("The name of the new column.")] = _SCORE,
+    delimiter: Annotated[str | None, _click_option("What separates INPUT's fields.")] = None,
+    encoding: Annotated[str | None, _click_option("INPUT's text encoding.")] = None,
+    sheet: Annotated[str | None, _click_option("The sheet of an Excel workbook.")] = None,
 ) -> None:
     """Write recommendations (user_id, rank, item_id, score), or the input rows and a score."""
     from rankline_contract.query import check_k
     from rankline_contract.release import CLICK, Release
+    from rankline_training.reading import Columns
 
     check_k(k)
+    columns = Columns(delimiter=delimiter, encoding=encoding, sheet=sheet)
     release = Release.live(repository)
     if release.kind != CLICK:
+        if columns != Columns() or score_column != _SCORE:
+            raise ConfigError(
+                "--score-column, --delimiter, --encoding and --sheet are for click models."
+            )
         _recommend(release, source, out, k, exclude_seen, user_column)
     elif source is None:
         raise ConfigError(f"{repository} holds a click model. Name a file of rows to score.")
     elif exclude_seen is not None or user_column is not None:
         raise ConfigError("--exclude-seen, --include-seen and --user-column are for recommenders.")
     else:
-        _score(release, source, out)
+        _score(release, source, columns, out, score_column)
 
 
-def _score(release: Release, source: str, out: Path) -> None:
+def _score(release: Release, source: str, columns: Columns, out: Path, name: str) -> None:
     import polars as pl
 
     from rankline_contract.scoring import Encoded
@@ -62,13 +78,16 @@ def _score(release: Release, source: str, out: Path) -> None:
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal total
-        for frame, numbers, keys in scoring_batches(source, scorer.schema):
-            if _SCORE in frame.columns:
-                raise DataError(f"{source} has a column named {_SCORE} already. Rename it.")
+        for frame, numbers, keys in scoring_batches(source, scorer.schema, columns):
+            if name in frame.columns:
+                raise DataError(
+                    f"{source} has a column named {name} already. Give the new one another name "
+                    "with --score-column."
+                )
             (scores,) = engine.run_now(scorer.score([Encoded(numbers, keys)]))
             total += len(frame)
             emptied = pl.col(pl.String).replace("", None)
-            yield frame.with_columns(emptied, pl.Series(_SCORE, scores))
+            yield frame.with_columns(emptied, pl.Series(name, scores))
 
     write_table(frames(), out)
     tell(f"Wrote {total:,} rows with their scores to {out}.")

@@ -34,8 +34,7 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
         typer.echo(json.dumps({"releases": rows}, indent=1))
         return
     lines = [
-        (row["release"], row["created"], row["format"], ", ".join(row["stages"]), _state(row))
-        for row in rows
+        (row["release"], row["created"], row["format"], _contents(row), _state(row)) for row in rows
     ]
     typer.echo(table([("Release", "Created", "Format", "Stages", ""), *lines]))
 
@@ -48,7 +47,17 @@ def _describe(folder: Path) -> dict[str, Any]:
     except StorageError as error:
         return {"created": "", "format": "", "stages": [], "error": str(error)}
     stages = list(manifest.tensor_models)
-    return {"created": manifest.created, "format": manifest.model_format, "stages": stages}
+    found = {"created": manifest.created, "format": manifest.model_format, "stages": stages}
+    chain = list(map(str, getattr(manifest.settings, "table_releases", ())))
+    return found | ({"table_releases": chain} if chain else {})
+
+
+def _contents(row: dict[str, Any]) -> str:
+    stages = ", ".join(row["stages"])
+    if "table_releases" not in row:
+        return stages
+    needed = ", ".join(row["table_releases"][:-1])
+    return f"{stages} (delta on {needed})" if needed else f"{stages} (base)"
 
 
 def _state(row: dict[str, Any]) -> str:

@@ -73,7 +73,10 @@ def test_http_grpc_and_bench_through_triton(
                 "bench", "--repository", tmp_path, "-u", url, "-b", 8, *BRIEFLY, "--json"
             )
             assert result.returncode == 0, result.stderr
-            assert json.loads(result.stdout)["results"][0]["errors"] == 0
+            (found,) = json.loads(result.stdout)["results"]
+            answers = round(found["throughput"] * found["seconds"])
+            assert found["errors"] == 0 and answers % 8 == 0
+            assert answers >= 4 * (found["requests"] - 4), "throughput counts rows"
 
 
 def test_predict_keeps_the_rows_and_adds_a_score(click_runs, click_log, offline, command, tmp_path):
@@ -107,3 +110,17 @@ def test_a_repository_holds_one_kind_of_model(click_runs, retail_run, tmp_path):
     assert (tmp_path / "ads_score/2").is_dir() and (tmp_path / "ads_r2_score").is_dir()
     with pytest.raises(rankline.RanklineError, match="holds a click model"):
         rankline.export(retail_run, tmp_path)
+
+
+def test_predict_takes_reading_options_and_a_name(click_runs, offline, command, tmp_path):
+    rankline.export(click_runs["dlrm"], tmp_path / "repository")
+    row = {"site": "Юг", "advert": "a1", "visitor": "u1", "tags": "a", "price": "3", "score": "9"}
+    (tmp_path / "in.txt").write_text(f"{'~'.join(row)}\n{'~'.join(row.values())}\n", "cp1251")
+    predict = "predict", tmp_path / "in.txt", "--repository", tmp_path / "repository"
+    options = "--out", tmp_path / "out.parquet", "--delimiter", "~", "--encoding", "cp1251"
+    assert "--score-column" in command(*predict, *options).stderr
+    assert command(*predict, *options, "--score-column", "chance").returncode == 0
+    (found,) = pl.read_parquet(tmp_path / "out.parquet").to_dicts()
+    chance = found.pop("chance")
+    assert found == row and row.pop("score")
+    assert chance == pytest.approx(offline(click_runs["dlrm"], [row])[0], abs=1e-5)
