@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import polars as pl
 import pytest
 
 import rankline
@@ -95,3 +96,51 @@ def test_a_warm_start_that_cannot_work_says_why(click_runs, retail_run, click_lo
     ):
         with pytest.raises(rankline.RanklineError, match=cause):
             rankline.train(frame, tmp_path / "run", quiet=True, **options)
+
+
+def test_a_warm_start_refuses_other_features_before_it_reads_the_file(click_runs, tmp_path):
+    for settings, cause in (
+        ({"features.ignore": "visitor"}, "'visitor' is categorical in .* and left out now"),
+        ({"features.categorical": "price"}, "'price' is numeric"),
+        ({"features.categorical": "impression"}, "'impression' is left out"),
+        ({"features.hash_rows": 500}, "features.hash_rows is None"),
+        ({"top": [8]}, "keeps the model's shape"),
+    ):
+        options = {"settings": settings, "warm_start": click_runs["dlrm"]}
+        with pytest.raises(rankline.RanklineError, match=cause):
+            rankline.train(tmp_path / "absent.csv", tmp_path / "run", **options)
+
+
+@pytest.mark.parametrize("headed", [True, False])
+def test_a_warm_start_keeps_the_label_and_the_encoding(click_log, tmp_path, headed):
+    log = click_log(500).select(
+        "site", "price", "click", bought=pl.col("click").shift(1, fill_value=0)
+    )
+    log.write_csv(tmp_path / "log.csv", include_header=headed)
+    label, brief = "bought" if headed else "4", {"epochs": 1, "refit": False}
+    first = rankline.train(
+        tmp_path / "log.csv",
+        tmp_path / "first",
+        columns=rankline.Columns(label=label),
+        settings=brief | {"features.hash_rows": 100},
+    )
+    options = {"warm_start": first, "recipe": "dlrm", "settings": brief}
+    second = read(rankline.train(tmp_path / "log.csv", tmp_path / "second", **options) / "run.json")
+    assert second["data"]["columns"]["label"] == ("bought" if headed else "column_4")
+    assert second["recipe"]["features"]["hash_rows"] == second["data"]["table_rows"] == 100
+
+
+def test_requests_may_carry_a_new_column_that_is_left_out(click_runs, click_log, tmp_path):
+    log = click_log(500).with_columns(banner=pl.col("site"))
+    settings = {"epochs": 1, "refit": False, "features.ignore": "banner"}
+    run = rankline.train(log, tmp_path / "run", settings=settings, warm_start=click_runs["dlrm"])
+    rankline.export(run, tmp_path / "repository")
+    model = rankline.load(tmp_path / "repository")
+    assert model.score([{"banner": "s1"}]).scores == model.score([{}]).scores
+
+
+def test_the_list_of_releases_shows_what_a_delta_needs(week, command):
+    lines = command("releases", "list", "--repository", week[1]).stdout.splitlines()
+    assert "(base)" in lines[1] and "(delta on 1, 2)" in lines[3]
+    listed = json.loads(command("releases", "list", "--repository", week[1], "--json").stdout)
+    assert listed["releases"][1]["table_releases"] == ["1", "2"]

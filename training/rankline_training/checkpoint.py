@@ -37,6 +37,16 @@ def read_tensors(path: Path) -> tuple[Weights, dict[str, str]]:
         raise StorageError(f"{path} is missing or damaged: {error}") from error
 
 
+def write_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None = None) -> None:
+    try:
+        with replacing(path) as scratch:
+            save_file(tensors, scratch, metadata)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(
+            f"Cannot write {path}: {error}. Make room, then repeat the command with --resume."
+        ) from error
+
+
 class Stored(Protocol):
     """Every rank saves its part into one folder, which any number of ranks can load."""
 
@@ -107,8 +117,7 @@ class Checkpoint:
             for group, values in groups.items()
             for name, value in values.items()
         }
-        with replacing(self._path) as scratch:
-            save_file(tensors, scratch, {"epochs": json.dumps(self.records)})
+        write_tensors(self._path, tensors, {"epochs": json.dumps(self.records)})
         for folder in set(self._path.parent.glob(f"{self._stem.name}-tables-*")):
             if folder not in map(self._folder, keep):
                 shutil.rmtree(folder)

@@ -32,7 +32,9 @@ class DynamicIds:
         config = TableConfig.from_paddle({"sparse_embedx_dim": self.copy.shape[1], **settings})
         if config.embedx_dim != self.copy.shape[1]:
             raise ConfigError("retrieval.width sets the width, so leave out sparse_embedx_dim.")
-        self.notes = config.notes
+        dense = (key for key in settings if key.startswith(("dense_", "datanorm_")))
+        unused = [key for key in dense if not any(n.startswith(f"{key} ") for n in config.notes)]
+        self.notes = [*config.notes, *(f"{key} has no effect on two towers." for key in unused)]
         self.keys = hash_values("item", list(item_ids))[:, None]
         self.tables = DynamicEmbedding(config, None, [0], seed, sharing="sync", disk_folder=disk)
         self.tables.to(self.copy.device)

@@ -93,15 +93,19 @@ class Trainer:
         *,
         metric: str = NDCG,
         goal: float | None = None,
+        every_epoch: bool = False,
         optimiser: Optimizer | None = None,
         sparse: Sparse | None = None,
     ) -> list[Record]:
-        """Train, keep the best round by `validate`, and return a record of each round."""
+        """Train, keep the best round by `validate`, and return a record of each round.
+
+        Of many epochs only some are validated, unless `every_epoch`.
+        """
         assert config.epochs is not None
         optimiser = optimiser or _adamw(task.model, config)
         fit = _Fit(self, phase, task, config, optimiser, sparse)
         state = Checkpoint(self.checkpoints / phase, task.model, optimiser, sparse, metric)
-        every = math.ceil(config.epochs / _MOST_VALIDATED_EPOCHS)
+        every = 1 if every_epoch else math.ceil(config.epochs / _MOST_VALIDATED_EPOCHS)
         if state.restore():
             epoch, step = position(state.records)
             where = f"step {step} of epoch {epoch}" if step else f"epoch {epoch - 1}"

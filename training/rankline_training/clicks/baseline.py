@@ -75,7 +75,7 @@ class _Regression:
 
 def logistic_regression(data: LabelledData, seed: int) -> Predictions:
     """Its test predictions, with the rate, epoch and calibration that did best on validation."""
-    regression, best = _Regression(data), (-1.0, np.zeros(0), (1.0, 0.0))
+    regression, best = _Regression(data), (-1.0, np.zeros(0, np.float32), (1.0, 0.0))
     for epoch in range(min(-(-_ROWS_TO_SEE // len(data.train)), _MOST_EPOCHS)):
         for block in Stream(
             data.train, ROWS_AT_ONCE, seed=seed, epoch=epoch, shuffle=True, drop_last=False

@@ -29,7 +29,9 @@ _ROWS_TO_SEE, _MOST_EPOCHS = 45_000, 20
 _SMALL_LOG = 50_000
 _LEAST_DAMPING = 1e-3
 _SAMPLE_STRETCHES, _STRETCH_ROWS = 128, 128
-_RULE_KEY = re.compile(r"embedx?_|sparse_(accessor|optimizer|learning|initial|weight|beta|ada_)")
+# Settings that are written for one of Paddle's accessors, and so get Paddle's defaults.
+_ACCESSOR_KEY = re.compile(r"sparse_(accessor|optimizer|learning|initial|weight|beta|ada_)")
+_DENSE_RULE_KEY = re.compile(r"dense_(optimizer|learning|naive|ada_|mom_)")
 
 
 def adapt(recipe: ClickRecipe, train: Rows) -> ClickRecipe:
@@ -69,16 +71,19 @@ def sample_of(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return np.vstack([b.numbers for b in blocks]), np.vstack([b.keys for b in blocks])
 
 
-def _rules(damping: float) -> dict[str, Any]:
+def _rules(given: dict[str, Any], damping: float) -> dict[str, Any]:
     """Paddle's own rates suit billions of rows, and hardly move in a hundred thousand."""
+    if any(map(_ACCESSOR_KEY.match, given)):
+        return {}
     caution = (damping / _LEAST_DAMPING) ** 0.3
-    return {
-        "sparse_accessor_class": "DownpourUnitAccessor",
-        "embed_sparse_learning_rate": 0.1 / caution**0.5,
-        "embedx_sparse_learning_rate": 4 / caution,
-        "embedx_sparse_initial_g2sum": 1e-4,
-        "embedx_sparse_initial_range": 0.05,
-    }
+    rules = {"sparse_accessor_class": "DownpourUnitAccessor", "embedx_sparse_initial_range": 0.05}
+    for part, adagrad in (
+        ("embed_sparse_", {"learning_rate": 0.1 / caution**0.5}),
+        ("embedx_sparse_", {"learning_rate": 4 / caution, "initial_g2sum": 1e-4}),
+    ):
+        if given.get(f"{part}optimizer", "adagrad") == "adagrad":
+            rules |= {part + name: value for name, value in adagrad.items()}
+    return rules
 
 
 def _has_torchrec() -> bool:
@@ -86,7 +91,7 @@ def _has_torchrec() -> bool:
 
 
 def table_config(recipe: ClickRecipe) -> TableConfig:
-    rules = {} if any(map(_RULE_KEY.match, recipe.tables)) else _rules(recipe.table_damping or 1)
+    rules = _rules(recipe.tables, recipe.table_damping or 1)
     return TableConfig.from_paddle({"sparse_embedx_dim": recipe.width, **rules, **recipe.tables})
 
 
@@ -151,7 +156,7 @@ def dynamic_tables(
 
 def paddle_optimiser(recipe: ClickRecipe, model: nn.Module, share: float) -> Optimizer | None:
     """Paddle's dense rule at `share` of its rate, if any of its settings is given."""
-    if not any(key.startswith("dense_") for key in recipe.tables):
+    if not any(map(_DENSE_RULE_KEY.match, recipe.tables)):
         return None
     rule = DenseRule(model.parameters(), table_config(recipe))
     rule.param_groups[0]["lr"] *= share

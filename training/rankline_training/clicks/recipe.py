@@ -11,6 +11,7 @@ from ..sections import Count, Device, NotNegative, Optimisation, Positive, Preci
 
 # TorchRec's rows are a multiple of this wide.
 SHARDED_COLUMNS = 4
+_TABLE_RATE = 0.04
 
 
 class ClickRecipe(Optimisation):
@@ -27,7 +28,7 @@ class ClickRecipe(Optimisation):
     dropout: Share | None = None
 
     table: Literal["static", "dynamic"] = "static"
-    table_rate: Positive = 0.04
+    table_rate: Positive = _TABLE_RATE
     table_damping: Positive | None = None
     shard: bool | None = None
     tables: dict[str, Any] = Field(default_factory=dict)
@@ -59,6 +60,11 @@ class ClickRecipe(Optimisation):
                 raise ValueError(f"with shard, width must be a multiple of {SHARDED_COLUMNS}")
         elif self.features.hash_rows:
             raise ValueError("features.hash_rows caps a static table, so it needs --recipe dlrm")
+        elif self.shard or self.table_rate != _TABLE_RATE:
+            raise ValueError(
+                "shard and table_rate need --recipe dlrm. Dynamic tables are always spread over "
+                "the ranks, at rates such as tables.embedx_sparse_learning_rate"
+            )
         return self
 
 

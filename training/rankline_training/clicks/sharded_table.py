@@ -75,7 +75,8 @@ class ShardedTable(nn.Module):
 
     def update(self, batch: Batch) -> None:
         # TorchRec takes the mean over ranks.
-        vectors, weights = (copy.grad * (batch.total * self.parts) for copy in self._copies)
+        gradients: list[Any] = [copy.grad for copy in self._copies]
+        vectors, weights = (part * (batch.total * self.parts) for part in gradients)
         torch.autograd.backward(self._fetched, [vectors, weights[:, :1].expand_as(weights)])
 
     def save(self, folder: Path) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from rankline_contract.errors import ConfigError
 from rankline_contract.rows import Vocabulary
 from rankline_contract.scoring import widened
 
@@ -35,8 +35,6 @@ class ClickStages:
         self.curves: dict[str, list[Record]] = {}
         self.notes: list[str] = []
         self.arguments = building.model_arguments(recipe, data.schema)
-        if parent is not None:
-            self._check_same_shape(parent)
         trainer.random(MODEL)
         self.model = ClickDlrm(**self.arguments).to(trainer.device)
         if parent is None:
@@ -71,22 +69,13 @@ class ClickStages:
             return self.vocabulary.size
         return self.tables.statistics(all_ranks=True)["rows"]
 
-    def _check_same_shape(self, parent: ClickRun) -> None:
-        before = parent.arguments | {"table": parent.recipe.table}
-        for name, value in (self.arguments | {"table": self.recipe.table}).items():
-            if name not in ("dropout", "data_norm") and value != before[name]:
-                raise ConfigError(
-                    f"A warm start keeps the model's shape, but {name} is {before[name]} in "
-                    f"{parent.folder} and {value} now. Keep it, or train without --warm-start."
-                )
-
     def _static_table(self) -> Any:
         if self.parent is None:
             count = partial(count_vocabulary, self.data, self.recipe.features)
             self.vocabulary = Vocabulary(ranks.on_leader(lambda: count().arrays))
         else:
             self.vocabulary = self.parent.vocabulary
-            if not self.parent.recipe.features.hash_rows:
+            if not self.recipe.features.hash_rows:
                 self._note(
                     "A static table keeps its vocabulary, so new ids count as rare ones. "
                     "The recipe dlrm-dynamic gives them rows."
@@ -124,13 +113,19 @@ class ClickStages:
             validate,
             metric=metrics.AUC,
             goal=config.auc_threshold,
+            every_epoch=True,
             optimiser=building.paddle_optimiser(config, self.model, share),
             sparse=self.tables,
         )
 
     def _catch_up(self, phase: str, rows: Rows) -> None:
-        """One pass, within the budgets of the main fit."""
-        config = self.recipe.model_copy(update={"epochs": 1, "drop_last": False})
+        """One pass, with budgets in proportion to its rows."""
+        recipe, share = self.recipe, len(rows) / len(self.data.train)
+        budgets = {
+            "minutes": recipe.minutes and recipe.minutes * share,
+            "max_steps": recipe.max_steps and math.ceil(recipe.max_steps * share),
+        }
+        config = recipe.model_copy(update={"epochs": 1, "drop_last": False, **budgets})
         self._fit(phase, self._task(rows, config), config, _CATCH_UP_RATE)
 
     def _test(self, task: ClickTask) -> dict[str, Any]:

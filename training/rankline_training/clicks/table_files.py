@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rankline_contract.arrays import map_arrays
 from rankline_contract.errors import StorageError
-from rankline_contract.files import replacing
+
+from ..checkpoint import write_tensors
 
 Columns = dict[str, Tensor]
 """`vectors` [rows, width], `weights` [rows, 1], and Adagrad's sums of squares [rows] for each."""
@@ -44,8 +44,8 @@ def fill_new(columns: Columns, rows: int, part: int, parts: int, seed: int, damp
 
 def write_part(folder: Path, columns: Columns, part: int, parts: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / f"part-{part}-of-{parts}.safetensors") as scratch:
-        save_file({name: values.cpu().contiguous() for name, values in columns.items()}, scratch)
+    tensors = {name: values.cpu().contiguous() for name, values in columns.items()}
+    write_tensors(folder / f"part-{part}-of-{parts}.safetensors", tensors)
 
 
 def read_part(folder: Path, columns: Columns, rows: int, part: int, parts: int) -> None:

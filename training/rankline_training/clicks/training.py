@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
-from rankline_contract.files import replacing, write_json, write_text
+from rankline_contract.files import write_json, write_text
 from rankline_contract.release import CLICK
 from rankline_contract.scoring import VOCABULARY_FILE
 
 from ..allocator import keep_freed_memory
-from ..checkpoint import copy_weights
+from ..checkpoint import copy_weights, write_tensors
 from ..distributed import ranks
 from ..progress import Progress
 from ..reading import Columns, Source
@@ -25,6 +24,7 @@ from ..run import finish_run, training_facts, write_arrays
 from ..run_record import REPORT_FILE
 from ..trainer import Trainer
 from ..workplace import CHECKPOINTS, ENCODED_ROWS, settle, training_in
+from . import warm_start as continuing
 from .building import adapt, table_config
 from .recipe import ClickRecipe
 from .report import render_click_report
@@ -49,11 +49,18 @@ def train(
     parent = None if warm_start is None else ClickRun.open(warm_start)
     if asked.table == "dynamic":
         table_config(asked)  # A mistake there should not wait for the file to be read.
+    if parent is not None:
+        continuing.check(parent, asked)
+        columns = continuing.columns(parent, columns)
     with ranks.joined(asked.device), training_in(out, resume), torch.random.fork_rng(devices=[]):
         settle(out, recipe=asked.model_dump(), warm_start=parent and parent.id)
         data = _open(source, columns, asked, parent, out / ENCODED_ROWS, progress)
-        settle(out, dataset=data.fingerprint)
         recipe = adapt(asked, data.train)
+        # The automatic size depends on the device, and a checkpoint's position counts batches.
+        settle(out, dataset=data.fingerprint, batch_size=recipe.batch_size)
+        if parent is not None:
+            features = continuing.features(parent, recipe.features)
+            recipe = recipe.model_copy(update={"features": features})
         device, logs = torch.device(recipe.device or "cpu"), out / "tensorboard"
         keep_freed_memory()
         trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
@@ -87,7 +94,8 @@ def _open(
 ) -> LabelledData:
     def encode() -> None:
         choices = recipe.features, recipe.holdout, recipe.seed
-        open_rows(source, columns, *choices, folder, parent and parent.schema, progress)
+        schema = continuing.schema(parent, recipe.features) if parent else None
+        open_rows(source, columns, *choices, folder, schema, progress)
 
     ranks.on_leader(encode)
     data = reopen_rows(folder)
@@ -112,8 +120,7 @@ def _describe(data: LabelledData) -> dict[str, Any]:
 
 
 def _save(out: Path, stages: ClickStages, record: dict[str, Any]) -> None:
-    with replacing(out / MODEL_FILE) as scratch:
-        save_file(copy_weights(stages.model), scratch)
+    write_tensors(out / MODEL_FILE, copy_weights(stages.model))
     # The sample has no checksum, so that personal data in it can be erased.
     write_json(out / SAMPLE_FILE, stages.data.sample)
     write_text(out / REPORT_FILE, render_click_report(record))

@@ -26,6 +26,7 @@ from .in_place import open_in_place, prepare_in_place
 from .options import Features, Holdout
 from .preparing import prepare
 from .split_binary import find_description
+from .survey import is_pipe
 
 if TYPE_CHECKING:
     from ..progress import Progress
@@ -35,7 +36,12 @@ _RECORD = "rows.json"
 
 
 def is_labelled(source: Source, columns: Columns) -> bool:
-    """Whether `source` holds labelled rows and not events. It reads only the start of a file."""
+    """Whether `source` holds labelled rows and not events. It reads only the start of a file.
+
+    A pipe would lose its start, so it holds labelled rows only if the label is named.
+    """
+    if is_pipe(source):
+        return (columns.label or "none").lower() != "none"
     return find_description(source) is not None or "label" in Log(source, columns).roles
 
 
@@ -134,13 +140,11 @@ def _labelled_log(source: Source, columns: Columns) -> Log:
 
 def _stamp(source: Source, settings: list[Any]) -> str | None:
     """What changes when the files or the settings do. A DataFrame or a pipe has no such mark."""
-    if not isinstance(source, str | PathLike):
+    if not isinstance(source, str | PathLike) or is_pipe(source):
         return None
     marks = []
     for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
         with sources.explained(str(path)):
-            if not path.is_file():
-                return None
             status = path.stat()
         marks.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     return hashlib.sha256(json.dumps([marks, settings]).encode()).hexdigest()

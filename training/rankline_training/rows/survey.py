@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
 from rankline_contract.rows import Multi, Numeric, RowSchema
 
-from ..reading import times, typed, values
+from ..reading import Source, sources, times, typed, values
 from ..reading.log import Log
 from ..reading.names import candidates, matching
 from ..reading.report import PLACE, Cells, listed, quoted
@@ -43,8 +45,21 @@ def survey(
         later = first.spread.filter(pl.Series(first.spread_rows >= HEAD_ROWS))
         plan = infer(log, join([first.head, later]), features)
         if plan != first.plan:
+            if is_pipe(log.source):
+                raise DataError(
+                    f"The later rows of {log.first.origin} change the types of its columns, and a "
+                    "pipe cannot be read again. Save it as a file."
+                )
             return Survey(Log(log.source, log.options), features, known, sink, plan)
     return first
+
+
+def is_pipe(source: Source) -> bool:
+    """Whether what is read of `source` is gone."""
+    if not isinstance(source, str | PathLike):
+        return False
+    found = sources.files(source if isinstance(source, str) else Path(source))
+    return not all(path.is_file() for path, _ in found)
 
 
 class Survey:

@@ -1,0 +1,70 @@
+"""What a warm start must keep of the earlier run. It is checked before the new rows are read."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from rankline_contract.errors import ConfigError
+from rankline_contract.rows import RowSchema
+
+from ..reading import Columns
+from ..reading.names import matching, numbered
+from ..rows import Features
+from .building import model_arguments
+from .recipe import ClickRecipe
+from .run import ClickRun
+
+# These shaped the earlier run's schema and vocabulary.
+_ENCODING = {"delimiter", "max_values", "min_count", "hash_rows"}
+
+
+def check(parent: ClickRun, asked: ClickRecipe) -> None:
+    def refuse(what: str, name: str, before: Any, now: Any) -> NoReturn:
+        raise ConfigError(
+            f"A warm start keeps the model's {what}, but {name} is {before} in {parent.folder} "
+            f"and {now} now. Keep it, or train without --warm-start."
+        )
+
+    for name in sorted(_ENCODING & asked.features.model_fields_set):
+        before, now = (getattr(recipe.features, name) for recipe in (parent.recipe, asked))
+        if now != before:
+            refuse("features", f"features.{name}", before, now)
+    for name, kind in asked.features.chosen():
+        if kind != (before := _kind(parent.schema, name)):
+            refuse(
+                "features", repr(name), *(k.replace("ignore", "left out") for k in (before, kind))
+            )
+    shape = parent.arguments | {"table": parent.recipe.table}
+    for name, now in ({"table": asked.table} | model_arguments(asked, parent.schema)).items():
+        if name not in ("dropout", "data_norm") and now != shape[name]:
+            refuse("shape", name, shape[name], now)
+
+
+def features(parent: ClickRun, asked: Features) -> Features:
+    """`asked`, with the encoding that is really in use."""
+    return asked.model_copy(update=parent.recipe.features.model_dump(include=_ENCODING))
+
+
+def schema(parent: ClickRun, asked: Features) -> RowSchema:
+    """Requests, too, may carry a new column that is left out."""
+    ignored = list(parent.schema.ignored)
+    new = [name for name in asked.ignore if not matching(ignored, name)]
+    return replace(parent.schema, ignored=(*ignored, *new))
+
+
+def columns(parent: ClickRun, given: Columns) -> Columns:
+    """With the earlier label, which may have been one of several that the file offers."""
+    label, width = parent.schema.label, len(parent.schema.columns) + len(parent.schema.ignored) + 1
+    # "label" is found anyway, and Criteo's has that name with no header to look it up in.
+    if given.label or label == "label":
+        return given
+    places = {numbered(place): str(place + 1) for place in range(width)}
+    return replace(given, label=places.get(label, label))
+
+
+def _kind(known: RowSchema, name: str) -> str:
+    kinds = dict.fromkeys(known.numeric, "numeric") | dict.fromkeys(known.single, "categorical")
+    kinds |= {feature.name: "multi" for feature in known.multi}
+    found = matching([*kinds, *known.ignored], name)
+    return kinds.get(found[0], "ignore") if found else "ignore"
