@@ -60,11 +60,11 @@ def _adam(model: nn.Module, *names: str) -> Any:
 
 
 def plain(
-    numbers: int, sizes: Sequence[int]
+    numbers: int, sizes: Sequence[int], rule: Any = torch.optim.SGD
 ) -> tuple[Callable[..., None], Callable[[Tensor], Any]]:
     """The step, and what turns ids [batch, features] into its input. SGD is its fastest rule."""
     model = PlainDlrm(numbers, sizes)
-    optimisers = [_adam(model, "bottom", "top"), torch.optim.SGD(model.bags.parameters(), 0.1)]
+    optimisers = [_adam(model, "bottom", "top"), rule(model.bags.parameters(), 0.1)]
     return _stepper(model, optimisers), lambda ids: ids.T.contiguous()[:, :, None]
 
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,10 @@ class _Unsaved:
     def load(self, folder: Path) -> None: ...
 
 
-def ours(data: LabelledData, folder: Path, **settings: Any) -> Callable[[], float]:
-    """Seconds for an epoch by the real trainer, which reads and shuffles the rows as it goes."""
+def ours(
+    data: LabelledData, folder: Path, streamed: bool = False, **settings: Any
+) -> Callable[[], float]:
+    """Seconds for an epoch by the real trainer. If `streamed`, it reads the rows as it goes."""
     recipe = building.adapt(ClickRecipe(batch_size=BATCH, epochs=1, **settings), data.train)
 
     def trainer() -> Trainer:
@@ -58,6 +61,9 @@ def ours(data: LabelledData, folder: Path, **settings: Any) -> Callable[[], floa
         ClickTask(stages.model, stages.tables, ids, data.train, recipe),
         _Unsaved(stages.tables),
     )
+    if not streamed:
+        ready = list(task.batches(np.random.default_rng(0)))
+        task.batches = lambda _: ready
     return lambda: trainer().fit("dlrm", task, recipe, sparse=tables)[-1]["seconds"]
 
 
@@ -90,8 +96,10 @@ def training(folder: Path) -> None:
     rows = int(click_data.cardinalities(MOST_VALUES).sum())
     epochs = {
         f"Rankline, {rows:,} rows": ours(data, folder, features={"hash_rows": rows}),
-        "Plain PyTorch": peer(click_peers.plain),
-        "TorchRec, fused": peer(click_peers.torchrec),
+        "Plain PyTorch, SGD": peer(click_peers.plain),
+        "Plain PyTorch, Adagrad": peer(partial(click_peers.plain, rule=torch.optim.Adagrad)),
+        "Rankline, from the files": ours(data, folder, True, features={"hash_rows": rows}),
+        "TorchRec, fused SGD": peer(click_peers.torchrec),
         f"Rankline, {rows * 10:,} rows": ours(data, folder, features={"hash_rows": rows * 10}),
         "Rankline, dynamic": ours(data, folder, table="dynamic"),
     }

@@ -16,11 +16,21 @@ from rankline_training import run_record
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name)
+def unpacked(path, folder):
+    with tarfile.open(path) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(params=sorted(HERE.glob("run*.tar.xz")), ids=lambda path: path.name)
 def stored(request, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked(request.param, tmp_path)
+
+
+@pytest.fixture(params=sorted(HERE.glob("click*.tar.xz")), ids=lambda path: path.name)
+def stored_clicks(request, tmp_path):
+    """A run of each recipe, with its repository. The dynamic one's live release is a delta."""
+    return unpacked(request.param, tmp_path)
 
 
 def assert_answers_as_then(recommender, stored):
@@ -33,6 +43,7 @@ def assert_answers_as_then(recommender, stored):
 def test_the_current_formats_have_an_archive():
     versions = run_record.FORMAT_VERSION, release.FORMAT_VERSION, history.FORMAT_VERSION
     assert (HERE / "run{}-release{}-history{}.tar.xz".format(*versions)).exists()
+    assert (HERE / "click-run{}-release{}.tar.xz".format(*versions)).exists()
 
 
 def test_a_stored_run_evaluates_and_exports(stored):
@@ -53,3 +64,22 @@ def test_a_stored_release_serves_on_both_engines(stored, serve):
                 "recommend", [ids.set_data_from_numpy(np.array([["i3"]], object))]
             )
     assert [id_.decode() for id_ in result.as_numpy("item_ids")[0]] == expected
+
+
+@pytest.mark.parametrize("recipe", ["dlrm", "dlrm-dynamic"])
+def test_a_stored_click_model_scores_exports_and_trains_on(stored_clicks, click_log, recipe):
+    folder = stored_clicks / recipe
+    then = json.loads((folder / "answers.json").read_text())
+
+    def scores():
+        return rankline.load(folder / "repository").score(then["rows"]).scores
+
+    assert scores() == pytest.approx(then["scores"], abs=1e-5)
+    rankline.export(folder / "run", folder / "repository", base=True)
+    assert scores() == pytest.approx(then["scores"], abs=1e-5)
+    run = rankline.train(
+        click_log(1000, seed=7), folder / "next", warm_start=folder / "run", quiet=True
+    )
+    assert rankline.evaluate(run)["metrics"]["dlrm"]["auc"] > 0.7
+    rankline.export(run, folder / "repository")
+    assert scores() != pytest.approx(then["scores"], abs=1e-5)

@@ -81,7 +81,7 @@ def test_each_loss_equals_its_definition(items, with_hard, kind, negatives, powe
         leads = scores[row, sampled + own] - scores[row, target]
         corrections = np.append(log_q[sampled] - log_q[target], np.zeros(len(own)))
         if kind == "hinge":
-            terms.extend(np.maximum(0.1 + leads, 0))
+            terms.append(np.maximum(0.1 + leads, 0).sum() / max(len(leads), 1))
         else:
             terms.append(np.log1p(np.exp(leads / 0.2 - corrections).sum()))
     assert found == pytest.approx(np.mean(terms), rel=1e-4)

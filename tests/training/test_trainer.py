@@ -163,9 +163,13 @@ def test_a_recipe_file_extends_a_named_one(tmp_path):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "training.md").read_text() + (docs / "text-models.md").read_text()
     for name in setting_names(Recipe().model_dump()):
-        assert f"`{name}`" in manual or f"| `{name.partition('.')[2]}` |" in manual, name
+        section, _, key = name.rpartition(".")
+        in_own_table = f"| `{section}.` |" in manual and f"`{key}`" in manual
+        shared = f"| `{name.partition('.')[2]}` |" in manual
+        assert f"`{name}`" in manual or in_own_table or shared, name
 
 
 def test_bf16_trains_and_is_recorded(ring_log, tmp_path):

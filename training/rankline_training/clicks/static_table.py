@@ -66,7 +66,7 @@ class StaticTable(nn.Module):
         with torch.no_grad():
             found = self._kernel_look_up(rows) if self.by_kernels else self._loop_look_up(rows)
         self._found = [values.requires_grad_(self.training) for values in found]
-        return found[0][:, :, 0], found[1].flatten(1)
+        return found[0].flatten(1), found[1].flatten(1)
 
     def set_rate(self, share: float) -> None:
         self.adagrad.lr = self.rate * share
@@ -113,9 +113,8 @@ class StaticTable(nn.Module):
             )
 
     def _loop_look_up(self, rows: np.ndarray) -> list[Tensor]:
-        first_order = torch.zeros(len(rows), self.features, 1)
-        pooled = torch.zeros(len(rows), self.features, self.vectors.shape[1])
-        tables = self.vectors.numpy(), self.weights.numpy().reshape(-1)
-        outputs = pooled.numpy(), first_order.numpy().reshape(len(rows), self.features)
-        table_loops.look_up(*tables, rows, self.slot_features.numpy(), *outputs)
-        return [first_order, pooled]
+        first_order = np.zeros((len(rows), self.features, 1), np.float32)
+        pooled = np.zeros((len(rows), self.features, self.vectors.shape[1]), np.float32)
+        tables = self.vectors.numpy(), self.weights.numpy()
+        table_loops.look_up(*tables, rows, self.slot_features.numpy(), pooled, first_order)
+        return [torch.from_numpy(first_order), torch.from_numpy(pooled)]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
+from numba import njit, uint64
 
-_FAST = {"contract", "reassoc"}
+from ..tables.compiled import AHEAD, add_run, kernel, prefetch, spread
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@kernel
 def look_up(
     vectors: np.ndarray,
     weights: np.ndarray,
@@ -18,47 +18,63 @@ def look_up(
     first_order: np.ndarray,
 ) -> None:
     """Add the `rows` [batch, slots] to `pooled` [batch, features, width] and `first_order`."""
-    for sample in range(rows.shape[0]):
+    features, width = pooled.shape[1], pooled.shape[2]
+    for sample in range(len(rows)):
         for slot in range(rows.shape[1]):
-            row, feature = rows[sample, slot], slot_features[slot]
-            first_order[sample, feature] += weights[row]
-            for column in range(vectors.shape[1]):
-                pooled[sample, feature, column] += vectors[row, column]
+            coming = rows[min(sample + 1, len(rows) - 1), slot]
+            prefetch(vectors, coming)
+            prefetch(weights, coming)
+            row, feature = np.int64(rows[sample, slot]), slot_features[slot]
+            first_order[sample, feature, 0] += weights[row, 0]
+            add_run(pooled, (sample * features + feature) * width, vectors, row * width, width)
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
 def sum_by_row(
     rows: np.ndarray, slot_features: np.ndarray, pooled: np.ndarray, first_order: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The batch's distinct rows but the padding, and the sums of their two gradients."""
-    size = 16
-    while size < 2 * rows.size:
-        size *= 2
-    places = np.full(size, -1, np.int32)
-    distinct, found = np.empty(rows.size, np.int32), 0
+    places = np.full(2 << rows.size.bit_length(), -1, np.int32)
+    distinct, weight_sums = np.empty(rows.size, np.int32), np.zeros((rows.size, 1), np.float32)
     vector_sums = np.empty((rows.size, pooled.shape[2]), np.float32)
-    weight_sums = np.zeros((rows.size, 1), np.float32)
-    for sample in range(rows.shape[0]):
+    given = map(np.ascontiguousarray, (rows, slot_features, pooled, first_order))
+    found = _sum_by_row(*given, places, distinct, vector_sums, weight_sums)
+    return distinct[:found], vector_sums[:found], weight_sums[:found]
+
+
+@kernel
+def _sum_by_row(
+    rows: np.ndarray,
+    slot_features: np.ndarray,
+    pooled: np.ndarray,
+    first_order: np.ndarray,
+    places: np.ndarray,
+    distinct: np.ndarray,
+    vector_sums: np.ndarray,
+    weight_sums: np.ndarray,
+) -> int:
+    features, width, found, last = pooled.shape[1], pooled.shape[2], 0, len(places) - 1
+    for sample in range(len(rows)):
         for slot in range(rows.shape[1]):
             row, feature = rows[sample, slot], slot_features[slot]
             if row == 0:
                 continue
-            probe = (np.int64(row) * 2_654_435_761 >> 8) & (size - 1)
+            probe = np.int64(spread(uint64(row)) >> uint64(32)) & last
             while places[probe] >= 0 and distinct[places[probe]] != row:
-                probe = (probe + 1) & (size - 1)
+                probe = (probe + 1) & last
             if places[probe] < 0:
                 places[probe], distinct[found] = found, row
-                for column in range(pooled.shape[2]):
+                for column in range(width):
                     vector_sums[found, column] = 0
                 found += 1
-            place = places[probe]
+            place = np.int64(places[probe])
             weight_sums[place, 0] += first_order[sample, feature, 0]
-            for column in range(pooled.shape[2]):
-                vector_sums[place, column] += pooled[sample, feature, column]
-    return distinct[:found], vector_sums[:found], weight_sums[:found]
+            add_run(
+                vector_sums, place * width, pooled, (sample * features + feature) * width, width
+            )
+    return found
 
 
-@njit(cache=True, nogil=True, fastmath=_FAST)
+@njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
 def adagrad(
     table: np.ndarray,
     squares: np.ndarray,
@@ -68,8 +84,12 @@ def adagrad(
     rate: float,
 ) -> None:
     """Row-wise Adagrad on distinct `rows`, whose gradients are `scale` times `sums`."""
-    width = table.shape[1]
-    for place, row in enumerate(rows):
+    width = uint64(table.shape[1])
+    for signed in range(len(rows)):
+        place, row = uint64(signed), uint64(rows[signed])
+        coming = rows[min(signed + AHEAD, len(rows) - 1)]
+        prefetch(table, coming)
+        prefetch(squares, coming)
         total = np.float32(0)
         for column in range(width):
             total += sums[place, column] * sums[place, column]
