@@ -47,8 +47,10 @@ class StaticTable(nn.Module):
         width, self.rate = recipe.width, recipe.table_rate
         self.rows, self.features = rows, slot_features[-1] + 1
         self.slot_features = torch.tensor(slot_features, device=device)
-        self.vectors = torch.empty(rows, width, device=device)
-        self.weights = torch.empty(rows, 1, device=device)
+        # NumPy asks Linux for huge pages, which make scattered rows quicker to reach.
+        self.vectors, self.weights = (
+            torch.from_numpy(np.empty((rows, size), np.float32)).to(device) for size in (width, 1)
+        )
         self.adagrad = RowwiseAdagrad([self.vectors, self.weights], self.rate)
         self.by_kernels = device.type != "cpu" or implementation(device) == "triton"
         table_files.fill_new(self.columns(), rows, 0, 1, recipe.seed, recipe.table_damping or 1)

@@ -106,8 +106,8 @@ class ClickDlrm(nn.Module):
             pairs = dot_interaction(joined.reshape(-1, self.count, self.width))
             mixed = torch.cat((summary, pairs), 1)
         mixed = dropout(mixed, self.dropout, self.training)
-        deep = self.deep(self.top(mixed))[:, 0].float() + mixed @ self.direct
-        logits = deep + self.wide(numbers)[:, 0] + first_order.sum(1)
+        deep = self.deep(self.top(mixed)).flatten().float() + mixed @ self.direct
+        logits = deep + self.wide(numbers).flatten() + first_order.sum(1)
         return logits * self.calibration[0] + self.calibration[1]
 
     @torch.no_grad()

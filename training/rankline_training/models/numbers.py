@@ -37,7 +37,7 @@ class Numbers(nn.Module):
 
     def forward(self, numbers: Tensor) -> Tensor:
         scores = self.norm(self.standardise(numbers))
-        return torch.cat((scores, self._ramps(numbers) - self.means), 1)
+        return torch.cat((scores, self._ramps(numbers).sub_(self.means)), 1)
 
     def _ramps(self, numbers: Tensor) -> Tensor:
-        return (torch.cat([numbers] * _RAMPS, 1) * self.slopes + self.offsets).clamp(0, 1)
+        return torch.cat([numbers] * _RAMPS, 1).mul_(self.slopes).add_(self.offsets).clamp_(0, 1)
