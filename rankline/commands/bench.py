@@ -135,7 +135,6 @@ def bench(
             headers=headers or [],
             triton_url=triton_url,
         ),
-        model=model,
         method=Method(
             warmup_ms=warmup,
             measurement_interval_ms=measurement_interval,

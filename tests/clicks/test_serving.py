@@ -68,15 +68,18 @@ def test_http_grpc_and_bench_through_triton(
             grpc.infer("score", [tensor("rows", [["1"]])])
         with pytest.raises(InferenceServerException, match="Did you mean 'site'"):
             grpc.infer("score", [tensor("rows", [["1"]]), tensor("columns", [["sight"]])])
+        outputs = "--json", "-f", tmp_path / "bench.csv"
         for url in (server.url, f"grpc://{server.grpc_url}"):
             result = command(
-                "bench", "--repository", tmp_path, "-u", url, "-b", 8, *BRIEFLY, "--json"
+                "bench", "--repository", tmp_path, "-u", url, "-b", 8, *BRIEFLY, *outputs
             )
             assert result.returncode == 0, result.stderr
             (found,) = json.loads(result.stdout)["results"]
             answers = round(found["throughput"] * found["seconds"])
             assert found["errors"] == 0 and answers % 8 == 0
             assert answers >= 4 * (found["requests"] - 4), "throughput counts rows"
+        infer = found["triton"].get("score", {}).get("compute_infer_ms", 0)
+        assert pl.read_csv(outputs[-1])["Server Compute Infer"].item() == round(infer * 1000)
 
 
 def test_predict_keeps_the_rows_and_adds_a_score(click_runs, click_log, offline, command, tmp_path):

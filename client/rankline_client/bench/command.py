@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import write_text
-from rankline_contract.release import CLICK, ENTRY_MODEL, ENTRY_MODELS, RECOMMENDER
+from rankline_contract.release import CLICK, ENTRY_MODELS, RECOMMENDER
 
 from ..urls import DEFAULT_GRPC_URL, DEFAULT_URL, split_http_url
 from .gateway import HttpTarget
@@ -115,7 +115,6 @@ class Run:
     """One use of the command: measures, shows and saves the results, and gives the exit code."""
 
     target: Target
-    model: str | None
     method: Method
     limits: Limits
     concurrency_range: str | None
@@ -226,7 +225,7 @@ class Run:
             print(json.dumps(report, indent=1, allow_nan=False))
         try:
             if self.csv_file and self.results:
-                driven = self.model or ENTRY_MODEL if isinstance(self.target, GrpcTarget) else None
+                driven = self.target.model if isinstance(self.target, GrpcTarget) else None
                 write_text(self.csv_file, to_csv(self.results, driven))
             if self.plot_file and any(result.p99_ms < math.inf for result in self.results):
                 plot({self.target.name: self.results}, self.plot_file)

@@ -52,7 +52,7 @@ class GrpcTarget:
         if not self._samples:
             raise DataError("There are no samples to send.")
         self._address = split_grpc_url(url)
-        self._model, self._version, self._batch_size = model, version, batch_size
+        self.model, self._version, self._batch_size = model, version, batch_size
         self._headers = check_headers(headers)
         self.name = f"grpc://{self._address}/{model}"
         self.size = len(self._samples)
@@ -77,7 +77,7 @@ class GrpcTarget:
 
         from .tensors import Signature
 
-        request = service_pb2.ModelConfigRequest(name=self._model, version=self._version)
+        request = service_pb2.ModelConfigRequest(name=self.model, version=self._version)
         reply = await channel.ask(f"{_SERVICE}/ModelConfig", request.SerializeToString())
         if isinstance(reply, Failure):
             raise ServingError(
