@@ -26,6 +26,15 @@ class Job:
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.01)
 
+    def outlive(self, *processes):
+        """An orphan stays a zombie where nothing reaps it, as in many containers."""
+        deadline = time.monotonic() + _DEADLINE
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    assert time.monotonic() < deadline
+                    time.sleep(0.05)
+
     def rank(self, number):
         children = psutil.Process(self.process.pid).children()
         return next(child for child in children if child.environ().get("RANK") == str(number))

@@ -38,6 +38,8 @@ CLICKS = {
     "replicated DLRM": {"shard": False},
     "dynamic tables": {"table": "dynamic", "tables": {"sparse_embedx_threshold": 1}},
 }
+# One rank's share of such a batch is empty.
+CLICKS |= {f"{name}, batches of one row": own | {"batch_size": 1} for name, own in CLICKS.items()}
 
 
 def trainer_in(folder, name):
@@ -67,7 +69,7 @@ def event_stages(folder, name, retrieval):
 
 def click_stages(folder, name, settings):
     data = reopen_rows(folder / "rows")
-    recipe = building.adapt(ClickRecipe(dropout=0, batch_size=101, **settings), data.train)
+    recipe = building.adapt(ClickRecipe(**{"dropout": 0, "batch_size": 101} | settings), data.train)
     return ClickStages(recipe, data, None, trainer_in(folder, name))
 
 

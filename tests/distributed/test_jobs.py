@@ -7,6 +7,20 @@ from sklearn.metrics import roc_auc_score
 
 import rankline
 
+ONE_RANK_FAILS = """
+from rankline import RanklineError, cli
+from rankline_training.distributed import ranks
+
+def app(prog_name):
+    with ranks.joined("cpu"):
+        if not ranks.leads():
+            raise RanklineError("Rank 1 has no room")
+        ranks.gather(None)
+
+cli.app = app
+cli.main()
+"""
+
 
 def record(run):
     return json.loads((run / "run.json").read_text())
@@ -32,20 +46,29 @@ def test_torchrun_recovers_from_a_rank_killed_within_an_epoch(
     assert min(metrics[stage]["hr@10"] for stage in ("retrieval", "ranker")) > 0.9
 
 
-@pytest.mark.parametrize("recipe", ["dlrm", "dlrm-dynamic"])
+@pytest.mark.parametrize(("recipe", "killed"), [("dlrm", "rank"), ("dlrm-dynamic", "launcher")])
 def test_a_run_from_two_ranks_resumes_on_three_and_serves(
-    click_log, started, serve, tmp_path, recipe
+    click_log, started, serve, tmp_path, recipe, killed
 ):
     click_log().write_csv(tmp_path / "log.csv")
     run = tmp_path / "run"
     train = "rankline", "train", tmp_path / "log.csv", "--out", run, "--recipe", recipe
-    settings = "--set", "eval_steps=25", "--set", "epochs=4", "--set", "refit=false"
+    changes = "eval_steps=10", "epochs=4", "batch_size=200", "refit=false"
+    settings = [part for change in changes for part in ("--set", change)]
     with started(*train, *settings, "--nproc", 2) as job:
         job.wait_for(run / "checkpoints/dlrm.safetensors")
-        job.rank(1).kill()
-        assert job.process.wait(100) in (1, 128 + signal.SIGKILL)
+        first, second = job.rank(0), job.rank(1)
+        if killed == "rank":
+            second.kill()
+            assert job.process.wait(100) == 128 + signal.SIGKILL
+            assert "Rank 1 ended by SIGKILL" in job.log.read_text()
+        else:
+            job.process.kill()
+        job.outlive(first, second)
+        assert "Traceback" not in job.log.read_text() and not (run / "run.json").exists()
     with started(*train, *settings, "--nproc", 3, "--resume") as job:
         log = job.finish()
+    assert "Warning" not in log
     assert "continuing after" in log and ("sharded by TorchRec" in log) == (recipe == "dlrm")
     last, rows = record(run)["training"]["curves"]["dlrm"][-1], record(run)["data"]["rows"]["train"]
     assert last["steps"] == 4 * -(-rows // record(run)["recipe"]["batch_size"])
@@ -83,3 +106,10 @@ def test_a_mistake_under_nproc_is_one_line(ring_log, started, tmp_path):
     with started("rankline", "train", tmp_path / "log.csv", "--out", tmp_path, "--nproc", 2) as job:
         assert job.process.wait(400) == 2
     assert "not an empty folder" in job.log.read_text() and "Traceback" not in job.log.read_text()
+
+
+def test_the_one_rank_at_fault_is_heard(started, torchrun, tmp_path):
+    (tmp_path / "job.py").write_text(ONE_RANK_FAILS)
+    with started(*torchrun(2), tmp_path / "job.py") as job:
+        assert job.process.wait(400)
+    assert "Error: Rank 1 has no room" in job.log.read_text()

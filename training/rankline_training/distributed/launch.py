@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import sys
 import uuid
 
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from .ranks import LAUNCHER_VARIABLE
 
 _SIGNALLED = 128
 
@@ -18,11 +21,12 @@ def launch(processes: int, arguments: list[str]) -> int:
     """Run `python -m rankline ARGUMENTS` on each rank, and return an exit code."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // processes, 1)))
+    os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # A rank explains its own failure.
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    for part in ("", ".multiprocessing.api", ".agent.server.api"):
+        logging.getLogger(f"torch.distributed.elastic{part}").setLevel(logging.CRITICAL)
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -36,7 +40,8 @@ def launch(processes: int, arguments: list[str]) -> int:
     try:
         elastic_launch(config, sys.executable)("-m", "rankline", *arguments)
     except ChildFailedError as failure:
-        place, first = failure.get_first_failure()
+        # The agent ends the other ranks by SIGTERM, and its clock cannot tell which came first.
+        place, first = min(failure.failures.items(), key=lambda f: f[1].exitcode == -signal.SIGTERM)
         if first.exitcode > 0:
             return first.exitcode
         print(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ class _Loss(nn.Module):
     def __init__(self, model: nn.Module, loss: Callable[[Any], Tensor]) -> None:
         super().__init__()
         self.model, self.loss = model, loss
+        # DDP warns every user if it looks for unused weights in a step that has none.
+        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
 
     def forward(self, batch: Callable[[], Any]) -> Tensor:
         return self.loss(batch())
@@ -27,12 +30,15 @@ def data_parallel(model: nn.Module, loss: Callable[[Any], Tensor]) -> Callable[[
     """`loss` gives this rank's part of the whole batch's loss, so gradients are summed."""
     if ranks.count() == 1:
         return loss
-    wrapped = DistributedDataParallel(
-        _Loss(model, loss),
-        broadcast_buffers=False,
-        find_unused_parameters=True,
-        gradient_as_bucket_view=True,
-    )
+    with warnings.catch_warnings():
+        # Older versions of PyTorch lack its successor.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        wrapped = DistributedDataParallel(
+            _Loss(model, loss),
+            broadcast_buffers=False,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
     wrapped.register_comm_hook(None, _sum)
     # In a closure, which keeps DDP from taking the batch apart in search of tensors.
     return lambda batch: wrapped(lambda: batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,6 +20,11 @@ Value = TypeVar("Value")
 
 # The others wait while rank 0 reads a large file. A rank that dies is noticed at once.
 _PATIENCE = timedelta(hours=12)
+# Long enough for the rank at fault to say why, and for torchrun then to end this one.
+_LOST_RANK_SECONDS = 10
+_LOST_RANK = "gloo/transport"
+# Holds the process id of `--nproc`, in the ranks that it starts.
+LAUNCHER_VARIABLE = "RANKLINE_LAUNCHER"
 
 
 def rank() -> int:
@@ -86,6 +92,8 @@ def joined(asked_device: str | None) -> Iterator[None]:
     if "WORLD_SIZE" not in os.environ or "RANK" not in os.environ or distributed.is_initialized():
         yield
         return
+    if launcher := os.environ.get(LAUNCHER_VARIABLE):
+        threading.Thread(target=_end_with, args=(int(launcher),), daemon=True).start()
     device = choose_device(asked_device)
     if device != "cpu":
         _take_gpu(device)
@@ -98,8 +106,23 @@ def joined(asked_device: str | None) -> Iterator[None]:
     )
     try:
         yield
+    except RuntimeError as error:
+        if _LOST_RANK not in str(error):
+            raise
+        time.sleep(_LOST_RANK_SECONDS)
+        raise RanklineError(
+            f"Rank {place} has lost another rank ({str(error).splitlines()[0]}). Look at that "
+            "rank's output, then repeat the command with --resume."
+        ) from error
     finally:
         distributed.destroy_process_group()
+
+
+def _end_with(launcher: int) -> None:
+    """Ranks have sessions of their own, and would go on holding the run after a SIGKILL."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def _attempt(store: Any, place: int, size: int) -> str:
