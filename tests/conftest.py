@@ -2,6 +2,7 @@
 kernel tests also run on machines that have only torch."""
 
 import contextlib
+import os
 import re
 import shutil
 import subprocess
@@ -12,8 +13,37 @@ from pathlib import Path
 
 import pytest
 
-BUNDLED = Path(__file__).parent.parent / "rankline" / "data" / "online-retail"
+ROOT = Path(__file__).parent.parent
+BUNDLED = ROOT / "rankline" / "data" / "online-retail"
 DAY = 86_400
+
+
+@pytest.fixture(scope="session")
+def eventually():
+    """Polls until a condition gives something true, and returns that."""
+
+    def wait_until(condition, seconds=90):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline
+            time.sleep(0.03)
+        return result
+
+    return wait_until
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds one that `make test` installs. Without it a test is skipped, but never in CI."""
+
+    def find(name):
+        places = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"]])
+        if (found := shutil.which(name, path=places)) is None:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up(f"{name} is neither in build/tools/bin nor on PATH.")
+        return found
+
+    return find
 
 
 @pytest.fixture(scope="session")
@@ -110,7 +140,9 @@ def serve(tmp_path_factory):
     @contextlib.contextmanager
     def started(repository, *options):
         log = tmp_path_factory.mktemp("serve") / "log"
-        arguments = ["--repository", repository, "--port", "0", "--triton-grpc-port", "0", *options]
+        arguments = ["--repository", repository, "--port", "0", "--triton-grpc-port", "0"]
+        # On a busy machine, a slow answer is no fault. A test's own options come later, and win.
+        arguments += ["--max-wait", 60, "--deadline", 60, "--triton-timeout", 30, *options]
         with log.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, "-m", "rankline", "serve", *map(str, arguments)],

@@ -4,12 +4,9 @@ The release has the items i0 to i19, the event types purchase (seen) and view, a
 """
 
 import contextlib
-import os
-import shutil
 import socket
 import subprocess
 import tarfile
-import time
 from pathlib import Path
 
 import httpx
@@ -21,19 +18,6 @@ from rankline_server.ports import free_port
 
 ROOT = Path(__file__).parent.parent.parent
 ITEMS = {f"i{number}" for number in range(20)}
-
-
-def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.03)
-    return result
-
-
-@pytest.fixture(scope="session")
-def eventually():
-    return wait_until
 
 
 @pytest.fixture(scope="session")
@@ -50,11 +34,8 @@ def unpack(tmp_path_factory):
 
 
 class Redis:
-    def __init__(self, folder, *options):
-        places = os.pathsep.join([os.environ["PATH"], str(ROOT / "build/tools/bin")])
-        program = shutil.which("redis-server", path=places)
-        if program is None:
-            pytest.skip("redis-server is neither on PATH nor in build/tools/bin")
+    def __init__(self, program, eventually, folder, *options):
+        self._eventually = eventually
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", folder]
@@ -63,7 +44,7 @@ class Redis:
 
     def start(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        wait_until(self._answers)
+        self._eventually(self._answers)
 
     def kill(self):
         self.process.kill()
@@ -77,11 +58,12 @@ class Redis:
 
 
 @pytest.fixture
-def start_redis(tmp_path_factory):
+def start_redis(program, eventually, tmp_path_factory):
     started = []
 
     def start(*options):
-        started.append(Redis(tmp_path_factory.mktemp("redis"), *options))
+        folder = tmp_path_factory.mktemp("redis")
+        started.append(Redis(program("redis-server"), eventually, folder, *options))
         return started[-1]
 
     yield start

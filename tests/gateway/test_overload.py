@@ -21,7 +21,7 @@ from rankline_server.switching import Assignment, Releases
 
 def test_a_backlog_in_the_sockets_is_refused_before_parsing(gateway):
     """The worker is paused, as a long batch would hold it, while the requests pile up."""
-    with gateway("--max-wait", "0.001", "--deadline", "60") as started, contextlib.ExitStack() as s:
+    with gateway("--max-wait", "0.001") as started, contextlib.ExitStack() as s:
         started.ask(history=["i1"])
         (worker,) = started.workers()
         connections = [

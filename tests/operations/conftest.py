@@ -3,10 +3,10 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import shutil
 import threading
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -22,19 +22,7 @@ from rankline_contract.release import Live
 from rankline_training.export.repository import Repository
 
 HISTORY = ["a3", "b7", "a4", "b8", "a5"]
-
-
-def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.03)
-    return result
-
-
-@pytest.fixture(scope="session")
-def eventually():
-    return wait_until
+SHORT_PAUSES = "from rankline_server.background import Backoff\nBackoff.LONGEST_SECONDS = 0.2\n"
 
 
 @pytest.fixture(scope="session")
@@ -79,8 +67,8 @@ def answers(two_releases, tmp_path_factory):
 class Site:
     """A repository and the `rankline serve` that runs on it."""
 
-    def __init__(self, root, answers):
-        self.root, self.answers = root, dict(answers)
+    def __init__(self, root, answers, eventually):
+        self.root, self.answers, self._eventually = root, dict(answers), eventually
         self.server = self.grpc_url = None
 
     def promote(self, number):
@@ -156,7 +144,7 @@ class Site:
             try:
                 for worker in others:
                     worker.suspend()
-                    wait_until(lambda w=worker: w.status() == psutil.STATUS_STOPPED)
+                    self._eventually(lambda w=worker: w.status() == psutil.STATUS_STOPPED)
                 found.append(self.ask())
             finally:
                 for worker in others:
@@ -221,10 +209,10 @@ def replace(path: Path, content: bytes):
 
 
 @pytest.fixture(scope="session")
-def new_site(two_releases, answers, tmp_path_factory):
+def new_site(two_releases, answers, eventually, tmp_path_factory):
     def make():
         root = shutil.copytree(two_releases, tmp_path_factory.mktemp("site") / "repository")
-        return Site(root, answers)
+        return Site(root, answers, eventually)
 
     return make
 
@@ -232,10 +220,14 @@ def new_site(two_releases, answers, tmp_path_factory):
 @pytest.fixture(scope="session")
 def run_site(new_site, serve):
     @contextlib.contextmanager
-    def started(*options, site=None):
+    def started(*options, site=None, prelude=""):
+        """`prelude` is Python that the supervisor and each worker run first."""
         site = site or new_site()
-        # On a busy machine, a slow answer is not overload.
-        with serve(site.root, "--max-wait", 60, "--deadline", 60, *options) as site.server:
+        site.root.with_name("sitecustomize.py").write_text(SHORT_PAUSES + prelude)
+        with contextlib.ExitStack() as stack:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("PYTHONPATH", str(site.root.parent), prepend=os.pathsep)
+                site.server = stack.enter_context(serve(site.root, *options))
             site.grpc_url = site.server.grpc_url
             yield site
         assert "Traceback" not in site.log()

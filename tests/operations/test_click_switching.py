@@ -7,8 +7,6 @@ import pytest
 import rankline
 from rankline_training.export.repository import Repository
 
-PATIENT = "--triton-timeout", 30, "--max-wait", 60, "--deadline", 60
-
 
 def test_a_delta_is_taken_up_under_load_but_not_on_a_damaged_base(
     click_log, serve, eventually, tmp_path
@@ -30,7 +28,7 @@ def test_a_delta_is_taken_up_under_load_but_not_on_a_damaged_base(
         return reply.release == release
 
     with (
-        serve(repository, "--engine", "triton", *PATIENT) as server,
+        serve(repository, "--engine", "triton") as server,
         rankline.Client(server.url, timeout=60) as client,
         ThreadPoolExecutor() as pool,
     ):

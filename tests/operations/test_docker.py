@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -22,13 +21,15 @@ KEYS = {
 HIDING = "import sys\nsys.modules.update(dict.fromkeys({!r}))\n"
 
 
-def compose_config(*files, variables=KEYS):
-    search = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"]])
-    if not (program := shutil.which("docker-compose", path=search)):
-        pytest.skip("docker-compose is not installed.")
-    options = [f"--file={DOCKER / file}" for file in ("compose.yaml", *files)]
-    options += [f"--env-file={os.devnull}", "--profile=tools", "config", "--format=json"]
-    return subprocess.run([program, *options], env=variables, capture_output=True, text=True)
+@pytest.fixture
+def compose_config(program):
+    def run(*files, variables=KEYS):
+        command = [program("docker-compose"), f"--env-file={os.devnull}", "--profile=tools"]
+        command += [f"--file={DOCKER / file}" for file in ("compose.yaml", *files)]
+        command += ["config", "--format=json"]
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    return run
 
 
 def instruction(image, name):
@@ -38,7 +39,7 @@ def instruction(image, name):
 
 
 @pytest.mark.parametrize("gpu", [False, True])
-def test_compose_files_are_valid_and_open_only_loopback(gpu):
+def test_compose_files_are_valid_and_open_only_loopback(compose_config, gpu):
     result = compose_config(*["compose.gpu.yaml"] * gpu)
     assert result.returncode == 0, result.stderr
     services = json.loads(result.stdout)["services"]
@@ -54,7 +55,7 @@ def test_compose_files_are_valid_and_open_only_loopback(gpu):
             assert "\nUSER 1000" in Path(build["context"], build["dockerfile"]).read_text()
 
 
-def test_compose_refuses_to_start_without_keys():
+def test_compose_refuses_to_start_without_keys(compose_config):
     result = compose_config(variables={})
     assert result.returncode and "put it in docker/.env" in result.stderr
 
@@ -95,7 +96,7 @@ def test_the_gateway_image_has_all_that_serving_needs_and_no_torch(
     assert subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode
 
     site = new_site()
-    with run_site(site=site):
+    with run_site(site=site, prelude=HIDING.format(hidden)):
         assert "Engine: local" in site.log() and site.serves(1)
         for arguments in (["list"], ["promote", "2"]):
             releases = [sys.executable, "-m", "rankline", "releases", *arguments]

@@ -16,6 +16,7 @@ from rankline_server.triton import install, keeper
 
 START_SCRIPT = Path(__file__).parents[2] / "docker" / "start-triton.sh"
 KEY = "only-for-the-gateway"
+UNLOAD_AT_ONCE = "from rankline_server.triton import hosting\nhosting._LINGER_SECONDS[False] = 0\n"
 
 
 @pytest.fixture
@@ -64,9 +65,13 @@ def test_with_the_key_the_gateway_loads_the_models_also_after_a_restart(
             assert keyless.returncode == 2 and "restricted" in keyless.stderr
 
             monkeypatch.setenv("RANKLINE_TRITON_KEY", KEY)
-            gateway.enter_context(run_site("--triton-url", url, "--triton-timeout", 1, site=site))
+            options = "--triton-url", url, "--triton-timeout", 1
+            gateway.enter_context(run_site(*options, site=site, prelude=UNLOAD_AT_ONCE))
             eventually(lambda: site.serves(1))
             site.promote(2)
+            eventually(lambda: site.serves(2))
+            with triton.InferenceServerClient(url) as client:
+                eventually(lambda: not any(map(client.is_model_ready, ("r1_retrieve", "r1_rank"))))
             eventually(lambda: site.serves(2))
 
             process.send_signal(signal.SIGSTOP)

@@ -11,7 +11,7 @@ from rankline_training.export.repository import Repository
 
 @pytest.fixture(scope="module", params=["local", "triton"])
 def running(request, run_site):
-    with run_site("--engine", request.param, "--workers", 2, "--triton-timeout", 30) as site:
+    with run_site("--engine", request.param, "--workers", 2) as site:
         yield site
 
 

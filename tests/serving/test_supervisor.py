@@ -2,7 +2,6 @@ import os
 import signal
 import socket
 import subprocess
-import time
 import venv
 from pathlib import Path
 
@@ -17,13 +16,6 @@ from rankline_server.supervisor import Options, Supervisor
 from rankline_server.triton.process import TritonProcess
 
 
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -32,7 +24,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_stopping_leaves_no_process_behind(serve, repositories, stop):
+def test_stopping_leaves_no_process_behind(serve, repositories, eventually, stop):
     with serve(repositories["onnx"], "--workers", 2) as server:
         family = psutil.Process(server.process.pid).children(recursive=True)
         assert "tritonserver" in [process.name() for process in family]
@@ -44,7 +36,7 @@ def test_stopping_leaves_no_process_behind(serve, repositories, stop):
     assert "Traceback" not in server.log.read_text()
 
 
-def test_a_frozen_worker_is_replaced(repository, monkeypatch):
+def test_a_frozen_worker_is_replaced(repository, eventually, monkeypatch):
     said = []
     with Supervisor(Options(repository, "local", port=0), said.append) as server:
         family = psutil.Process().children()

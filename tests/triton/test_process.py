@@ -72,13 +72,6 @@ def is_alive(child):
         return False
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def infer(url, model, inputs):
     async def call():
         client = TensorClient(url)
@@ -150,7 +143,7 @@ def test_http_clients_can_change_nothing_either(server):
         assert http.get(f"{server.http_url}/v2/models/echo/ready").is_success
 
 
-def test_stop_answers_queued_requests_and_leaves_nothing(models, tmp_path, scratch):
+def test_stop_answers_queued_requests_and_leaves_nothing(models, tmp_path, scratch, eventually):
     models.add_onnx_sums(tmp_path, edit=lambda config: config.replace("100000", "700000"))
     triton = TritonProcess(tmp_path, ["onnx_sums"])
 
@@ -163,7 +156,7 @@ def test_stop_answers_queued_requests_and_leaves_nothing(models, tmp_path, scrat
         with pytest.raises(ServingError, match="running already"):
             triton.start()
         answer = pool.submit(infer, triton.grpc_url, "onnx_sums", models.sums_request(1, 2))
-        wait_until(lambda: answer.done() or is_queued())
+        eventually(lambda: answer.done() or is_queued())
         triton.stop()
     assert answer.result()["batch"].tolist() == [[1]]
     assert not triton.running
@@ -171,19 +164,19 @@ def test_stop_answers_queued_requests_and_leaves_nothing(models, tmp_path, scrat
     assert "Started GRPCInferenceService" in triton.log_tail()
 
 
-def test_after_a_crash_it_clears_up_and_can_start_again(repository, scratch):
+def test_after_a_crash_it_clears_up_and_can_start_again(repository, scratch, eventually):
     with TritonProcess(repository, ["echo"]) as triton:
         for victim in (lambda: triton.pid, lambda: psutil.Process(triton.pid).ppid()):
             footprint = Footprint(triton.pid)
             os.kill(victim(), signal.SIGKILL)
-            wait_until(lambda: not triton.running)
+            eventually(lambda: not triton.running)
             triton.start()
-            wait_until(lambda footprint=footprint: not footprint.left())
+            eventually(lambda footprint=footprint: not footprint.left())
         assert infer(triton.grpc_url, "echo", {"x": np.float32([0, 7])})["y"].tolist() == [0, 7]
 
 
 @pytest.mark.parametrize("children", ["none", "fork"])
-def test_it_ignores_ctrl_c_but_dies_with_its_owner(repository, tmp_path, children):
+def test_it_ignores_ctrl_c_but_dies_with_its_owner(repository, tmp_path, eventually, children):
     awkward = tmp_path / "temporary files"
     awkward.mkdir()
     with subprocess.Popen(
@@ -201,7 +194,7 @@ def test_it_ignores_ctrl_c_but_dies_with_its_owner(repository, tmp_path, childre
         time.sleep(0.2)
         assert infer(url, "echo", {"x": np.float32([0, 7])})["y"].tolist() == [0, 7]
         owner.kill()
-        wait_until(lambda: not footprint.left())
+        eventually(lambda: not footprint.left())
 
 
 def test_python_models_can_run_in_an_environment_with_only_numpy(models, tmp_path, monkeypatch):
