@@ -13,6 +13,9 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 Say = Callable[[str], None]
 
+UNSTABLE_SECONDS = 60.0
+"""For this long after a crash, the next may well have the same cause."""
+
 
 class Backoff:
     """No pause after a lone failure, and a doubling one while failures keep coming."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import multiprocessing
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 
 from rankline_contract.errors import ServingError
 
-from .background import Backoff, Say, after, all_of, first_of
+from .background import UNSTABLE_SECONDS, Backoff, Say, after, all_of, first_of
 from .options import worker_died
 from .orders import Link, Orders, Report, Status, Ticket
 from .switching import DRAIN_SECONDS
@@ -36,6 +37,7 @@ class Pool:
         self._workers: dict[int, _Worker] = {}
         self._orders = Orders()
         self._started = False
+        self._last_failure = -float("inf")
 
     @property
     def status(self) -> Status:
@@ -52,7 +54,17 @@ class Pool:
 
     async def load(self, name: str, ticket: Ticket) -> None:
         """Return once every worker could serve this release, or raise why one cannot."""
-        serial = self._order(hold=self._orders.hold | {name: ticket})
+        hold, serve = self._orders.hold | {name: ticket}, self._orders.serve
+        if time.monotonic() - self._last_failure > UNSTABLE_SECONDS:
+            return await self._until_loaded(name, self._order(hold=hold))
+        # The served release may be what ends the workers. So that it cannot block its own rollback,
+        # those that start meanwhile take the new one alone. The others serve on.
+        try:
+            await self._until_loaded(name, self._order(hold={name: ticket}, serve=None))
+        finally:
+            self._order(hold=hold, serve=serve)
+
+    async def _until_loaded(self, name: str, serial: int) -> None:
         restarts = self.status.worker_restarts
         while True:
             reports = [w.report for w in self._workers.values() if w.report.serial >= serial]
@@ -102,7 +114,7 @@ class Pool:
                 if not self._started:
                     raise
                 fault = f"A worker could not be started ({error})"
-            pause = backoff.after_failure()
+            pause, self._last_failure = backoff.after_failure(), time.monotonic()
             self._say(f"{fault}, and is starting again{after(pause)}.")
             self.note(worker_restarts=self.status.worker_restarts + 1)
             await asyncio.sleep(pause)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -75,7 +75,8 @@ class Rollout:
                 name = str(live.number)
             if await in_thread(self._differs, live):
                 self._note_refusals(behind=True)
-                await self._switch(live)
+                with self._hosting.switching() if self._hosting else nullcontext():
+                    await self._switch(live)
             else:
                 self._accept(self.release.name)
         except _SupersededError:

@@ -37,6 +37,27 @@ def test_popular_items_fill_in_until_triton_is_back(site, eventually, victim, ha
     assert not any(process.is_running() for process in old)
 
 
+def test_a_release_that_crashes_triton_is_refused_and_cannot_block_a_rollback(
+    site, eventually, tmp_path
+):
+    cursed = tmp_path / "cursed"
+    curse = f"\nimport os\nif os.path.exists({str(cursed)!r}):\n    os.kill(os.getppid(), 9)\n"
+    with site.damaged("recommend/2/model.py", lambda old: old + curse.encode(), resealed=True):
+        cursed.touch()
+        site.promote(2)
+        eventually(lambda: "Triton keeps failing" in site.log() and site.serves(1))
+
+        cursed.unlink()
+        site.promote(2)
+        eventually(lambda: site.serves(2))
+        cursed.touch()
+        site.processes(TRITON)[0].kill()
+        eventually(lambda: not site.metric("rankline_triton_up"))
+        site.promote(1)
+        eventually(lambda: "Refused release 1" in site.log() or site.serves(1))
+        assert "Refused release 1" not in site.log()
+
+
 def test_a_new_release_ends_an_outage_that_the_old_one_cannot(site, eventually):
     with site.damaged("r1_rank/1/model.onnx", lambda old: old[:-1]):
         site.processes(TRITON)[0].kill()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ from rankline_contract.files import verify
 from rankline_contract.pipeline import drive_async
 from rankline_contract.release import Release
 
-from ..background import Backoff, Say, all_of, in_thread
+from ..background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from ..stamps import release_stamp
 from .client import TensorClient
 from .control import Control, blank_request, read_config
@@ -55,11 +55,21 @@ class Hosting:
         self.crashes = 0
         self.restored = False
         """Whether the served release's models are all believed to be loaded."""
-        self._entry_optional = self._restarting = False
+        self._entry_optional = self._restarting = self._making_way = False
+        self._last_crash = -float("inf")
         self._unneeded_since: dict[str, float | None] = {}
         """Each tensor model that was asked for; None while it is needed."""
         self._lock = asyncio.Lock()
         self._wake = asyncio.Event()
+
+    @contextmanager
+    def switching(self) -> Iterator[None]:
+        """A release that may be crashing Triton is not restored while its successor loads."""
+        self._making_way = time.monotonic() - self._last_crash < UNSTABLE_SECONDS
+        try:
+            yield
+        finally:
+            self._making_way = False
 
     async def load(self, release: Release, stamp: str) -> Hosted:
         """Load and try a release's tensor models. No caller is affected yet."""
@@ -99,7 +109,7 @@ class Hosting:
 
     def lost(self) -> None:
         """Note that our own Triton is about to be restarted."""
-        self.crashes += 1
+        self.crashes, self._last_crash = self.crashes + 1, time.monotonic()
         self._restarting = True
         self._set_restored(False)
 
@@ -134,7 +144,7 @@ class Hosting:
 
     async def _tend_once(self) -> None:
         async with self._lock:
-            if self.served is None or self._restarting:
+            if self.served is None or self._restarting or self._making_way:
                 return
             await self._supply(self.served)
             if not (self.restored or self._restarting):

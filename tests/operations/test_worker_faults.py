@@ -1,0 +1,59 @@
+"""Release 2 holds up, or kills, each worker that loads it."""
+
+import pytest
+
+CURSE = """
+import os, pathlib, sys, time
+
+def hook(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("r2.history"):
+        here = pathlib.Path(__file__).parent
+        if (here / "fatal").exists():
+            os._exit(1)
+        while (here / "slow").exists():
+            (here / "loading").touch()
+            time.sleep(0.02)
+
+if "--multiprocessing-fork" in sys.orig_argv:
+    sys.addaudithook(hook)
+"""
+
+
+@pytest.fixture(scope="module")
+def site(run_site):
+    with run_site("--engine", "local", prelude=CURSE) as site:
+        yield site
+
+
+def test_a_rollback_does_not_wait_for_a_slow_load(site, eventually):
+    slow = site.root.with_name("slow")
+    slow.touch()
+    with site.under_load() as outcomes:
+        site.promote(2)
+        eventually(site.root.with_name("loading").exists)
+        eventually(lambda: site.metric("rankline_release_behind"))
+        site.promote(1)
+        eventually(lambda: not site.metric("rankline_release_behind"))
+        slow.unlink()
+        (worker,) = site.workers()
+        eventually(lambda: not any("/recommend/2/" in m.path for m in worker.memory_maps()))
+        assert site.serves(1)
+    assert set(outcomes) <= {"1"} and not site.metric("rankline_release_refusals_total")
+
+
+def test_a_release_that_kills_workers_is_refused_and_cannot_block_a_rollback(site, eventually):
+    fatal = site.root.with_name("fatal")
+    fatal.touch()
+    site.promote(2)
+    eventually(lambda: "Workers keep ending" in site.log())
+    assert site.ask() == "1"
+
+    fatal.unlink()
+    site.promote(2)
+    eventually(lambda: "Switched to release 2" in site.log())
+    fatal.touch()
+    site.workers()[0].kill()
+    eventually(lambda: "ended with code -9" in site.log())
+    site.promote(1)
+    eventually(lambda: "to release 1" in site.log() or "Refused release 1" in site.log())
+    assert "Refused release 1" not in site.log() and site.ask() == "1"
