@@ -12,7 +12,7 @@ import numpy as np
 
 from .arrays import Arrays, map_arrays
 from .columns import Changed, Column, open_column, pack_column
-from .errors import RequestError, StorageError
+from .errors import StorageError, UnknownAttributeError
 from .rules import Rules, Value, Values
 
 ATTRIBUTES_FILE = "attributes.safetensors"
@@ -71,13 +71,14 @@ class ItemAttributes:
 
     @property
     def names(self) -> list[str]:
-        return list(filter(self._knows, self._columns))
+        return list(self._columns)
 
     def check(self, names: Iterable[str]) -> None:
         """A misspelt name would otherwise empty every list, or filter nothing, without a word."""
         for name in names:
-            if not self._knows(name):
-                raise RequestError(f"No item has the attribute {name[:80]!r}. {self._hint(name)}")
+            if name not in self._columns:
+                hint = self._hint(name)
+                raise UnknownAttributeError(f"No item has the attribute {name[:80]!r}. {hint}")
 
     def of(self, item: int, names: Iterable[str] | None = None) -> dict[str, Value]:
         """What the item lacks is left out."""
@@ -88,11 +89,16 @@ class ItemAttributes:
                 found[name] = value
         return found
 
-    def set(self, item: int, name: str, value: Value | None) -> None:
+    def set(self, item: int | None, name: str, value: Value | None) -> None:
+        """The name is known from now on, even if no item of this release has a value for it.
+
+        Or else the end of a sale, or a release that lacks its items, would fail every filter on it.
+        """
         column = self._columns.get(name)
         if not isinstance(column, Changed):
             column = self._columns[name] = Changed(column, self.size)
-        column.set(item, value)
+        if item is not None:
+            column.set(item, value)
 
     def passing(self, rules: Rules) -> np.ndarray:
         """A mask over the catalogue. Every item lacks an attribute that is not known."""
@@ -106,12 +112,6 @@ class ItemAttributes:
             if condition.bounds is not None:
                 mask &= column.between(*condition.bounds)
         return mask
-
-    def _knows(self, name: str) -> bool:
-        column = self._columns.get(name)
-        if isinstance(column, Changed):
-            return column.stored is not None or column.filled > 0
-        return column is not None
 
     def _hint(self, name: str) -> str:
         known = self.names

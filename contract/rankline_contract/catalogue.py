@@ -109,7 +109,7 @@ class Catalogue:
             item = self.index.get(change.item_id)
             if change.available is not None:
                 self._set_available(change.item_id, item, change.available)
-            if item is not None and change.attributes:
+            if change.attributes:
                 touched.update(change.attributes)
                 for name, value in change.attributes.items():
                     self.attributes.set(item, name, value)

@@ -130,8 +130,6 @@ class Changed:
 
     def __init__(self, stored: Column | None, size: int) -> None:
         self.stored, self._size = stored, size
-        self.filled = 0
-        """How many of the changed items have a value."""
         self._values: dict[int, tuple[Value | None, int, int]] = {}
         self._entries = np.zeros(0, _ENTRY)
         self._used = 0
@@ -139,9 +137,8 @@ class Changed:
     def set(self, item: int, value: Value | None) -> None:
         if isinstance(value, list):
             value = list(value) or None
-        earlier, start, end = self._values.pop(item, (None, 0, 0))
+        _, start, end = self._values.pop(item, (None, 0, 0))
         self._entries["kind"][start:end] = _STALE
-        self.filled += (value is not None) - (earlier is not None)
         rows = [_entry(item, each) for each in _listed(value)] or [(item, 0, math.nan, _REMOVED)]
         if self._used + len(rows) > len(self._entries):
             self._make_room(len(rows))

@@ -21,5 +21,9 @@ class RequestError(RanklineError):
     """A recommendation request is malformed."""
 
 
+class UnknownAttributeError(RequestError):
+    """A request names an item attribute that is not known."""
+
+
 class ServingError(RanklineError):
     """A server cannot start or cannot be reached."""

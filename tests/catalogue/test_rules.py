@@ -84,16 +84,23 @@ def test_attributes_come_back_without_the_missing_ones(catalogue):
     assert catalogue.attributes_of("unknown") == {}
 
 
-def test_an_attribute_that_no_item_has_is_refused_with_the_known_ones(catalogue):
+def test_an_unknown_attribute_is_refused_with_the_known_ones(catalogue):
     with pytest.raises(RequestError, match=r"'Price'.*mean 'price'.*'price', 'size', 'tags'"):
         catalogue.check_rules(parse_filter({"Price": [1]}))
-    colour = parse_filter({"colour": ["red"]})
-    catalogue.apply_changes([ItemChange("a", {"colour": "red"})])
-    catalogue.check_rules(colour)
-    catalogue.apply_changes([ItemChange("a", {"colour": None}), ItemChange("?", {"colour": "red"})])
-    for rules in (colour, parse_filter({"empty": [None]})):
-        with pytest.raises(RequestError, match="No item has"):
-            catalogue.check_rules(rules)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [ItemChange("a", {"empty": None}), ItemChange("?", {"empty": 1})],
+    ids=["the sale has ended", "the release lacks the item"],
+)
+def test_an_attribute_that_was_ever_changed_can_be_filtered_on(change):
+    catalogue, rules = catalogue_of(COLUMNS), parse_filter({"empty": [1]})
+    with pytest.raises(RequestError, match="No item has"):
+        catalogue.check_rules(rules)
+    catalogue.apply_changes([change])
+    catalogue.check_rules(rules)
+    assert [passing(catalogue, {"empty": how}) for how in ([1], {"not": [1]})] == ["", "abcd"]
 
 
 @pytest.mark.parametrize(
