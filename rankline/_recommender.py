@@ -5,9 +5,9 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from rankline_client.messages import (
     Attributes,
@@ -27,9 +27,7 @@ from rankline_contract.query import DEFAULT_K, Answer, Query
 from rankline_contract.release import Release
 from rankline_server.engines import LocalEngine
 from rankline_server.queries import QueryMaker
-from rankline_server.schemas import ListRequest, RankRequest, Rules, SimilarRequest, explain
-
-Body = TypeVar("Body", bound=BaseModel)
+from rankline_server.schemas import Body, ListRequest, RankRequest, Rules, SimilarRequest, explain
 
 
 class Recommender:

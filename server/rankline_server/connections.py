@@ -8,8 +8,10 @@ from collections.abc import Callable
 from http import HTTPStatus
 from operator import attrgetter
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .problems import MEDIA_TYPE, RETRY_SOON, Failure
@@ -21,6 +23,8 @@ _OTHER_FILES = 256
 # When the server stops, a request may be on its way over a connection that looks idle.
 _LAST_CALL_SECONDS = 0.2
 _TAKE_IN_TURNS = 100
+_FRAMING = (b"content-length", b"transfer-encoding")
+_MALFORMED = Failure(400, "This is not valid HTTP/1.1. An id in a path must be percent-encoded.")
 
 
 class Connections:
@@ -87,7 +91,13 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         within_head = self._head_bytes is not None
-        super().data_received(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._wire.write(_raw_reply(_MALFORMED))
+            return self._wire.close()
         if self._head_bytes is not None and within_head:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
@@ -95,6 +105,22 @@ class Connection(HttpToolsProtocol):
                 self.drop("headers", Failure(431, detail))
         if self.unanswered > _MOST_PIPELINED:
             self.drop("pipelining")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2, and the parser then skips their body."""
+        usual = self.parser
+
+        def on_message_complete() -> None:
+            self.parser = usual
+            self.on_message_complete()
+
+        body = SimpleNamespace(on_body=self.on_body, on_message_complete=on_message_complete)
+        framing = [b"%b: %b\r\n" % header for header in self.headers if header[0] in _FRAMING]
+        self.parser = httptools.HttpRequestParser(body)  # type: ignore[arg-type]
+        self.receiving = self.cycle.more_body = True
+        # With `close`, whatever is pipelined behind is an error, and not more of this body.
+        head = b"POST / HTTP/1.1\r\nconnection: close\r\n"
+        self.data_received(b"".join([head, *framing, b"\r\n", rest]))
 
     def on_message_begin(self) -> None:
         self.receiving, self.since, self._head_bytes = True, monotonic(), 0

@@ -17,6 +17,8 @@ from .store.base import Store, StoreError
 from .store.grouping import Grouped
 
 _PAUSE_SECONDS, _LONGEST_PAUSE = 2.0, 30.0
+# Within the 10 s that the clients wait by default.
+_REPLY_SECONDS = 7.0
 
 
 class Eraser:
@@ -33,12 +35,16 @@ class Eraser:
 
     async def finish(self) -> list[str]:
         """Try now to clear all that is known to be erased, and return what stands in the way."""
-        return await self._rounds.submit(None)
+        try:
+            return await asyncio.wait_for(self._rounds.submit(None), _REPLY_SECONDS)
+        except asyncio.TimeoutError:
+            return self.pending or ["The repository's files are still being rewritten."]
 
     async def keep_up(self) -> None:
         pause = _PAUSE_SECONDS
         while True:
-            pause = min(2 * pause, _LONGEST_PAUSE) if await self.finish() else _PAUSE_SECONDS
+            pending = await self._rounds.submit(None)
+            pause = min(2 * pause, _LONGEST_PAUSE) if pending else _PAUSE_SECONDS
             await asyncio.sleep(pause)
 
     async def _round(self, callers: list[None]) -> list[list[str]]:

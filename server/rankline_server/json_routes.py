@@ -22,7 +22,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from rankline_contract.errors import RanklineError
+from rankline_contract.errors import RanklineError, ServingError, UnknownAttributeError
 from rankline_contract.release import RECOMMENDER
 
 from .access import SECURITY_SCHEMES
@@ -158,7 +158,7 @@ class Gateway(FastAPI):
             gate.check()
             message = await receive()
             if message.get("more_body", True):
-                call.body = await self._read_rest(message, receive, route.max_bytes)
+                call.body = await self._read_rest(message, receive, scope, route.max_bytes)
                 # The queue may have grown meanwhile, and the client's time is not ours.
                 gate.check()
                 call.arrived = monotonic()
@@ -197,12 +197,15 @@ class Gateway(FastAPI):
                 return route, found[1]
         return None, None
 
-    async def _read_rest(self, message: Message, receive: Receive, max_bytes: int) -> bytes:
+    async def _read_rest(
+        self, message: Message, receive: Receive, scope: Scope, max_bytes: int
+    ) -> bytes:
         parts, size = [], 0
+        announced = int(dict(scope["headers"]).get(b"content-length", 0))
         try:
             while message["type"] == "http.request":
                 parts.append(message.get("body", b""))
-                if size + len(parts[-1]) > max_bytes:
+                if max(announced, size + len(parts[-1])) > max_bytes:
                     raise HTTPException(413, f"A body may hold at most {max_bytes:,} bytes.")
                 size += self._hold(len(parts[-1]), size)
                 if not message.get("more_body"):
@@ -221,6 +224,8 @@ class Gateway(FastAPI):
     async def _fail(
         self, route: str, served: Served, call: Call, error: Exception, send: Send
     ) -> None:
+        if isinstance(error, UnknownAttributeError) and not self.runtime.changes.ever_read:
+            error = ServingError("The store cannot be read, and the request needs an attribute.")
         failure = failure_of(error)
         call.status = failure.status
         if failure.status != _CLIENT_LEFT:

@@ -64,17 +64,22 @@ def counts_file(folder: Path, release: str) -> Path:
     return folder / f"{time.time_ns()}-{os.getpid()}-{release}.counts"
 
 
-def read_ledgers(folder: Path, serving: str) -> Iterator[Entry]:
-    """All workers' entries. Those of releases long gone are deleted, which bounds the labels."""
+def prune_ledgers(folder: Path, serving: str) -> None:
+    """Delete the counts of releases long gone, which bounds the folder and the labels."""
     newest_first = sorted(folder.glob("*.counts"), reverse=True)
     releases = {path: path.stem.rpartition("-")[2] for path in newest_first}
     kept = {serving, *list(dict.fromkeys(releases.values()))[:_RELEASES_KEPT]}
-    for path in [*newest_first, *folder.glob("*.gauges")]:
-        with suppress(FileNotFoundError):
-            if releases.get(path, serving) in kept:
-                yield from _entries(path.read_bytes())
-            else:
+    for path, release in releases.items():
+        if release not in kept:
+            with suppress(OSError):
                 path.unlink()
+
+
+def read_ledgers(folder: Path) -> Iterator[Entry]:
+    """All workers' entries."""
+    for path in [*folder.glob("*.counts"), *folder.glob("*.gauges")]:
+        with suppress(FileNotFoundError):
+            yield from _entries(path.read_bytes())
 
 
 def _entries(content: bytes) -> Iterator[Entry]:

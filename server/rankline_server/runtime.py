@@ -15,7 +15,7 @@ from .changes import Changes
 from .connections import Connections
 from .engines import Engine
 from .erasure import Eraser
-from .ledger import Ledger, counts_file, gauges_file
+from .ledger import Ledger, counts_file, gauges_file, prune_ledgers
 from .logs import Log
 from .metrics import Meter
 from .options import GatewayOptions
@@ -74,6 +74,8 @@ class Runtime:
     def _prepare(self, release: Release, engine: Engine) -> Served:
         folder = self.options.metrics_folder
         meter = Meter(Ledger(folder and counts_file(folder, release.name)), release.name)
+        if folder is not None and hasattr(self.releases, "current"):
+            prune_ledgers(folder, self.served.name)
         engine.on_stage = lambda stage, seconds: meter.stage(stage)(seconds)
         deadline = self.options.deadline_seconds
         pacing = Pacing(engine, self.reads, self.connections, deadline, meter.stage("queue"))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from datetime import datetime, timezone
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
@@ -29,6 +30,7 @@ _UNION_MEMBERS = {
     "Event": "an object",
 }
 
+Body = TypeVar("Body", bound=BaseModel)
 Id = Annotated[str | int, _IN_ORDER]
 Time = Annotated[
     int | float | str,
@@ -135,6 +137,23 @@ class ItemsRequest(BaseModel):
     )
 
     items: list[ChangedItem] = Field(max_length=MAX_LIST)
+
+
+def read_body(schema: type[Body], body: bytes) -> Body:
+    """For a body of several levels, whose shape an example shows better than a complaint."""
+    try:
+        return schema.model_validate_json(body)
+    except ValidationError as error:
+        if not _is_misshapen(error):
+            raise
+        extra: Any = schema.model_config["json_schema_extra"]
+        example = json.dumps(extra["examples"][0])
+        raise RequestError(f"{explain(error)} A body looks like {example}.") from None
+
+
+def _is_misshapen(error: ValidationError) -> bool:
+    first = error.errors(include_url=False, include_input=False)[0]
+    return first["type"] in ("missing", "extra_forbidden", "model_type", "list_type", "dict_type")
 
 
 def seconds(time: float | str | None) -> int | None:

@@ -20,7 +20,7 @@ from rankline_contract.history import ERASED_FILE, Erased, Snapshot, erased_to_j
 from rankline_contract.release import MANIFEST_FILE, REQUESTS_FILE, Manifest
 
 _LOCK_FILE = ".lock"
-_LOCK_SECONDS = 5.0
+_LOCK_SECONDS = 3.0
 # A sample holds the end of a history, and this much of it tells whose.
 _EVENTS_COMPARED = 100
 
@@ -37,7 +37,7 @@ def scrub(repository: Path, erased: Erased) -> None:
         with FileLock(repository / _LOCK_FILE, timeout=_LOCK_SECONDS):
             _scrub(repository, erased)
     except Timeout:
-        raise StorageError("An export or a promotion holds the repository's lock.") from None
+        raise StorageError("Another process holds the repository's lock.") from None
     except (OSError, SafetensorError) as error:
         raise StorageError(f"The repository cannot be written: {error}") from error
 

@@ -36,10 +36,13 @@ def add_status_routes(app: Gateway) -> None:
     summary = "The repository's releases, and which is served"
     app.add_json_route(Route("GET", "/v1/releases", releases, summary, ReleaseList, kind=None))
 
+    # Some load balancers probe with HEAD.
+    @app.head("/health/live", include_in_schema=False)
     @app.get("/health/live", summary="Whether the process runs")
     async def live() -> Response:
         return _json({"status": "live"})
 
+    @app.head("/health/ready", include_in_schema=False)
     @app.get("/health/ready", summary="Whether requests get an answer")
     async def ready() -> Response:
         served = runtime.served
@@ -57,7 +60,7 @@ def add_status_routes(app: Gateway) -> None:
         runtime.keys.check_read(request.scope["headers"])
         folder, served = runtime.options.metrics_folder, runtime.served
         own = (ledger for ledger in (served.meter.ledger, runtime.gauges) if not ledger.is_shared)
-        shared = read_ledgers(folder, served.name) if folder else ()
+        shared = read_ledgers(folder) if folder else ()
         entries = chain(_present_state(runtime), shared, *(ledger.entries() for ledger in own))
         return Response(await asyncio.to_thread(exposition, entries), media_type=MEDIA_TYPE)
 

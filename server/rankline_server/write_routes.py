@@ -18,7 +18,7 @@ from .json_routes import Call, Route
 from .read_routes import id_parameter
 from .replies import EventsStored, ItemsChanged, UserErased
 from .runtime import Runtime
-from .schemas import EventsRequest, ItemsRequest, PostedEvent, seconds
+from .schemas import EventsRequest, ItemsRequest, PostedEvent, read_body, seconds
 from .served import Served
 from .store.base import NewEvent, Store
 
@@ -60,7 +60,7 @@ class WriteRoutes:
         return self._runtime.store
 
     async def _add(self, served: Served, call: Call) -> bytes:
-        posted = EventsRequest.model_validate_json(call.body).events
+        posted = read_body(EventsRequest, call.body).events
         now, events = time.time_ns() // 1000, []
         # No two events of this worker are received at once, so their order is never in doubt.
         first = max(now, self._received + 1)
@@ -90,7 +90,7 @@ class WriteRoutes:
         )
 
     async def _change(self, served: Served, call: Call) -> bytes:
-        items, ids, entries = ItemsRequest.model_validate_json(call.body).items, [], []
+        items, ids, entries = read_body(ItemsRequest, call.body).items, [], []
         for place, item in enumerate(items):
             ids.append(_checked_id(item.item_id, f"items[{place}].item_id"))
             change = ItemChange(ids[-1], item.attributes, item.available)

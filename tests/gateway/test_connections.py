@@ -94,6 +94,35 @@ def test_pipelined_requests_and_replies_with_no_body_all_arrive(shop):
     assert content.count(b"HTTP/1.1 200 OK") == 5 and content.endswith(b'{"status":"live"}')
 
 
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http2_is_declined_and_its_body_is_read(shop, chunked):
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
+    head, body = HEAD.replace(b"host", offer + b"host"), BODY
+    if chunked:
+        head = head.replace(b"content-length: %d" % len(BODY), b"transfer-encoding: chunked")
+        body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)
+    expected = shop.ask(history=["i1"])["items"]
+    with shop.connect() as connection:
+        for first, rest in ((head + body, b""), (head + body[:7], body[7:]), (HEAD, BODY)):
+            connection.sendall(first)
+            shop.ask()
+            connection.sendall(rest)
+            assert reply_on(connection)[1]["items"] == expected
+        connection.sendall(b"GET /health/live HTTP/1.1\r\n" + offer + b"\r\n")
+        assert reply_on(connection)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [(b"GET /v1/items/a b/similar HTTP/1.1\r\n\r\n", 400), (HEAD[:-4] + b"000000\r\n\r\n{", 413)],
+    ids=["a space in the path", "a body that will be too large"],
+)
+def test_a_hopeless_request_gets_its_problem_at_once(shop, sent, status):
+    with shop.connect() as connection:
+        connection.sendall(sent)
+        assert reply_on(connection)[1]["status"] == status
+
+
 def test_stopping_answers_every_request_that_has_begun(gateway, eventually):
     def refuses_connections():
         with contextlib.suppress(ConnectionError), started.connect():
@@ -121,10 +150,15 @@ def test_large_bodies_are_bounded_together_and_leave_room_for_small_ones(gateway
     def status_of_a_large_one():
         return started.http.post("/v1/recommend", content=large).status_code
 
+    def hold(count):
+        for _ in range(count):
+            stack.enter_context(started.connect()).sendall(head + b" " * ((4 << 20) - 1))
+
     with gateway("--client-timeout", "600") as started:
         with contextlib.ExitStack() as stack:
-            for _ in range(32):
-                stack.enter_context(started.connect()).sendall(head + b" " * ((4 << 20) - 1))
-            eventually(lambda: status_of_a_large_one() == 503)
+            hold(31)
+            assert status_of_a_large_one() == 200
+            # A held body that is still arriving may be refused in place of the one that asks.
+            eventually(lambda: hold(1) or status_of_a_large_one() == 503)
             assert started.ask(history=["i1"])["source"] == "model"
         eventually(lambda: status_of_a_large_one() == 200)

@@ -71,6 +71,14 @@ def test_a_bad_query_is_explained(shop, path, status, cause):
     assert reply.status_code == status and cause in reply.json()["detail"]
 
 
+@pytest.mark.parametrize(
+    "body", [[{"id": "i1"}], {"i1": {}}, {"items": {"i1": {}}}, {"items": [{"id": 1, "price": 2}]}]
+)
+def test_a_body_of_another_shape_is_shown_the_right_one(shop, body):
+    reply = shop.http.put("/v1/items", json=body)
+    assert reply.status_code == 422 and '"attributes": {"price"' in reply.json()["detail"]
+
+
 def test_one_bad_change_stores_none(shop):
     reply = shop.put({"id": "i4", "available": False}, {"id": "i5", "attributes": {"a": {"b": 1}}})
     assert reply.status_code == 422 and "'i5'" in reply.json()["detail"]

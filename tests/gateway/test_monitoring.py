@@ -1,16 +1,21 @@
+import asyncio
 import fcntl
 import json
 import os
 import re
 import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from rankline_server import logs
-from rankline_server.ledger import Ledger, counts_file, read_ledgers
+from rankline_server.ledger import Ledger, counts_file, prune_ledgers, read_ledgers
 from rankline_server.metrics import Meter, exposition
+from rankline_server.options import GatewayOptions
+from rankline_server.runtime import Runtime
+from rankline_server.switching import Assignment, Releases
 
 
 def test_counts_are_exact_across_workers_and_outlive_them(gateway, eventually):
@@ -21,6 +26,8 @@ def test_counts_are_exact_across_workers_and_outlive_them(gateway, eventually):
             worker.suspend()
             for _ in range(5):
                 started.ask(history=["i1", "i2", "i3", "unknown"])
+            # A request is counted just after its reply, and so before the next is read.
+            started.http.get("/health/live")
             worker.kill()
             eventually(lambda worker=worker: not worker.is_running())
         route = {"route": "/v1/recommend", "release": "1"}
@@ -48,10 +55,25 @@ def test_no_label_comes_from_a_request(shop):
 def test_the_series_of_old_releases_are_dropped(tmp_path):
     for release in "123456789":
         Meter(Ledger(counts_file(tmp_path, release)), release).succeeded("/", 0.003)
-    text = exposition(read_ledgers(tmp_path, serving="2")).decode()
+    prune_ledgers(tmp_path, serving="2")
+    text = exposition(read_ledgers(tmp_path)).decode()
     assert set(re.findall(r'release="(\d)"', text)) == set("26789")
     assert 'le="0.0025",release="2",route="/"} 0.0' in text
     assert 'le="0.005",release="2",route="/"} 1.0' in text
+
+
+def test_old_counts_leave_the_disk_even_if_nobody_scrapes(unpack, tmp_path):
+    for release in "56789":
+        Ledger(counts_file(tmp_path, release))
+    options = GatewayOptions(metrics_folder=tmp_path)
+    runtime = Runtime(partial(Releases, Assignment(unpack())), options)
+
+    async def load_once_more():
+        async with runtime.running():
+            runtime._prepare(runtime.served.release, runtime.served.engine)
+
+    asyncio.run(load_once_more())
+    assert {path.stem[-1] for path in tmp_path.glob("*.counts")} == set("7891")
 
 
 def test_every_metric_is_documented():

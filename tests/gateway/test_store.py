@@ -211,6 +211,8 @@ def test_a_file_that_is_no_store_is_refused_and_left_alone(tmp_path):
             prepare_store(str(tmp_path / name), tmp_path, pytest.fail)
     with pytest.raises(ConfigError, match="not postgres://"):
         prepare_store("postgres://127.0.0.1", tmp_path, pytest.fail)
+    with pytest.raises(ConfigError, match="write redis://localhost:6379"):
+        prepare_store("localhost:6379", tmp_path, pytest.fail)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

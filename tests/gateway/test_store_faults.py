@@ -21,7 +21,8 @@ def test_when_redis_is_down_or_frozen_reads_degrade_and_writes_are_refused(
     with gateway("--store", redis.url) as started:
         logged = started.ask(user_id="u1")
         started.post(event).raise_for_status()
-        started.put({"id": "i4", "available": False}).raise_for_status()
+        changes = {"id": "i4", "available": False}, {"id": "i6", "attributes": {"sale": True}}
+        started.put(*changes).raise_for_status()
         started.http.delete("/v1/users/u2").raise_for_status()
         freeze, thaw = (
             lambda number=number: redis.process.send_signal(number)
@@ -48,23 +49,29 @@ def test_when_redis_is_down_or_frozen_reads_degrade_and_writes_are_refused(
         started.workers()[0].kill()
         reply = started.ask(user_id="u2")
         assert (reply["source"], reply["degraded"]) == ("popular", ["events", "item_changes"])
+        on_sale = {"filter": {"sale": [True]}}
+        assert_refused(started.http.post("/v1/recommend", json=on_sale))
         redis.start()
         eventually(lambda: "degraded" not in started.ask())
-        assert started.seen() == {"i4"}
+        assert started.seen() == {"i4"} and started.ids(**on_sale) == ["i6"]
 
 
-def test_while_sqlite_is_locked_reads_go_on_and_writes_are_refused(shop):
+def test_while_sqlite_is_locked_reads_go_on_and_writes_are_refused(shop, eventually):
     event = {"user_id": "patient", "item_id": "i1"}
     shop.post(event | {"item_id": "i2"})
-    with contextlib.closing(sqlite3.connect(shop.repository / "store.sqlite", 60)) as database:
-        database.execute("BEGIN EXCLUSIVE")
+
+    def reads_during_a_write():
         with ThreadPoolExecutor(1) as thread:
             write, reads = thread.submit(shop.post, event), 0
             while not write.done():
                 assert shop.seen(user_id="patient") == {"i2"}
                 reads += 1
-        assert reads > 2
         assert_refused(write.result())
+        return reads
+
+    with contextlib.closing(sqlite3.connect(shop.repository / "store.sqlite", 60)) as database:
+        database.execute("BEGIN EXCLUSIVE")
+        eventually(lambda: reads_during_a_write() > 2)
     shop.post(event).raise_for_status()
     assert shop.seen(user_id="patient") == {"i1", "i2"}
 

@@ -120,6 +120,7 @@ def test_a_malformed_request_gets_a_problem_that_names_the_cause(http, body, sta
 
 def test_health_docs_and_wrong_routes(http):
     assert http.get("/health/live").status_code == http.get("/docs").status_code == 200
+    assert http.head("/health/live").status_code == http.head("/health/ready").status_code == 200
     assert http.get("/health/ready").json() == {"status": "ready", "release": "1"}
     schema = http.get("/openapi.json").json()
     assert "candidates" in schema["components"]["schemas"]["RankRequest"]["required"]

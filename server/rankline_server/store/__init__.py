@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -55,4 +56,6 @@ def _file(address: str) -> Path:
         raise ConfigError(
             f"--store takes a file, a URL that starts with redis://, or {NO_STORE}, not {scheme}://."
         )
+    if re.fullmatch(r"[\w.-]+:\d+(/\d+)?", address):
+        raise ConfigError(f"--store {address} would be a file. For Redis, write redis://{address}.")
     return Path(rest if is_url else address).expanduser()
