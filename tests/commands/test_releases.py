@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from filelock import FileLock
 
 import rankline
 from rankline_training.export import publish, recommender
@@ -10,7 +11,7 @@ from rankline_training.export.repository import Repository
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.match("*.lock"))
     return {path: path.read_bytes() for path in files}
 
 
@@ -64,6 +65,17 @@ def test_an_export_cut_off_midway_leaves_the_live_release(monkeypatch, retail_ru
         rankline.export(retail_run, repository)
     assert rankline.load(repository).release == "1"
     assert rankline.export(retail_run, repository) == 3
+
+
+def test_a_rollback_does_not_wait_for_an_export(monkeypatch, retail_run, repository):
+    stage = publish.stage_recommender
+
+    def stage_with_the_lock_taken(*arguments):
+        with FileLock(repository / ".lock", timeout=0):
+            return stage(*arguments)
+
+    monkeypatch.setattr(publish, "stage_recommender", stage_with_the_lock_taken)
+    assert rankline.export(retail_run, repository) == 2
 
 
 def test_a_stale_version_policy_is_repaired(repository):

@@ -19,7 +19,7 @@ from ..run import Run
 from ..run_record import read_record
 from .options import ExportOptions
 from .recommender import stage_recommender
-from .repository import Repository
+from .repository import EXPORT_LOCK_FILE, Repository
 from .staging import Staged
 
 
@@ -42,14 +42,15 @@ def export(
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StorageError(f"Cannot make the folder {root}: {error.strerror}.") from error
-    with repository.locked(), _staging_folder(root.resolve()) as scratch:
+    with repository.locked(EXPORT_LOCK_FILE), _staging_folder(root.resolve()) as scratch:
         repository = Repository.at(root, name, kind)
         staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
         manifest = stage(Staged(staged, number, options, say, base), repository)
-        _move_in(staged, repository, manifest)
-        if promote:
-            repository.promote(number)
+        with repository.locked():
+            _move_in(staged, repository, manifest)
+            if promote:
+                repository.promote(number)
     return number
 
 

@@ -27,6 +27,8 @@ from .configs import CONFIG_FILE, entry_config, with_live_version
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOCK_FILE = ".lock"
+# Exports take turns apart, so that a rollback or an erasure need not wait for a whole one.
+EXPORT_LOCK_FILE = ".export.lock"
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,11 @@ class Repository:
         return max([0, *self.numbers(), *(int(match[1]) for match in found)]) + 1
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, file: str = _LOCK_FILE) -> Iterator[None]:
         if not self.root.is_dir():
             raise StorageError(f"{self.root} is not a model repository: there is no such folder.")
         try:
-            with FileLock(self.root / _LOCK_FILE, is_singleton=True):
+            with FileLock(self.root / file, is_singleton=True):
                 yield
         except OSError as error:
             raise StorageError(f"Cannot write to {self.root}: {error}") from error
