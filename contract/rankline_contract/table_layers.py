@@ -76,7 +76,9 @@ class Layer:
         if min(self.manifest["widths"]) == width:
             self._grid = values.reshape(-1, width)
         # Overlapping items of the widest row's size copy a row of any width in one step.
-        self._windows = np.ndarray(len(values) - width + 1, f"V{4 * width}", values, strides=(4,))
+        self._windows: np.ndarray = np.ndarray(
+            len(values) - width + 1, f"V{4 * width}", values, strides=(4,)
+        )
 
     def place(self, scrambled: np.ndarray) -> np.ndarray:
         """The slot that holds each key, if any does."""

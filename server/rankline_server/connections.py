@@ -116,7 +116,7 @@ class Connection(HttpToolsProtocol):
 
         body = SimpleNamespace(on_body=self.on_body, on_message_complete=on_message_complete)
         framing = [b"%b: %b\r\n" % header for header in self.headers if header[0] in _FRAMING]
-        self.parser = httptools.HttpRequestParser(body)  # type: ignore[arg-type]
+        self.parser = httptools.HttpRequestParser(body)
         self.receiving = self.cycle.more_body = True
         # With `close`, whatever is pipelined behind is an error, and not more of this body.
         head = b"POST / HTTP/1.1\r\nconnection: close\r\n"
