@@ -11,7 +11,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -48,32 +50,29 @@ def weigh_table() -> None:
             print(f"{type(table).__name__} of {TABLE_ROWS:,} rows: MB on each rank {sizes}")
 
 
+def side_by_side(folder: Path, *job: Any) -> float:
+    """Two separate one-rank runs at once, which shows what the second core can add at most."""
+    with ThreadPoolExecutor(2) as pool:
+        return statistics.mean(pool.map(lambda _: seconds(folder, 1, *job), range(2))) / 2
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("events")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--recipes", nargs="*", default=["hstu", "dlrm", "dlrm-dynamic"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         click_data.write_split_binary(folder / "clicks", 400_000)
         clicks = "dlrm", folder / "clicks", "--set", "batch_size=8192"
-        jobs = {
-            "hstu": (
-                "retrieval",
-                options.events,
-                "--recipe",
-                "hstu",
-                "--set",
-                "retrieval.max_steps=120",
-            ),
-            "dlrm": (*clicks, "--set", "shard=true"),
-            "dlrm-dynamic": (*clicks, "--recipe", "dlrm-dynamic"),
-        }
-        for name, job in jobs.items():
-            pairs = [[seconds(folder, n, *job) for n in (1, 2)] for _ in range(options.rounds)]
-            ratios = [one / two for one, two in pairs]
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            print(f"{name}: {statistics.median(ratios):.2f} times ({spread})", flush=True)
+        events = "retrieval", options.events, "--set", "retrieval={epochs: 2, batch_events: 4096}"
+        for name in options.recipes:
+            job = *(events if name == "hstu" else clicks), "--recipe", name
+            for _ in range(options.rounds):
+                one, two = (seconds(folder, processes, *job) for processes in (1, 2))
+                most = one / side_by_side(folder, *job)
+                print(f"{name}: two ranks {one / two:.2f}, two runs {most:.2f}", flush=True)
     for processes in (1, 2):
         agent = (
             "torch.distributed.run",

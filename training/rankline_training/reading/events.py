@@ -40,8 +40,9 @@ def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
         name = quoted(label)
         raise DataError(
             f"{log.first.origin} holds labelled rows for a click model (column {name}), not a log "
-            f"of events. To learn from the clicks alone, give --event-column {name} "
-            "--keep-event 1; to count every row as an event, give --label-column none."
+            f"of events. Train it with --recipe dlrm. To learn from the clicks alone, give "
+            f"--event-column {name} --keep-event 1; to count every row as an event, give "
+            "--label-column none."
         )
     return _events(log)
 
