@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -30,11 +27,13 @@ _ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 def seconds(folder: Path, processes: int, phase: str, *arguments: object) -> float:
+    """Of the epochs after the first, which also pays for warming up."""
     out = tempfile.mkdtemp(dir=folder)
     options = *arguments, "--out", out, "--nproc", processes, "--set", "refit=false"
     command = [sys.executable, "-m", "rankline", "train", *map(str, options)]
     subprocess.run(command, env=_ONE_THREAD, check=True, capture_output=True)
-    return read_record(Path(out))["training"]["curves"][phase][-1]["seconds"]
+    first, *_, last = read_record(Path(out))["training"]["curves"][phase]
+    return last["seconds"] - first["seconds"]
 
 
 def weigh_table() -> None:
@@ -50,12 +49,6 @@ def weigh_table() -> None:
             print(f"{type(table).__name__} of {TABLE_ROWS:,} rows: MB on each rank {sizes}")
 
 
-def side_by_side(folder: Path, *job: Any) -> float:
-    """Two separate one-rank runs at once, which shows what the second core can add at most."""
-    with ThreadPoolExecutor(2) as pool:
-        return statistics.mean(pool.map(lambda _: seconds(folder, 1, *job), range(2))) / 2
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("events")
@@ -64,15 +57,14 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        click_data.write_split_binary(folder / "clicks", 400_000)
-        clicks = "dlrm", folder / "clicks", "--set", "batch_size=8192"
-        events = "retrieval", options.events, "--set", "retrieval={epochs: 2, batch_events: 4096}"
+        click_data.write_split_binary(folder / "clicks", 150_000)
+        clicks = "dlrm", folder / "clicks", "--set", "batch_size=8192", "--set", "epochs=3"
+        events = "retrieval", options.events, "--set", "retrieval={epochs: 4, batch_events: 4096}"
         for name in options.recipes:
             job = *(events if name == "hstu" else clicks), "--recipe", name
             for _ in range(options.rounds):
                 one, two = (seconds(folder, processes, *job) for processes in (1, 2))
-                most = one / side_by_side(folder, *job)
-                print(f"{name}: two ranks {one / two:.2f}, two runs {most:.2f}", flush=True)
+                print(f"{name}: two ranks are {one / two:.2f} times as fast", flush=True)
     for processes in (1, 2):
         agent = (
             "torch.distributed.run",
