@@ -13,6 +13,8 @@ USERS ?= $(BUNDLED)/users.csv.xz
 endif
 # Recipes read these from the environment, so the shell takes any path as plain text.
 export DATA ITEMS USERS RUN REPOSITORY
+# Installing compiles nothing, so without this each new process would compile its libraries again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint train-and-export serve load-test benchmark
 
@@ -20,7 +22,7 @@ demo: .venv/installed
 	$(BIN)/rankline demo $(ARGS)
 
 test: .venv/installed-dev build/tools/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
