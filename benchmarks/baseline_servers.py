@@ -93,7 +93,8 @@ def create() -> FastAPI:
         events = np.zeros((1, len(history), EVENT_FIELDS), np.int64)
         events[0, :, 0] = [catalogue.index[item_id] for item_id in history]
         outputs = await model({"events": events, "sizes": np.array([[len(history), request.k]])})
-        pairs = zip(outputs[0][0].tolist(), outputs[1][0].tolist(), strict=True)
+        # In Triton, a batch mate such as the supervisor's trial request may want a longer list.
+        pairs = zip(*(output[0][: request.k].tolist() for output in outputs[:2]), strict=True)
         return {"items": [{"id": catalogue.ids[item], "score": score} for item, score in pairs]}
 
     @app.get("/pid")
