@@ -64,8 +64,8 @@ def train(
     started = time.perf_counter()
     with ranks.joined(recipe.device), training_in(out, resume), torch.random.fork_rng(devices=[]):
         data, reading = read_dataset(source, items, users, columns or Columns(), recipe, progress)
-        validation, test = _split(data, recipe)
-        recipe = adapt(recipe, data.until(validation.ends))
+        validation, test, early = _split(data, recipe)
+        recipe = adapt(recipe, early)
         settle(out, recipe=recipe.model_dump(), dataset=data.fingerprint())
         device, logs = torch.device(recipe.device or "cpu"), out / "tensorboard"
         keep_freed_memory()
@@ -88,7 +88,8 @@ def train(
         ranks.on_leader(save)
 
 
-def _split(data: Dataset, recipe: Recipe) -> tuple[Holdout, Holdout]:
+def _split(data: Dataset, recipe: Recipe) -> tuple[Holdout, Holdout, Dataset]:
+    """The two held-out parts, and the events before both."""
     validation, test = split(data, recipe.split)
     if not len(test.users):
         raise DataError(
@@ -96,6 +97,7 @@ def _split(data: Dataset, recipe: Recipe) -> tuple[Holdout, Holdout]:
             "Check the columns with `rankline inspect`. If the times are too coarse to order "
             "events, use --set split.method=last-item."
         )
-    if not data.until(validation.ends).is_target.any():
+    early = data.until(validation.ends)
+    if not early.is_target.any():
         raise DataError(NOTHING_TO_LEARN)
-    return validation, test
+    return validation, test, early

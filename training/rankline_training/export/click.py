@@ -102,6 +102,7 @@ def _write_tables(
     tables = building.dynamic_tables(run.recipe, run.schema, scratch, shared=False).eval()
     tables.load(run.tables)
     older: list[Path] = []
+    stale = None
     if previous is None:
         counts = write_base(tables, folder)
         staged.say(f"Tables: a base of {counts['written']:,} rows.")
@@ -109,12 +110,12 @@ def _write_tables(
         assert isinstance(previous.scorer.tables, ServedTables)
         older = list(previous.scorer.tables.folders)
         counts = write_delta(tables, previous.scorer.tables, folder)
+        stale = previous.scorer.tables if counts["held_back"] else None
         staged.say(
             f"Tables: a delta on release {previous.name}, of {counts['written']:,} rows and "
             f"{counts['removed']:,} removals. {counts['held_back']:,} small changes wait."
         )
     served = ServedTables([*older, folder])
-    stale = ServedTables(older) if counts["held_back"] else None
     _check_tables(tables, served, stale, run.schema, sample)
     shutil.rmtree(scratch, ignore_errors=True)
     return served
