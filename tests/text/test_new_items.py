@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import rankline
 from rankline_contract.errors import DataError, StorageError
 from rankline_training.attributes import encode_attributes, encode_with, read_fields, write_fields
-from rankline_training.export.estimates import Estimator
+from rankline_training.estimates import Estimator
 from rankline_training.export.new_items import with_items
 from rankline_training.reading import AttributeTable
 from rankline_training.run import Run

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..attributes import column_names, find_column, numbers_of, values_of
-from ..reading import AttributeTable
+from .attributes import column_names, find_column, numbers_of, values_of
+from .reading import AttributeTable
 
 
 def merged(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..attributes import encode_attributes
-from ..reading import AttributeTable
+from .attributes import encode_attributes
+from .reading import AttributeTable
 
 _WORDS = 128
 _RIDGE = 1.0
