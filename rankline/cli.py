@@ -14,6 +14,7 @@ from rankline_contract.errors import RanklineError
 from .commands.bench import bench
 from .commands.demo import demo
 from .commands.evaluate import evaluate
+from .commands.events import events
 from .commands.export import export
 from .commands.inspect import inspect
 from .commands.predict import predict
@@ -21,6 +22,7 @@ from .commands.releases import releases
 from .commands.serve import serve
 from .commands.terminal import tell
 from .commands.train import train
+from .commands.variants import variants
 
 _MISTAKE = 2
 _WAIT_FOR_RANK_0 = 5
@@ -29,6 +31,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (demo, inspect, train, evaluate, export, serve, predict, bench):
     app.command()(command)
 app.add_typer(releases, name="releases")
+app.add_typer(variants, name="variants")
+app.add_typer(events, name="events")
 
 
 def _show_version(asked: bool) -> None:

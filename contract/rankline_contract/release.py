@@ -14,15 +14,14 @@ from .catalogue import Catalogue
 from .errors import StorageError
 from .files import read_versioned_json, verify
 from .history import History, Snapshot
+from .live import read_live
 from .pipeline import Pipeline, Steps
 from .query import Query
 from .scoring import Scorer, ScoreSettings
 from .settings import Settings
 
 FORMAT_VERSION = 2
-LIVE_FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-LIVE_FILE = "live.json"
 REQUESTS_FILE = "requests.json"
 RECOMMENDER, CLICK = "recommender", "click"
 ENTRY_MODEL = "recommend"
@@ -115,27 +114,3 @@ class Release:
         path = model / "1" / MODEL_FILES[self.manifest.model_format]
         # A folder holds the graph together with its external weights.
         return path / path.name if path.is_dir() else path
-
-
-@dataclass(frozen=True)
-class Live:
-    """The content of `live.json`."""
-
-    entry_model: str
-    number: int
-    earlier: list[int]
-    """Releases that were live before, oldest first."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {"format_version": LIVE_FORMAT_VERSION, **asdict(self)}
-
-
-def read_live(repository: Path) -> Live | None:
-    path = repository / LIVE_FILE
-    if not path.exists():
-        return None
-    content = read_versioned_json(path, LIVE_FORMAT_VERSION)
-    try:
-        return Live(str(content["entry_model"]), int(content["number"]), list(content["earlier"]))
-    except (KeyError, TypeError, ValueError) as error:
-        raise StorageError(f"{path} is damaged: {error!r}") from error

@@ -8,6 +8,8 @@ import socket
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from rankline_contract.live import Ranges
+
 _LONGEST_MESSAGE = 1 << 24
 
 
@@ -38,17 +40,35 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Split:
+    """How traffic is divided among the named variants."""
+
+    salt: str = ""
+    slots: dict[str, Ranges] = field(default_factory=dict)
+    releases: dict[str, str] = field(default_factory=dict)
+    """The release of each variant that has one to serve."""
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Split:
+        slots = {name: tuple(map(tuple, ranges)) for name, ranges in content["slots"].items()}
+        return cls(content["salt"], slots, content["releases"])
+
+
+@dataclass(frozen=True)
 class Orders:
     hold: dict[str, Ticket] = field(default_factory=dict)
     """The releases to have loaded, by name. Any other is drained and closed."""
     serve: str | None = None
+    """The live release. With None, a worker keeps to what it serves."""
     status: Status = field(default_factory=Status)
     serial: int = 0
+    split: Split = field(default_factory=Split)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Orders:
         hold = {name: Ticket(**ticket) for name, ticket in content["hold"].items()}
-        return cls(hold, content["serve"], Status(**content["status"]), content["serial"])
+        status, split = Status(**content["status"]), Split.from_json(content["split"])
+        return cls(hold, content["serve"], status, content["serial"], split)
 
 
 @dataclass(frozen=True)
@@ -63,6 +83,7 @@ class Report:
     accepting: bool = False
     fatal: str | None = None
     """Why the worker could not start."""
+    loading: str | None = None
 
 
 def encode(message: Orders | Report) -> bytes:

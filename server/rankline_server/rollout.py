@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from rankline_contract.errors import RanklineError, ServingError, StorageError
-from rankline_contract.release import LIVE_FILE, MANIFEST_FILE, Live, Manifest, Release, read_live
+from rankline_contract.live import LIVE_FILE, Live, read_live
+from rankline_contract.release import MANIFEST_FILE, Manifest, Release
 
 from .background import Result, Say, all_of, first_of, in_thread
 from .orders import Ticket

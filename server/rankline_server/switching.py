@@ -13,11 +13,13 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.errors import RanklineError, ServingError
+from rankline_contract.live import LIVE, Ranges, Variant
 from rankline_contract.release import Manifest, Release
 
 from .engines import TRITON_SECONDS, Engine, LocalEngine, TritonEngine
@@ -67,11 +69,27 @@ class Loaded:
         await self.engine.close()
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """Which release answers for which variant. It is replaced whole, and only when it changes."""
+
+    loaded: dict[str, Loaded]
+    """By variant, with `live`. One that has no release to serve yet is absent."""
+    salt: str = ""
+    slots: dict[str, Ranges] = field(default_factory=dict)
+    """Of the named variants, loaded or not."""
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        return {name: Variant(slots=ranges).share for name, ranges in self.slots.items()}
+
+
 class Releases:
     """Follows the orders that arrive on `supervisor`. Without one, it keeps to the live release."""
 
     current: Loaded
-    """Set by `start`."""
+    traffic: Traffic
+    """Both are set by `start`."""
 
     def __init__(
         self, assignment: Assignment, prepare: Prepare, supervisor: socket.socket | None = None
@@ -81,6 +99,7 @@ class Releases:
         self._held: dict[str, Loaded] = {}
         self._draining: dict[asyncio.Task[None], Loaded] = {}
         self._failed: dict[str, tuple[Ticket, str]] = {}
+        self._loading: str | None = None
         self._accepting = False
         self._link: Link | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -90,7 +109,7 @@ class Releases:
 
     @property
     def loaded(self) -> list[Loaded]:
-        """The current release, and any that are coming or going."""
+        """The releases that are served, and any that are coming or going."""
         return [*self._held.values(), *self._draining.values()]
 
     @property
@@ -106,6 +125,7 @@ class Releases:
         if self._supervisor is None:
             self.current = await self._load(lambda: Release.live(self._assignment.repository))
             self._held[self.current.release.name] = self.current
+            self.traffic = Traffic({LIVE: self.current})
             return
         self._link = await Link.open(self._supervisor)
         self._tasks = [asyncio.create_task(job) for job in (self._listen(self._link), self._fill())]
@@ -137,10 +157,10 @@ class Releases:
         """Do all that needs no loading."""
         hold, serve = self._orders.hold, self._orders.serve
         if serve in self._held:
-            self.current = self._held[serve]
-            self._serving.set()
+            self._route(self._held[serve])
+        routed = self.traffic.loaded.values() if hasattr(self, "traffic") else ()
         for name in self._held.keys() - hold.keys():
-            if self._held[name] is not getattr(self, "current", None):
+            if self._held[name] not in routed:
                 task = asyncio.create_task(self._held[name].close())
                 self._draining[task] = self._held.pop(name)
                 task.add_done_callback(self._forget)
@@ -148,6 +168,16 @@ class Releases:
             name: failure for name, failure in self._failed.items() if hold.get(name) == failure[0]
         }
         self._report()
+
+    def _route(self, live: Loaded) -> None:
+        split = self._orders.split
+        loaded = {key: self._held[n] for key, n in split.releases.items() if n in self._held}
+        traffic = Traffic({LIVE: live} | loaded, split.salt, split.slots)
+        if traffic != getattr(self, "traffic", None):
+            self.current, self.traffic = live, traffic
+        # A new worker that began any sooner would give the variants' users to the live release.
+        if all(name in self._held or name in self._failed for name in split.releases.values()):
+            self._serving.set()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         del self._draining[task]
@@ -160,7 +190,8 @@ class Releases:
             held = [loaded.release.name for loaded in self.loaded]
             ready = list(self._held)
             failed = {name: reason for name, (_, reason) in self._failed.items()}
-            self._link.send(Report(self._orders.serial, ready, held, failed, self._accepting))
+            serial, accepting = self._orders.serial, self._accepting
+            self._link.send(Report(serial, ready, held, failed, accepting, loading=self._loading))
 
     async def _fill(self) -> None:
         """Load what the orders name, one release at a time."""
@@ -180,6 +211,8 @@ class Releases:
                 retry_at = clock() + _RETRY_SECONDS
 
     async def _take_up(self, name: str, ticket: Ticket) -> None:
+        self._loading = name
+        self._report()
         try:
             self._held[name] = await self._load(lambda: self._open(ticket))
             self._failed.pop(name, None)
@@ -187,6 +220,7 @@ class Releases:
             self._failed[name] = ticket, str(error)
         except Exception as error:  # Whatever is wrong with a new release, the old one serves on.
             self._failed[name] = ticket, f"Loading it raised {type(error).__name__}: {error}"
+        self._loading = None
         self._obey()
 
     def _open(self, ticket: Ticket) -> Release:

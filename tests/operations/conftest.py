@@ -18,7 +18,7 @@ import tritonclient.grpc as triton
 
 import rankline
 from rankline_contract.files import checksum, write_json
-from rankline_contract.release import Live
+from rankline_contract.live import Live
 from rankline_training.export.repository import Repository
 
 HISTORY = ["a3", "b7", "a4", "b8", "a5"]

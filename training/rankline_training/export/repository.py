@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import write_json, write_text
-from rankline_contract.release import (
-    ENTRY_MODELS,
-    LIVE_FILE,
-    MANIFEST_FILE,
-    RECOMMENDER,
-    Live,
-    Release,
-    read_live,
-)
+from rankline_contract.live import LIVE, LIVE_FILE, Live, read_live
+from rankline_contract.release import ENTRY_MODELS, MANIFEST_FILE, RECOMMENDER, Release
 
 from .configs import CONFIG_FILE, entry_config, with_live_version
+from .variants import pointed
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOCK_FILE = ".lock"
@@ -88,26 +82,71 @@ class Repository:
         except OSError as error:
             raise StorageError(f"Cannot write to {self.root}: {error}") from error
 
-    def promote(self, number: int) -> None:
+    def live(self) -> Live:
+        if (live := self._read()) is None:
+            raise StorageError(
+                f"{self.root} has no live release. Publish one with `rankline export`, or choose "
+                "one with `rankline releases promote`."
+            )
+        return live
+
+    def release_of(self, variant: str | None) -> int | None:
+        """None names the live release, and is the answer where there is no such thing yet."""
+        live = self._read()
+        return live.numbers.get(variant or LIVE) if live else None
+
+    def advance(self, number: int, variant: str | None) -> bool:
+        """Serve a new release, as the live one or as a variant, unless a rollback holds."""
         with self.locked():
-            try:
-                live = read_live(self.root)
-            except StorageError:
-                # Promoting is how a damaged live.json is repaired, unless it is merely newer.
-                if _is_json(self.root / LIVE_FILE):
-                    raise
-                live = None
-            earlier = [*live.earlier, live.number] if live else []
-            self._make_live(number, [other for other in earlier if other != number])
+            if (live := self._read()) and live.held:
+                return False
+            if variant is None or variant == LIVE:
+                self.promote(number)
+            else:
+                self.change(lambda live: pointed(live, variant, number), check=number)
+            return True
+
+    def promote(self, number: int) -> None:
+        """This lifts a hold, and repairs a damaged live.json."""
+        with self.locked():
+            # One that is merely newer, or wrongly edited, holds what a new one would lose.
+            known = self._read() if _is_json(self.root / LIVE_FILE) else None
+            live = known or Live(self.entry_model, number, [])
+            earlier = [other for other in (*live.earlier, live.number) if other != number]
+            self._check(number)
+            self._commit(replace(live, number=number, earlier=earlier, held=False))
 
     def roll_back(self) -> int:
-        """Return to the release that was live before this one."""
+        """Return to the release that was live before this one, and hold it.
+
+        Variants that name the abandoned release follow the live one from now on, so that nobody
+        is served by it and no user changes variant.
+        """
         with self.locked():
-            live = read_live(self.root)
+            live = self._read()
             if live is None or not live.earlier:
-                raise ConfigError(f"No earlier release of {self.root} was ever live.")
-            self._make_live(live.earlier[-1], live.earlier[:-1])
-            return live.earlier[-1]
+                raise ConfigError(
+                    f"No earlier release of {self.root} was ever live, or it has been pruned. "
+                    "Choose one with `rankline releases promote`."
+                )
+            *earlier, number = live.earlier
+            for name, variant in live.variants.items():
+                if variant.number == live.number:
+                    live = pointed(live, name, None)
+            self._check(number)
+            self._commit(replace(live, number=number, earlier=earlier, held=True))
+            return number
+
+    def change(self, edit: Callable[[Live], Live], check: int | None = None) -> tuple[Live, Live]:
+        """Edit live.json, once release `check` is found whole. Returns it before and after."""
+        with self.locked():
+            before = self.live()
+            after = edit(before)
+            if check is not None:
+                self._check(check)
+            if after != before:
+                self._commit(after)
+            return before, after
 
     def follow_live(self) -> None:
         """Bring the entry model's version policy in line with live.json."""
@@ -124,13 +163,26 @@ class Repository:
             return entry_config(self.entry_model, self.kind, live.number)
         return with_live_version(path, live.number)
 
-    def _make_live(self, number: int, earlier: list[int]) -> None:
+    def _read(self) -> Live | None:
+        try:
+            return read_live(self.root)
+        except StorageError as error:
+            if _is_json(self.root / LIVE_FILE):
+                raise
+            raise StorageError(
+                f"{error}. Restore it, or write a new one, with no variants, by "
+                "`rankline releases promote N`."
+            ) from error
+
+    def _check(self, number: int) -> None:
         if number not in self.numbers():
             raise ConfigError(f"{self.root} has no release {number}. It has {self.numbers()}.")
         release = Release(self.root, self.entry_model, number)
         if release.kind == RECOMMENDER:
             release.open_snapshot()
-        write_json(self.root / LIVE_FILE, Live(self.entry_model, number, earlier).to_json())
+
+    def _commit(self, live: Live) -> None:
+        write_json(self.root / LIVE_FILE, replace(live, entry_model=self.entry_model).to_json())
         self.follow_live()
 
 
