@@ -114,3 +114,4 @@ def announce(server: Supervisor) -> None:
             f"Triton's gRPC is at {server.triton_url}, model {server.release.manifest.entry_model}"
         )
     tell(f"Serving release {server.release.name} at {server.url} (docs at {server.url}/docs)")
+    tell(f"The console is at {server.url}/")

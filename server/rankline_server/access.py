@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hmac
+import ipaddress
+import re
 from collections.abc import Iterable, Sequence
 
 from starlette.exceptions import HTTPException
@@ -16,6 +18,7 @@ SECURITY_SCHEMES = {
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
 _CHALLENGE = {"www-authenticate": "Bearer"}
+_HOST = re.compile(r"(?:\[(?P<address>.+)\]|(?P<name>[^:]+))(?::\d+)?")
 
 
 class Keys:
@@ -40,6 +43,28 @@ class Keys:
                 403, f"This API key may only read. Writing takes one of {WRITE_KEYS_VARIABLE}."
             )
 
+    def refusal_of_private(self, headers: Headers) -> str | None:
+        """Why this caller may not see customers and their histories. None if they may."""
+        if not self.guard_writes:
+            sent = dict(headers)
+            if sent.get(b"sec-fetch-site", b"none") not in (b"same-origin", b"none"):
+                return "Without API keys, only the gateway's own page may ask."
+            # Another site can point its own name at this address, and so become the same origin.
+            if not _is_address(sent.get(b"host", b"").decode("latin-1")):
+                return (
+                    "Without API keys, the gateway must be opened as localhost or by its IP "
+                    f"address. To use a host name, set {WRITE_KEYS_VARIABLE}."
+                )
+            return None
+        if not self._write:
+            return f"They take a write key, and this gateway has none: set {WRITE_KEYS_VARIABLE}."
+        try:
+            if _is_among(self._known_key(headers), self._write):
+                return None
+        except HTTPException:
+            return "They take a write key, and none that is known was given."
+        return "They take a write key, and this key may only read."
+
     def _known_key(self, headers: Headers) -> bytes:
         key = None
         for name, value in headers:
@@ -62,3 +87,14 @@ def _is_among(key: bytes, known: list[bytes]) -> bool:
         # The time follows the length of the second argument, which the caller knows anyway.
         found |= hmac.compare_digest(each, key)
     return found
+
+
+def _is_address(host: str) -> bool:
+    """Whether a Host header names this machine in a way that no name server decides."""
+    if not (found := _HOST.fullmatch(host.lower())):
+        return False
+    try:
+        ipaddress.ip_address(found["address"] or found["name"])
+    except ValueError:
+        return found["name"] == "localhost"
+    return True

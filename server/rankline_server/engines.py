@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Protocol
 
@@ -19,8 +21,26 @@ TRITON_SECONDS = 2.0
 # A trial waits long, so that few pile up in a frozen Triton and the first answer ends the outage.
 _TRIAL_SECONDS = 30.0
 _TRIAL_PAUSE = 0.1
+_SHORT_TURN_SECONDS = 0.0002
 
 StageTimer = Callable[[str, float], None]
+
+_turns_before: list[float] = []
+
+
+@contextmanager
+def short_turns() -> Iterator[None]:
+    """For the event loop, while it waits for a busy thread. Several such waits may overlap.
+
+    The loop gives up the interpreter at every read and write, and by default would then wait 5 ms
+    to get it back.
+    """
+    _turns_before.append(sys.getswitchinterval())
+    sys.setswitchinterval(_SHORT_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(_turns_before.pop())
 
 
 class Engine(Protocol):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from importlib.metadata import version
 
+from .console import add_console
 from .json_routes import Gateway
 from .options import GatewayOptions
 from .read_routes import ReadRoutes
@@ -23,4 +24,5 @@ def create_gateway(
     for route in [*ReadRoutes(runtime).routes(), *WriteRoutes(runtime).routes()]:
         app.add_json_route(route)
     add_status_routes(app)
+    add_console(app)
     return app

@@ -77,6 +77,8 @@ class Route:
     writes: bool = False
     max_bytes: int = MAX_BODY_BYTES
     openapi: dict[str, Any] | None = None
+    listed: bool = True
+    """Whether it is in the public schema."""
 
 
 class Gateway(FastAPI):
@@ -127,6 +129,7 @@ class Gateway(FastAPI):
             summary=route.summary,
             name=route.path.replace("/{id}", "").rpartition("/")[2],
             openapi_extra=extra,
+            include_in_schema=route.listed,
         )
         if "{id}" in route.path:
             self._with_id.append((re.compile(route.path.replace("{id}", "(.*)").encode()), route))

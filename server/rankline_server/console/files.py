@@ -1,0 +1,51 @@
+"""Serves the page's own files. They hold no data, so they need no key."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..json_routes import Gateway
+
+_FOLDER = Path(__file__).parent / "page"
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With these two, the browser refuses to read any string as markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    # An upgraded gateway must not meet the scripts of the one before.
+    "cache-control": "no-cache",
+}
+
+
+def add_files(app: Gateway) -> None:
+    def add(path: str, content: bytes, media_type: str) -> None:
+        async def send(_: Request) -> Response:
+            return Response(content, headers=_HEADERS, media_type=media_type)
+
+        app.add_route(path, send, include_in_schema=False)
+
+    for file in _FOLDER.iterdir():
+        if file.suffix in _MEDIA_TYPES:
+            path = "/" if file.name == "index.html" else f"/console/{file.name}"
+            add(path, file.read_bytes(), _MEDIA_TYPES[file.suffix])

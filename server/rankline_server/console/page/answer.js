@@ -1,0 +1,125 @@
+// One release's card: its timings, and its lists marked against the other release's.
+
+import { button, counted, h, itemName, notice, placeholder } from "./dom.js";
+
+const STAGES = {
+  store: "Store",
+  history: "History",
+  retrieve: "Retrieval",
+  features: "Features",
+  rank: "Ranker",
+  select: "Selection",
+};
+const ENGINES = {
+  local: "Timed on the local engine, which serves it",
+  triton: "Timed through Triton, which serves it",
+  console: "Not served: timed on a local engine opened for the console",
+};
+
+/** `result` is an answer, a problem, or null while it is awaited. `other` is an answer, if any. */
+export function answerView(release, result, other, retry) {
+  const head = h(
+    "header",
+    h("h2", `Release ${release.name}`),
+    release.roles.map((role) => h(`bdi.badge.${role === "live" ? "is-live" : "variant"}`, role)),
+    !release.roles.length && h("span.badge", release.standing),
+    release.exported && h("span.aside", `Exported ${release.exported}`),
+  );
+  const card = (...parts) =>
+    h("article.card.answer", { "aria-busy": String(!result), "data-release": release.name }, head, ...parts);
+  if (!result) {
+    const doing = release.roles.length ? "Asking…" : "Checking and opening this release…";
+    return card(h("div.summary", h("p.hint", doing)), h("section", placeholder(10)));
+  }
+  if (result instanceof Error) {
+    return card(h("div.summary", notice("error", result.message), button("", "Try again", retry)));
+  }
+  const reranked = result.has_ranker && result.source === "model";
+  return card(
+    h("div.summary", notices(result), timings(result)),
+    reranked && list("ranked", "Ranked", result, other),
+    reranked && list("retrieved", "Retrieved", result, other),
+    !reranked && list("ranked", result.source === "model" ? "Retrieved" : "Popular", result, other),
+  );
+}
+
+function notices({ fault, source, has_ranker, store_failed, unknown_items, history }) {
+  const unknown = unknown_items.slice(0, 8).join(", ") + (unknown_items.length > 8 ? ", …" : "");
+  const cause = history?.count === 0 ? "knows no events of this customer" : "has no usable history here";
+  return [
+    fault && notice("error", "The models did not answer, so the gateway falls back on popular items. ", fault),
+    !fault && source !== "model" && notice("info", `This release ${cause}, so it lists popular items.`),
+    source === "model" && !has_ranker && notice("info", "This release has no ranker: it serves what it retrieves."),
+    store_failed && notice("warning", "The store cannot be read, so posted events are missing."),
+    unknown && notice("warning", `It does not know ${counted(unknown_items.length, "item")}: `, h("bdi", unknown)),
+  ];
+}
+
+function timings({ milliseconds, engine }) {
+  const stages = Object.keys(STAGES).filter((stage) => stage in milliseconds);
+  if (!stages.length) return null;
+  const total = stages.reduce((sum, stage) => sum + milliseconds[stage], 0);
+  const segment = (stage) => {
+    const element = h(`span.stage-${stage}`);
+    element.style.flexGrow = (100 * milliseconds[stage]) / total;
+    return element;
+  };
+  return h(
+    "div.timings",
+    h("p", h("strong", `${total.toFixed(2)} ms`), h("span.hint", ENGINES[engine])),
+    h("div.bar", { "aria-hidden": "true" }, stages.map(segment)),
+    h(
+      "dl",
+      stages.map((stage) =>
+        h(`div.stage-${stage}`, h("dt", STAGES[stage]), h("dd", milliseconds[stage].toFixed(2))),
+      ),
+    ),
+  );
+}
+
+function list(name, title, answer, other) {
+  const items = answer[name];
+  const theirs = other && new Map((other[name] ?? other.ranked).map((item, at) => [item.id, at + 1]));
+  const moves = name === "ranked" && answer.retrieval_depth > 0;
+  const shared = theirs && items.filter((item) => theirs.has(item.id)).length;
+  const column = (label, meaning) => h("th.number", { scope: "col", title: meaning }, label);
+  const row = (item, at) =>
+    h(
+      theirs && !theirs.has(item.id) ? "tr.differs" : "tr",
+      { "data-item": item.id },
+      h("td.place", at + 1),
+      h("td.name", itemName(item, item.seen && h("span.tag", "seen"))),
+      moves && h("td.number.move", movement(item.retrieved_at, at + 1, answer.retrieval_depth)),
+      theirs && h("td.number.other", theirs.get(item.id) ?? h("span.only", "only here")),
+      h("td.number.score", item.score.toFixed(Math.abs(item.score) < 100 ? 2 : 0)),
+    );
+  const table = h(
+    "table",
+    { "aria-label": `${title}, release ${answer.release}` },
+    h(
+      "thead",
+      h(
+        "tr",
+        h("th.place", { scope: "col" }, "#"),
+        h("th", { scope: "col" }, "Item"),
+        moves && column("Retrieved", "Its place before the ranker moved it"),
+        theirs && column(["In ", h("span.wide", "release "), other.release], "Its place in the other list"),
+        h("th.number.score", { scope: "col", title: "Scores compare only within one list" }, "Score"),
+      ),
+    ),
+    h("tbody", items.map(row)),
+  );
+  const overlap = theirs && items.length > 0 && `${shared} of ${items.length} also in release ${other.release}`;
+  return h(
+    `section.${name}`,
+    h("header", h("h3", title), overlap && h("span.aside", overlap)),
+    items.length ? table : h("p.hint", "No item is eligible."),
+  );
+}
+
+function movement(from, to, depth) {
+  if (from === to) return h("span.same", { title: "The ranker left it in place" }, `= ${from}`);
+  if (from === null) return h("span.up", { title: "Not retrieved: it comes from the history" }, `↑ ${depth}+`);
+  const [kind, arrow] = from > to ? ["up", "↑"] : ["down", "↓"];
+  return h(`span.${kind}`, { title: `The ranker moved it ${kind} from place ${from}` }, `${arrow} ${from}`);
+}
