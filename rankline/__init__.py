@@ -10,7 +10,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rankline_contract.errors import RanklineError
+from rankline_contract.errors import NotPromotedError, RanklineError
 
 if TYPE_CHECKING:
     from rankline_client import AsyncClient, Client, Event, Recommendations
@@ -26,6 +26,7 @@ __all__ = [
     "Client",
     "Columns",
     "Event",
+    "NotPromotedError",
     "RanklineError",
     "Recommendations",
     "Recommender",

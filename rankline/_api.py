@@ -28,21 +28,27 @@ def train(
     """Train on an event log or on labelled rows, and return `out`, the folder of the run.
 
     `data`, `items` and `users` are paths, or pandas or Polars DataFrames. `settings` changes the
-    recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`.
+    recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`. `warm_start` is an earlier
+    run, or a repository to continue the run of its live release.
     """
+    from rankline_training.export.provenance import live_run
     from rankline_training.jobs import choose_recipe
     from rankline_training.progress import Progress
     from rankline_training.reading import Columns
     from rankline_training.recipe import Recipe
 
-    folder, earlier = Path(out), None if warm_start is None else Path(warm_start)
+    folder, given = Path(out), None if warm_start is None else Path(warm_start)
+    earlier = given and (live_run(given) or given)
     columns = columns or Columns()
     chosen = choose_recipe(data, columns, recipe, settings, earlier)
     common: dict[str, Any] = {"columns": columns, "resume": resume, "progress": Progress(quiet)}
+    common["warm_start"] = earlier
     if isinstance(chosen, Recipe):
+        from rankline_contract.history import read_erased
         from rankline_training import training
 
-        training.train(data, folder, chosen, items=items, users=users, **common)
+        erased = read_erased(given) if given and given != earlier else {}
+        training.train(data, folder, chosen, items=items, users=users, erased=erased, **common)
         return folder
     if items is not None or users is not None:
         raise ConfigError(
@@ -51,7 +57,7 @@ def train(
         )
     from rankline_training.clicks import training as clicks
 
-    clicks.train(data, folder, chosen, warm_start=earlier, **common)
+    clicks.train(data, folder, chosen, **common)
     return folder
 
 
@@ -77,11 +83,14 @@ def export(
     int8: bool = False,
     base: bool = False,
     items: Source | None = None,
+    force: bool = False,
+    variant: str | None = None,
     quiet: bool = False,
 ) -> int:
     """Publish a run as the repository's next release, and return the release's number.
 
-    The options are those of `rankline export`.
+    The options are those of `rankline export`. NotPromotedError says that the release is
+    published, but that it is clearly worse than the live one or that a rollback holds.
     """
     from rankline_training.export import publish
     from rankline_training.export.options import ExportOptions
@@ -96,6 +105,8 @@ def export(
         promote=promote,
         base=base,
         items=items,
+        force=force,
+        variant=variant,
         say=Progress(quiet).say,
     )
 

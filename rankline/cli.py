@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rankline_contract.errors import RanklineError
+from rankline_contract.errors import NotPromotedError, RanklineError
 
 from .commands.bench import bench
 from .commands.demo import demo
@@ -24,7 +24,7 @@ from .commands.terminal import tell
 from .commands.train import train
 from .commands.variants import variants
 
-_MISTAKE = 2
+_MISTAKE, _NOT_PROMOTED = 2, 3
 _WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -55,6 +55,9 @@ def _rankline(
 def main() -> None:
     try:
         app(prog_name="rankline")
+    except NotPromotedError as error:
+        tell(str(error))
+        sys.exit(_NOT_PROMOTED)
     except (RanklineError, OSError) as error:
         if os.environ.get("RANK", "0") != "0":
             # If rank 0 has the same error, torchrun ends this process, and it is printed once.

@@ -57,6 +57,7 @@ class Catalogue:
         self.unavailable_ids: set[str] = set()
         """With those that the release lacks, since they can still come as candidates."""
         self.unavailable_count = 0
+        self.offered = len(ids)
 
     @classmethod
     def open(cls, folder: Path) -> Catalogue:

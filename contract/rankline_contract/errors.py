@@ -25,5 +25,17 @@ class UnknownAttributeError(RequestError):
     """A request names an item attribute that is not known."""
 
 
+class NotPromotedError(RanklineError):
+    """A release was published, and did not go live. The command line exits with code 3."""
+
+    def __init__(self, release: int, reasons: list[str], advice: str) -> None:
+        super().__init__(release, reasons, advice)
+        self.release, self.reasons = release, reasons
+
+    def __str__(self) -> str:
+        listed = "".join(f"\n- {reason}" for reason in self.reasons)
+        return f"Published release {self.release}, and did not promote it:{listed}\n{self.args[2]}"
+
+
 class ServingError(RanklineError):
     """A server cannot start or cannot be reached."""

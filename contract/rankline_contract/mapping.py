@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 
 import numpy as np
@@ -17,8 +17,8 @@ StoredEvent = tuple[int, int, str, str | None]
 """Its time in epoch seconds, when it was received in epoch microseconds, its item and its type."""
 
 # A shop's own log and the gateway stamp one event at slightly different times.
-_CLOCK_SLACK = 60
-_DAY = 86_400
+CLOCK_SLACK = 60
+DAY = 86_400
 
 
 def map_history(
@@ -64,10 +64,10 @@ def add_stored(
     new = History(items, np.array(seconds, np.int64), types, past.user_attributes, unknown)
     held: Sequence[int] = ()
     if len(past.items) and past.times is None and min(received) < exported * 1e6:
-        early = np.array(received) < exported * 1e6
-        held = _held_at_the_end(past, new, (early & (items >= 0)).nonzero()[0]).tolist()
-    elif len(past.items) and past.times is not None and seconds[0] < past.times[-1] + _DAY:
-        held = _held_by_time(past, new, np.array(received) < exported * 1e6)
+        early = ((np.array(received) < exported * 1e6) & (items >= 0)).nonzero()[0]
+        held = early[: held_at_the_end(_keys(past), _keys(new)[early])].tolist()
+    elif len(past.items) and past.times is not None and seconds[0] < past.times[-1] + DAY:
+        held = _held_in_snapshot(past, new, np.array(received) < exported * 1e6)
     if held or unknown:
         kept = items >= 0
         kept[list(held)] = False
@@ -80,40 +80,51 @@ def add_stored(
     return merged
 
 
-def _held_by_time(past: History, new: History, early: np.ndarray) -> list[int]:
-    """Pair each stored event with at most one of the log's, of the same item, type and time."""
+def _held_in_snapshot(past: History, new: History, early: np.ndarray) -> list[int]:
     assert past.times is not None and new.times is not None
-    only_dates = not (past.times % _DAY).any()
-    before, after = (_DAY - 1, 0) if only_dates else (_CLOCK_SLACK, _CLOCK_SLACK)
-    overlap = slice(int(past.times.searchsorted(new.times[0] - before)), None)
+    overlap = slice(int(past.times.searchsorted(new.times[0] - DAY)), None)
     logged: dict[int, list[int]] = defaultdict(list)
     for key, time in zip(_keys(past)[overlap].tolist(), past.times[overlap].tolist(), strict=True):
         logged[key].append(time)
-    for times in logged.values():
-        times.reverse()
-    held = []
     events = zip(_keys(new).tolist(), new.times.tolist(), early.tolist(), strict=True)
+    return held_by_time(logged, events)
+
+
+def held_by_time(
+    logged: dict[int, list[int]], events: Iterable[tuple[int, int, bool]]
+) -> list[int]:
+    """The places of the events that pair with a logged one of the same key, each with its own.
+
+    Both are in order of time. An event is its key, its time, and whether it is early enough for
+    another clock to have logged it. A logged midnight stands for any time of that date.
+    """
+    waiting = {key: times[::-1] for key, times in logged.items()}
+    held = []
     for place, (key, time, is_early) in enumerate(events):
-        times = logged.get(key, [])
-        while times and times[-1] < time - before:
+        times = waiting.get(key, [])
+        while times and times[-1] + (CLOCK_SLACK if times[-1] % DAY else DAY - 1) < time:
             times.pop()
-        if times and (times[-1] <= time + after if is_early else time in times):
-            times.pop(-1 if is_early else times.index(time))
+        if not times:
+            continue
+        if is_early and times[-1] <= time + (CLOCK_SLACK if times[-1] % DAY else 0):
+            times.pop()
+            held.append(place)
+        elif time in times:
+            times.remove(time)
             held.append(place)
     return held
 
 
-def _held_at_the_end(past: History, new: History, places: np.ndarray) -> np.ndarray:
-    """With no times to go by: the longest run of first stored events that ends the log."""
-    logged, stored = _keys(past), _keys(new)[places]
+def held_at_the_end(logged: np.ndarray, stored: np.ndarray) -> int:
+    """With no times to go by: the length of the longest run of first keys that ends the log."""
     for count in ((stored == logged[-1]).nonzero()[0][::-1] + 1).tolist():
         # A log that covers only the latest weeks may begin after the store does.
         length = min(count, len(logged))
         if stored[count - length] == logged[-length] and np.array_equal(
             stored[count - length : count], logged[-length:]
         ):
-            return places[:count]
-    return places[:0]
+            return count
+    return 0
 
 
 def _keys(history: History) -> np.ndarray:

@@ -31,7 +31,7 @@ def report_text(report: dict[str, Any]) -> str:
         ]
     if "request_times" in report:
         tables["The served order, when requests carry other times"] = report["request_times"]
-    parts = [f"{title}\n{_metrics_table(metrics)}" for title, metrics in tables.items()]
+    parts = [f"{title}\n{_metrics_table(metrics)}" for title, metrics in tables.items() if metrics]
     return "\n" + "\n\n".join([*parts, *report["notes"]])
 
 

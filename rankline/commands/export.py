@@ -16,13 +16,17 @@ def export(
     run: Annotated[Path, typer.Argument(help="The folder that `rankline train` wrote.")],
     repository: RepositoryOption,
     model_format: Annotated[str, typer.Option("--format", help="onnx or torchscript.")] = "onnx",
-    promote: Annotated[bool, typer.Option(help="Make the new release the live one.")] = True,
+    promote: Annotated[bool, typer.Option(help="Make it live, unless clearly worse.")] = True,
+    force: Annotated[bool, typer.Option("--force", help="Promote it even if worse.")] = False,
+    variant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Promote it to this variant, not to live.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="A prefix for the Triton models.")] = None,
     instances: Annotated[int, typer.Option(help="Copies of each tensor model in Triton.")] = 1,
     threads: Annotated[int, typer.Option(help="Threads of each copy.")] = 1,
     device: Annotated[str, typer.Option(help="Where Triton runs them: cpu or gpu.")] = "cpu",
     items: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Add this file's new items, untrained.")
+        str | None, typer.Option(metavar="FILE", help="The items to recommend, new ones included.")
     ] = None,
     index: Annotated[str, typer.Option(help="Search by exact, faiss, or auto by size.")] = "auto",
     recall: Annotated[float, typer.Option(help="The recall that an index is tuned to.")] = 0.97,
@@ -31,7 +35,10 @@ def export(
         bool, typer.Option("--base", help="Publish dynamic tables whole, not as a delta.")
     ] = False,
 ) -> None:
-    """Publish a run as the next release, once its files match the trained model."""
+    """Publish a run as the next release, and make it live unless it is clearly worse.
+
+    The exit code is 3 if the release is published, but is worse or a rollback holds.
+    """
     number = _api.export(
         run,
         repository,
@@ -46,7 +53,13 @@ def export(
         int8=int8,
         base=base,
         items=items,
+        force=force,
+        variant=variant,
     )
-    typer.echo(f"Published release {number}" + (", now live." if promote else ", not yet live."))
-    step = "serve" if promote else f"releases promote {number}"
+    state, step = "now live", "serve"
+    if not promote:
+        state, step = "not yet live", f"releases promote {number}"
+    elif variant is not None:
+        state, step = f"now variant {variant}", "variants list"
+    typer.echo(f"Published release {number}, {state}.")
     tell(f"Next: rankline {step} --repository {shlex.quote(str(repository))}")

@@ -39,7 +39,10 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue an unfinished run.")] = False,
     warm_start: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Continue a click model on new rows.")
+        Path | None,
+        typer.Option(
+            metavar="RUN", help="Continue this run, or a repository's live one, on new data."
+        ),
     ] = None,
     nproc: Annotated[int, typer.Option(min=1, help="Train on this many processes.")] = 1,
 ) -> None:

@@ -99,7 +99,7 @@ def evaluation(folder):
     stages._build("rank")
     for users in (1, 2, 101):
         cases = stages.test.cases(stages.data, users)
-        report = evaluate(stages._eager(stages.test_popularity), stages.before_test, cases)
+        report = evaluate(stages._eager(stages.test_popularity), stages.before_test, cases)[0]
         rows = [
             [*row.values(), report["coverage"][name]] for name, row in report["metrics"].items()
         ]

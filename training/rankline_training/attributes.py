@@ -16,7 +16,7 @@ from rankline_contract.files import read_versioned_json, write_json
 from .reading import AttributeTable
 from .reading.names import spelling
 
-CODES_FILE = "item_codes.json"
+CODES_FILE, USER_CODES_FILE = "item_codes.json", "user_codes.json"
 FORMAT_VERSION = 1
 _QUANTILES = 16
 _VALUES_OF_A_LIST = 4
@@ -60,6 +60,10 @@ class Attributes:
     """One more than the largest code."""
     fields: Sequence[Field] = ()
 
+    @classmethod
+    def none(cls, rows: int) -> Attributes:
+        return cls(np.zeros((rows, 0), np.int32), 1)
+
     @property
     def columns(self) -> int:
         return self.codes.shape[1]
@@ -73,7 +77,7 @@ def encode_attributes(
     Free text counts only with `words`, as the list of its words, of which a number sets the most.
     """
     if table is None:
-        return Attributes(np.zeros((len(ids), 0), np.int32), 1)
+        return Attributes.none(len(ids))
     fields = [_buckets(name, numbers) for name, numbers in table.numeric.items()]
     fields += [_vocabulary(table, name, "values") for name in (*table.categorical, *table.multi)]
     most = _WORDS if words is True else words

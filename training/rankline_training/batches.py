@@ -117,6 +117,9 @@ class Batcher:
         self.has_next = following < user_ends
         step_ends = self.step_ends[np.minimum(following, len(data.items) - 1)]
         self.next_count = self.target_events.searchsorted(step_ends) - self.next_first
+        self.is_new = None
+        if data.fresh is not None:
+            self.is_new = data.fresh | (self.has_next & np.append(data.fresh, False)[following])
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.astype(np.int64, copy=False)).to(self.device)
@@ -124,6 +127,8 @@ class Batcher:
     def epoch(self, random: np.random.Generator) -> Epoch:
         order, targets = self._draw_targets(random)
         windows = self._windows(targets, random)
+        if self.is_new is not None:
+            windows = self._new_and_replayed(windows, self.is_new, random)
         untimed = random.random(len(self.data.user_ids)) < self.config.time_dropout
         groups = self._group(windows, random)
         return Epoch(
@@ -170,6 +175,18 @@ class Batcher:
         starts[cut] = ends[cut] - short
         has_target = useful.searchsorted(ends) > useful.searchsorted(starts)
         return np.column_stack((starts, ends))[has_target]
+
+    def _new_and_replayed(
+        self, windows: np.ndarray, is_new: np.ndarray, random: np.random.Generator
+    ) -> np.ndarray:
+        """A warm start learns from every window with news in it, and from a sample of the rest."""
+        news = np.append(0, is_new.cumsum())
+        kept = news[windows[:, 1]] > news[windows[:, 0]]
+        lengths = windows[:, 1] - windows[:, 0]
+        old = random.permutation((~kept).nonzero()[0])
+        before = lengths[old].cumsum() - lengths[old]
+        kept[old[before < self.config.replay * lengths[kept].sum() + (not kept.any())]] = True
+        return windows[kept]
 
     def _group(self, windows: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
         """Batches of about `batch_events` events, each of windows of nearly one length."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,11 @@ class Blueprint:
     @property
     def inputs(self) -> list[str]:
         return _MODELS[self.stage][self.model][1]
+
+    def having(self, **changes: Any) -> Blueprint:
+        """With those of the changes that are arguments of this model."""
+        own = {name: value for name, value in changes.items() if name in self.arguments}
+        return replace(self, arguments=self.arguments | own)
 
     def build(self) -> Any:
         model = _MODELS[self.stage][self.model][0](**self.arguments)

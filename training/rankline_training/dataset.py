@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -38,6 +39,8 @@ class Dataset:
     user_attributes: Attributes
     item_table: AttributeTable | None
     """The item file as it was read, in its own order."""
+    fresh: np.ndarray | None = None
+    """In a warm start, whether each event is one that the earlier run has not learned."""
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -85,6 +88,7 @@ class Dataset:
             times=_part(self.times, kept),
             clock=self.clock[kept],
             types=_part(self.types, kept),
+            fresh=_part(self.fresh, kept),
         )
 
     def history(self, user: int, end: int) -> History:
@@ -112,7 +116,7 @@ class Dataset:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.user_ids, self.item_ids, self.event_types)).encode())
         attributes = self.item_attributes.codes, self.user_attributes.codes
-        for array in (self.offsets, self.items, self.clock, self.types, *attributes):
+        for array in (self.offsets, self.items, self.clock, self.types, *attributes, self.fresh):
             digest.update(b"" if array is None else array.tobytes())
         if (table := self.item_table) is not None:
             digest.update(repr((table.ids, table.text, table.multi, table.categorical)).encode())
@@ -131,21 +135,32 @@ def build_dataset(
     by_content: bool = False,
 ) -> Dataset:
     """A model that knows items `by_content` also gets their words, and items with no events."""
-    user_ids, users = _numbered(frame["user"])
-    item_ids, items = _numbered(frame["item"])
-    for role, table, ids in (("item", item_table, item_ids), ("user", user_table, user_ids)):
-        if table is not None and set(table.ids).isdisjoint(ids):
-            raise DataError(
-                f"No id in the {role} file occurs in the log: it has ids such as {table.ids[:3]}, "
-                f"and the log has {ids[:3]}. Check that it is the right file."
-            )
+    data = arranged(frame, (), _event_types(frame, events))
+    require_shared_ids(data, item_table, user_table)
+    item_ids = data.item_ids
     if by_content and item_table is not None:
         item_ids = list(dict.fromkeys(item_ids + item_table.ids))
+    return replace(
+        data,
+        item_ids=item_ids,
+        item_attributes=encode_attributes(item_table, item_ids, words=by_content),
+        user_attributes=encode_attributes(user_table, data.user_ids),
+        item_table=item_table,
+    )
 
-    times = frame["time"].to_numpy() if "time" in frame else None
+
+def arranged(
+    frame: pl.DataFrame, first_items: Sequence[str], event_types: EventTypes | None
+) -> Dataset:
+    """The events alone, with no attributes."""
+    user_ids, users = _numbered(frame["user"])
+    item_ids, items = _numbered(frame["item"], first_items)
+    types = None
+    if event_types is not None:
+        types = _numbered(frame["event"], event_types.names)[1].astype(np.uint8)
+    times, fresh = (frame[name].to_numpy() if name in frame else None for name in ("time", "fresh"))
     order = users.argsort(kind="stable") if times is None else np.lexsort((times, users))
     offsets = np.append(0, np.bincount(users).cumsum())
-    event_types, types = _event_types(frame, events)
     anonymous = np.zeros(len(user_ids), np.bool_)
     if "anonymous" in frame:
         anonymous[users[frame["anonymous"].to_numpy()]] = True
@@ -159,14 +174,27 @@ def build_dataset(
         _part(types, order),
         event_types,
         anonymous,
-        encode_attributes(item_table, item_ids, words=by_content),
-        encode_attributes(user_table, user_ids),
-        item_table,
+        Attributes.none(len(item_ids)),
+        Attributes.none(len(user_ids)),
+        None,
+        _part(fresh, order),
     )
 
 
-def _numbered(column: pl.Series) -> tuple[list[str], np.ndarray]:
-    ids = column.unique(maintain_order=True)
+def require_shared_ids(
+    data: Dataset, item_table: AttributeTable | None, user_table: AttributeTable | None
+) -> None:
+    files = ("item", item_table, data.item_ids), ("user", user_table, data.user_ids)
+    for role, table, ids in files:
+        if table is not None and set(table.ids).isdisjoint(ids):
+            raise DataError(
+                f"No id in the {role} file occurs in the log: it has ids such as {table.ids[:3]}, "
+                f"and the log has {ids[:3]}. Check that it is the right file."
+            )
+
+
+def _numbered(column: pl.Series, first: Sequence[str] = ()) -> tuple[list[str], np.ndarray]:
+    ids = pl.concat((pl.Series(first, dtype=pl.String), column)).unique(maintain_order=True)
     return ids.to_list(), column.cast(pl.Enum(ids)).to_physical().to_numpy().astype(np.int32)
 
 
@@ -179,23 +207,24 @@ def _untimed_clock(users: np.ndarray, order: np.ndarray, offsets: np.ndarray) ->
     return (order + 1 - offsets[users]) * 1000 // np.diff(offsets)[users]
 
 
-def _event_types(
-    frame: pl.DataFrame, events: Events
-) -> tuple[EventTypes | None, np.ndarray | None]:
+def check_event_types(count: int) -> None:
+    if count > _MOST_EVENT_TYPES:
+        raise DataError(
+            f"The event column has {count:,} different values, and at most "
+            f"{_MOST_EVENT_TYPES} are allowed. Check that --event-column names the right one."
+        )
+
+
+def _event_types(frame: pl.DataFrame, events: Events) -> EventTypes | None:
     if "event" not in frame:
         if events.targets or events.seen:
             raise ConfigError("events.targets and events.seen need --event-column.")
-        return None, None
+        return None
     found = sorted(frame["event"].unique().to_list())
-    if len(found) > _MOST_EVENT_TYPES:
-        raise DataError(
-            f"The event column has {len(found):,} different values, and at most "
-            f"{_MOST_EVENT_TYPES} are allowed. Check that --event-column names the right one."
-        )
+    check_event_types(len(found))
     targets = events.targets or [name for name in found if name.lower() in _USUAL_TARGETS] or found
     seen = targets if events.seen is None else events.seen
     if absent := sorted({*targets, *seen} - set(found)):
         raise ConfigError(f"The log has no events of type {absent}. Its types are {found}.")
     names = list(dict.fromkeys(targets + found))
-    codes = frame["event"].cast(pl.Enum(names)).to_physical().to_numpy().astype(np.uint8)
-    return EventTypes(names, [n in targets for n in names], [n in seen for n in names]), codes
+    return EventTypes(names, [n in targets for n in names], [n in seen for n in names])

@@ -58,6 +58,9 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
     loss = _loss(config, len(data.item_ids), device)
     loss = filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
     settled: dict[str, Any] = {"loss": loss}
+    if data.fresh is not None:
+        # A warm start has the earlier run's encoder and backbone, and needs no model hub.
+        return config.model_copy(update=settled)
     if config.model == "hllm":
         settled["text"] = settle_text(config.text, data)
     elif config.model == "llm-id":

@@ -27,8 +27,11 @@ class DynamicIds:
         settings: Mapping[str, Any],
         seed: int,
         disk: Path,
+        keep_rows: bool = False,
     ) -> None:
+        """With `keep_rows`, the tables learn changes to the rows that the model has."""
         self.model, self.copy = model, model.ids.weight.requires_grad_(False)
+        self.kept = self.copy.clone() if keep_rows else None
         config = TableConfig.from_paddle({"sparse_embedx_dim": self.copy.shape[1], **settings})
         if config.embedx_dim != self.copy.shape[1]:
             raise ConfigError("retrieval.width sets the width, so leave out sparse_embedx_dim.")
@@ -45,6 +48,8 @@ class DynamicIds:
         if not mode:
             self.tables.flush()
             self.copy.copy_(self.tables(self.keys)[1])
+            if self.kept is not None:
+                self.copy.add_(self.kept)
             self.tables.flush()
 
     def set_rate(self, share: float) -> None:
@@ -63,4 +68,5 @@ class DynamicIds:
     def _look_up(self, items: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return self.copy[items]
-        return self.tables(self.keys[items.flatten().cpu().numpy()])[1].view(*items.shape, -1)
+        rows = self.tables(self.keys[items.flatten().cpu().numpy()])[1].view(*items.shape, -1)
+        return rows if self.kept is None else rows + self.kept[items]

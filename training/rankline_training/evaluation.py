@@ -41,13 +41,22 @@ def case_scores(eager: Eager, cases: Sequence[Case], stage: str) -> np.ndarray:
     return ndcg_of_each(top_lists(eager, cases, stage), [case.targets for case in cases])
 
 
-def evaluate(eager: Eager, known: Dataset, cases: Sequence[Case]) -> dict[str, Any]:
-    """The test report. `known` holds the events that the models and baselines may use."""
+def evaluate(
+    eager: Eager, known: Dataset, cases: Sequence[Case]
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The test report, and the served order's NDCG on each case.
+
+    `known` holds the events that the models and baselines may use.
+    """
+    if not cases:
+        return {"users": 0, "metrics": {}}, np.empty(0)
     settings = eager.pipeline.settings
     served = RANKER if settings.has_ranker else RETRIEVAL
     baselines = Baselines(known, eager.pipeline)
     lists = _all_lists(eager, baselines, cases)
+    scores = ndcg_of_each(lists[served], [case.targets for case in cases])
     report: dict[str, Any] = {"users": len(cases), "metrics": _table(lists, cases)}
+    report["standard_error"] = float(scores.std() / len(scores) ** 0.5)
 
     new = [] if settings.exclude_seen else new_item_cases(cases, eager)
     if new:
@@ -68,7 +77,7 @@ def evaluate(eager: Eager, known: Dataset, cases: Sequence[Case]) -> dict[str, A
     popularity = np.array([int(np.median(events[case.targets])) for case in cases])
     report["by_history_length"] = _grouped(lengths, lists, cases)
     report["by_item_popularity"] = _grouped(popularity, lists, cases)
-    return report
+    return report, scores
 
 
 def new_item_cases(cases: Sequence[Case], eager: Eager) -> list[Case]:

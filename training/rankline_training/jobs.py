@@ -15,6 +15,7 @@ from .recipe import RECIPES, Recipe, load_recipe
 from .recipe_files import load, read_recipe
 from .rows import is_labelled
 from .run_record import read_record
+from .warm.recipe import inherited
 
 _BY_THE_DATA = "default"
 
@@ -30,11 +31,18 @@ def choose_recipe(
     base, _ = read_recipe(name_or_file, RECIPES | CLICK_RECIPES)
     unnamed = base is None or name_or_file == _BY_THE_DATA
     earlier = None if warm_start is None else read_record(warm_start)
-    if earlier is not None and (earlier["kind"] != CLICK or not (unnamed or base in CLICK_RECIPES)):
-        raise ConfigError("--warm-start continues click models only. Train recommenders afresh.")
-    if base in CLICK_RECIPES:
-        return load(ClickRecipe, CLICK_RECIPES, name_or_file, settings)
-    if unnamed and (earlier is not None or is_labelled(data, columns)):
-        named = {_BY_THE_DATA: earlier["asked"] if earlier else {}}
+    if earlier is None:
+        is_click = is_labelled(data, columns) if unnamed else base in CLICK_RECIPES
+    else:
+        is_click = earlier["kind"] == CLICK
+        if not unnamed and is_click != (base in CLICK_RECIPES):
+            raise ConfigError(
+                f"{warm_start} holds a {earlier['kind']} model, which the recipe {base} cannot "
+                "continue. Leave out --recipe, or train without --warm-start."
+            )
+    if is_click:
+        named = {_BY_THE_DATA: earlier["asked"] if earlier else {}} if unnamed else CLICK_RECIPES
         return load(ClickRecipe, named, name_or_file, settings)
+    if unnamed and earlier is not None:
+        return load(Recipe, {_BY_THE_DATA: inherited(earlier)}, name_or_file, settings)
     return load_recipe(name_or_file, settings)

@@ -103,6 +103,7 @@ class Retrieval(Optimisation):
     stochastic_length: Annotated[float, Field(gt=0, le=2)] = 2.0
     batch_events: Count | None = None
     effort: Positive = 1.0
+    replay: NotNegative = 1.0
     loss: Loss = Loss()
     text: Text = Text()
     backbone: Backbone = Backbone()

@@ -16,6 +16,10 @@ def render_report(record: dict[str, Any]) -> str:
             f"trained in {record['training']['seconds']:.0f} s on {record['recipe']['device']}."
         ),
         *map(paragraph, evaluation["notes"] + data["notes"]),
+    ]
+    if not evaluation["users"]:
+        return page(parts, record["recipe"])
+    parts += [
         f"<h2>Test: {evaluation['split']}, {evaluation['users']:,} users</h2>",
         _metrics(evaluation["metrics"], evaluation["coverage"]),
         paragraph("Coverage is the share of the catalogue that is in some user's top ten."),
@@ -25,9 +29,9 @@ def render_report(record: dict[str, Any]) -> str:
         parts += [_metrics(new["metrics"])]
     if times := evaluation.get("request_times"):
         parts += ["<h2>The served order, when requests carry other times</h2>", _metrics(times)]
+    if shown := {stage: curves[stage] for stage in ("retrieval", "ranker") if stage in curves}:
+        parts += ["<h2>Learning curves</h2>", learning_curves(shown, NDCG)]
     parts += [
-        "<h2>Learning curves</h2>",
-        learning_curves({s: curves[s] for s in ("retrieval", "ranker") if s in curves}, NDCG),
         "<h2>NDCG@10 by history length</h2>",
         _groups("Events in the history", evaluation["by_history_length"]),
         "<h2>NDCG@10 by item popularity</h2>",

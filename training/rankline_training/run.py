@@ -18,7 +18,7 @@ from torch import nn
 from rankline_contract.arrays import Arrays
 from rankline_contract.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, Catalogue
-from rankline_contract.files import checksum, replacing, verify, write_json
+from rankline_contract.files import checksum, read_json, replacing, verify, write_json
 from rankline_contract.history import Snapshot
 from rankline_contract.release import RECOMMENDER
 from rankline_contract.settings import RANK, RETRIEVE, Settings
@@ -30,6 +30,7 @@ from .distributed import ranks
 from .graphs import Eager
 from .item_file import raw_attributes
 from .reading import AttributeTable
+from .run_log import LOG_FILE, RunLog
 from .run_record import FORMAT_VERSION, RUN_FILE, read_record
 
 HISTORY_FILE = "history.safetensors"
@@ -48,6 +49,11 @@ class Run:
 
     def snapshot(self) -> Snapshot:
         return Snapshot.open(self.folder / HISTORY_FILE)
+
+    def log(self) -> RunLog:
+        file = LOG_FILE if LOG_FILE in self.record["checksums"] else HISTORY_FILE
+        types = Settings.from_json(self.record["settings"]).event_types
+        return RunLog.open(self.folder / file, read_json(self.folder / IDS_FILE), types)
 
     def eager(self) -> Eager:
         models = {

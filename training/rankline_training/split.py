@@ -12,6 +12,9 @@ from rankline_contract.query import Query
 from .dataset import Dataset
 from .recipe import Split
 
+# A warm start tests on about this many of its newest steps, and on half of them at most.
+_WARM_TEST_STEPS = 5_000
+
 
 @dataclass(frozen=True)
 class Case:
@@ -33,11 +36,22 @@ class Holdout:
     target_starts: np.ndarray
     target_ends: np.ndarray
 
-    def cases(self, data: Dataset, limit: int | None = None, seed: int = 0) -> list[Case]:
+    def sample(self, limit: int | None = None, seed: int = 0) -> Holdout:
         """In a seeded random order, so that any slice is a fair sample."""
+        return self.only(np.random.default_rng(seed).permutation(len(self.users))[:limit])
+
+    def only(self, rows: np.ndarray) -> Holdout:
+        return Holdout(
+            self.ends, self.users[rows], self.target_starts[rows], self.target_ends[rows]
+        )
+
+    def cases(self, data: Dataset, limit: int | None = None, seed: int = 0) -> list[Case]:
+        return self.sample(limit, seed).cases_in_order(data)
+
+    def cases_in_order(self, data: Dataset) -> list[Case]:
         cases = []
-        for row in np.random.default_rng(seed).permutation(len(self.users))[:limit]:
-            user, events = self.users[row], slice(self.target_starts[row], self.target_ends[row])
+        for row, user in enumerate(self.users):
+            events = slice(self.target_starts[row], self.target_ends[row])
             time = None if data.times is None else int(data.times[events.start])
             query = Query(data.history(user, self.ends[user]), time=time)
             cases.append(Case(query, np.unique(data.items[events][data.is_target[events]])))
@@ -58,6 +72,26 @@ def split(data: Dataset, config: Split) -> tuple[Holdout, Holdout]:
     return _first_step_after(data, data.times >= cuts[0], test.ends), test
 
 
+def split_fresh(data: Dataset, config: Split) -> tuple[Holdout, Holdout]:
+    """A warm start's lessons for the ranker, and its test. The earlier run has met neither."""
+    assert data.fresh is not None
+    baskets, everything = config.method != "last-item", data.offsets[1:]
+    starts, stops = data.steps(baskets)
+    learned_ends = data.offsets[:-1].copy()
+    np.maximum.at(learned_ends, data.users[~data.fresh], stops[~data.fresh])
+    unmet = starts >= learned_ends[data.users]
+    testable = np.unique(starts[unmet & data.is_target & (starts > data.offsets[data.users])])
+    held_out = np.zeros(len(unmet), np.bool_)
+    if len(testable):
+        moments = np.sort(data.clock[testable])
+        cut = moments[max(len(moments) // 2, len(moments) - _WARM_TEST_STEPS)]
+        held_out = unmet & (data.clock >= cut) & (starts > data.offsets[data.users])
+    test = _first_step_after(data, held_out, everything, baskets)
+    last = _last_step(data, test.ends, baskets)
+    lessons = last.only(unmet[last.target_starts])
+    return replace(lessons, ends=np.maximum(lessons.ends, learned_ends)), test
+
+
 def _last_step(data: Dataset, ends: np.ndarray, baskets: bool) -> Holdout:
     starts, stops = data.steps(baskets)
     targets = _targets_before(data, ends)
@@ -68,8 +102,10 @@ def _last_step(data: Dataset, ends: np.ndarray, baskets: bool) -> Holdout:
     return Holdout(ends, data.users[last], starts[last], stops[last])
 
 
-def _first_step_after(data: Dataset, after_cut: np.ndarray, ends: np.ndarray) -> Holdout:
-    starts, stops = data.steps(baskets=True)
+def _first_step_after(
+    data: Dataset, after_cut: np.ndarray, ends: np.ndarray, baskets: bool = True
+) -> Holdout:
+    starts, stops = data.steps(baskets)
     earlier = np.bincount(data.users[~after_cut], minlength=len(ends))
     targets = _targets_before(data, ends)
     targets = targets[after_cut[targets]]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from rankline_contract.arrays import Arrays
+from rankline_contract.history import Erased
 from rankline_contract.settings import RANK, RETRIEVE, Settings
 
-from .attributes import CODES_FILE, write_fields
+from .attributes import CODES_FILE, USER_CODES_FILE, write_fields
 from .building import Blueprint, blueprints
 from .dataset import Dataset
 from .defaults import pipeline_settings
@@ -23,6 +25,7 @@ from .popularity import popularity_table
 from .ranking import Lists, RankingTask
 from .recipe import Ranker, Recipe
 from .retrieval import RetrievalTask
+from .run_log import RunLog
 from .schedule import best_score
 from .split import Case, Holdout
 from .starting_vectors import svd_vectors
@@ -38,6 +41,8 @@ _CATCH_UP_LENGTH, _CATCH_UP_RATE = 0.1, 0.25
 
 
 class Stages:
+    encoder: Any
+
     def __init__(
         self, recipe: Recipe, data: Dataset, validation: Holdout, test: Holdout, trainer: Trainer
     ) -> None:
@@ -48,14 +53,45 @@ class Stages:
         self.served = data if recipe.refit else self.before_test
         self.early_popularity = popularity_table(self.early)
         self.test_popularity = popularity_table(self.before_test)
-        self.text = None
+        self.text: ItemText | None = None
+        self.curves: dict[str, list[dict[str, Any]]] = {}
+        self.notes: list[str] = []
+        self.models: dict[str, nn.Module] = {}
+        self.tested, self.test_scores = test.sample(_TEST_USERS), np.empty(0)
+        self._start_models()
+
+    def run(self) -> tuple[Eager, dict[str, Any]]:
+        """Train everything. Returns the pipeline to serve and its test report."""
+        self._fit_retrieval()
+        if self.recipe.ranker is not None:
+            self._fit_ranker(self.recipe.ranker)
+        self._catch_up("with-validation", self.early, self.before_test)
+        report = self._test()
+        self._catch_up("with-test", self.before_test, self.served)
+        return self._finished(), report
+
+    def log(self, erased: Erased) -> RunLog:
+        learned_ends = self.data.offsets[1:] if self.recipe.refit else self.test.ends
+        return RunLog(self.data, learned_ends, self.tested, self.test_scores, erased)
+
+    def saved_models(self) -> dict[str, tuple[Blueprint, nn.Module]]:
+        return {stage: (self.blueprints[stage], model) for stage, model in self.models.items()}
+
+    def write_files(self, folder: Path) -> list[str]:
+        """Write what is needed to describe new items and users, and return the files' names."""
+        write_fields(folder / CODES_FILE, self.data.item_attributes.fields)
+        written = self.text.save(folder) if self.text else []
+        if fields := self.data.user_attributes.fields:
+            written.append(folder / USER_CODES_FILE)
+            write_fields(written[-1], fields)
+        return [CODES_FILE, *(path.relative_to(folder).as_posix() for path in written)]
+
+    def _start_models(self) -> None:
+        recipe, data, trainer = self.recipe, self.data, self.trainer
         if recipe.retrieval.model == "hllm":
             say = trainer.progress.say
             self.text = ItemText.for_training(recipe.retrieval.text, trainer.device, say)
         self.blueprints = blueprints(recipe, data, self.text.encoder.size if self.text else 0)
-        self.curves: dict[str, list[dict[str, Any]]] = {}
-        self.notes: list[str] = []
-        self.models: dict[str, nn.Module] = {}
         self.encoder = self._build(RETRIEVE)
         self.dynamic_ids = self._dynamic_ids()
         if self.text is not None:
@@ -64,36 +100,24 @@ class Stages:
             described = self.blueprints[RETRIEVE].arguments["backbone_config"]
             self.encoder.backbone.load_pretrained(recipe.retrieval.backbone, described)
 
-    def run(self) -> tuple[Eager, dict[str, Any]]:
-        """Train everything. Returns the pipeline to serve and its test report."""
-        self._fit_retrieval()
-        if self.recipe.ranker is not None:
-            self._fit_ranker(self.recipe.ranker)
-        self._catch_up("with-validation", self.early, self.before_test)
+    def _test(self) -> dict[str, Any]:
         self.trainer.progress.say("Testing")
-        cases = self.test.cases(self.data, _TEST_USERS)
-        report = evaluate(self._eager(self.test_popularity), self.before_test, cases)
-        self._catch_up("with-test", self.before_test, self.served)
+        eager, cases = self._eager(self.test_popularity), self.tested.cases_in_order(self.data)
+        report, self.test_scores = evaluate(eager, self.before_test, cases)
+        return report
+
+    def _finished(self) -> Eager:
         if self.text is not None:
             self.encoder.fine_tune(None)
         popularity = popularity_table(self.served) if self.recipe.refit else self.test_popularity
-        return self._eager(popularity), report
-
-    def saved_models(self) -> dict[str, tuple[Blueprint, nn.Module]]:
-        return {stage: (self.blueprints[stage], model) for stage, model in self.models.items()}
-
-    def write_files(self, folder: Path) -> list[str]:
-        """Write what is needed to describe new items later, and return the files' names."""
-        write_fields(folder / CODES_FILE, self.data.item_attributes.fields)
-        written = self.text.save(folder) if self.text else []
-        return [CODES_FILE, *(path.relative_to(folder).as_posix() for path in written)]
+        return self._eager(popularity)
 
     def _build(self, stage: str) -> Any:
         self.trainer.random(stage)
         self.models[stage] = self.blueprints[stage].build().to(self.trainer.device)
         return self.models[stage]
 
-    def _dynamic_ids(self) -> Sparse | None:
+    def _dynamic_ids(self, keep_rows: bool = False) -> Sparse | None:
         if self.recipe.retrieval.tables is None:
             return None
         # Only dynamic tables need Numba, which is slow to import.
@@ -101,7 +125,7 @@ class Stages:
 
         settings, trainer = self.recipe.retrieval.tables, self.trainer
         ids = DynamicIds(
-            self.encoder, self.data.item_ids, settings, trainer.seed, trainer.cold_rows
+            self.encoder, self.data.item_ids, settings, trainer.seed, trainer.cold_rows, keep_rows
         )
         self.notes += ids.notes
         return ids

@@ -75,7 +75,7 @@ def check_parity(
     stage: str, path: Path, calls: Sequence[Call], vectors: np.ndarray, tolerance: float = TOLERANCE
 ) -> None:
     """Refuse a file whose outputs differ from those that the eager model gave in `calls`."""
-    run = _open(stage, path)
+    run = open_artifact(stage, path)
     for inputs, expected in calls:
         found = run(inputs)
         if stage == RETRIEVE:
@@ -98,7 +98,7 @@ def _deserved_scores(found: Arrays, users: np.ndarray, vectors: np.ndarray) -> n
     return np.where(found["scores"] < _HIDDEN_BELOW, found["scores"], cosines)
 
 
-def _open(stage: str, path: Path) -> Callable[[Arrays], Arrays]:
+def open_artifact(stage: str, path: Path) -> Callable[[Arrays], Arrays]:
     if path.suffix == ".pt":
         with _tracing():
             module = torch.jit.load(path)

@@ -12,12 +12,15 @@ from pathlib import Path
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import sync
 from rankline_contract.history import read_erased
+from rankline_contract.live import LIVE, check_variant_name
 from rankline_contract.release import CLICK, REQUESTS_FILE, Manifest
 
 from ..reading import Source
 from ..run import Run
 from ..run_record import read_record
+from . import promotion
 from .options import ExportOptions
+from .provenance import Provenance
 from .recommender import stage_recommender
 from .repository import EXPORT_LOCK_FILE, Repository
 from .staging import Staged
@@ -32,12 +35,19 @@ def export(
     promote: bool = True,
     base: bool = False,
     items: Source | None = None,
+    force: bool = False,
+    variant: str | None = None,
     say: Callable[[str], None],
 ) -> int:
     """Publish the next release and return its number."""
-    kind = read_record(run_folder)["kind"]
+    record = read_record(run_folder)
+    kind = record["kind"]
     repository = Repository.at(root, name, kind)
-    stage = _opened(run_folder, kind, items)
+    variant = _checked_variant(variant, promote, repository)
+    run = None if kind == CLICK else Run.open(run_folder)
+    stage = (
+        _click_stager(run_folder, items) if run is None else partial(_stage_recommender, run, items)
+    )
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -46,20 +56,33 @@ def export(
         repository = Repository.at(root, name, kind)
         staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
-        manifest = stage(Staged(staged, number, options, say, base), repository)
+        building = Staged(staged, number, options, say, base)
+        Provenance.of(run_folder, record).write_to(building.entry)
+        manifest = stage(building, repository)
+        falls = promotion.judge(repository, staged, number, run, variant, say)
         with repository.locked():
             _move_in(staged, repository, manifest)
             if promote:
-                repository.promote(number)
+                promotion.promote(repository, number, variant, [] if force else falls)
     return number
 
 
-def _opened(
-    run_folder: Path, kind: str, items: Source | None
+def _checked_variant(variant: str | None, promote: bool, repository: Repository) -> str | None:
+    if variant is None or variant == LIVE:
+        return None
+    check_variant_name(variant)
+    if not promote:
+        raise ConfigError("Give --variant or --no-promote, not both.")
+    if repository.release_of(None) is None:
+        raise ConfigError(
+            "A variant needs a live release beside it. First export without --variant."
+        )
+    return variant
+
+
+def _click_stager(
+    run_folder: Path, items: Source | None
 ) -> Callable[[Staged, Repository], Manifest]:
-    """Check the run's files, and return what writes its release."""
-    if kind != CLICK:
-        return partial(_stage_recommender, Run.open(run_folder), items)
     if items is not None:
         raise ConfigError("--items adds items to a recommender, and this is a click model.")
     # Only click models need Numba, which is slow to import.

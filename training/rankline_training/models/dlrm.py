@@ -53,6 +53,9 @@ class DlrmRanker(nn.Module):
     def prepare(self, sample: Tensor, item_attributes: Tensor) -> None:
         """Take the features' scale from a sample, and the attribute codes of every item."""
         self.standardise.fit(sample)
+        self.describe(item_attributes)
+
+    def describe(self, item_attributes: Tensor) -> None:
         self.item_rows[:, 1:] = item_attributes
 
     @torch.no_grad()

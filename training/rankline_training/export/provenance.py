@@ -1,0 +1,111 @@
+"""What a release records of its run, for the promotion gate and for the next warm start."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rankline_contract.errors import StorageError
+from rankline_contract.files import checksum, read_versioned_json, write_json
+from rankline_contract.live import read_live
+from rankline_contract.release import CLICK
+
+from ..run_record import RUN_FILE
+
+PROVENANCE_FILE = "provenance.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class OwnTest:
+    """A run's test, taken before it learned from those events."""
+
+    score: float
+    """NDCG@10, or a click model's AUC."""
+    error: float
+    """The standard error of the score."""
+    trivial: float
+    """The score of the most popular items, or of guessing."""
+    conditions: str
+    """Scores compare closely only under the same."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    run: str
+    run_checksum: str
+    warm: bool
+    read: int
+    """The events or rows in the input, which for a warm start is only part of what it knows."""
+    volume: dict[str, int]
+    """Of all that the run knows, by what is counted."""
+    newest: int | None
+    test: OwnTest | None
+
+    @classmethod
+    def of(cls, folder: Path, record: dict[str, Any]) -> Provenance:
+        identity = str(folder.resolve()), checksum(folder / RUN_FILE)
+        data = record["data"]
+        if record["kind"] == CLICK:
+            rows, warm = sum(data["rows"].values()), bool(record["ancestors"])
+            volume = {} if warm else {"rows": rows}
+            return cls(*identity, warm, rows, volume, None, _click_test(record))
+        read = data.get("warm_start", data)["events"]
+        volume = {name: data[name] for name in ("events", "users")}
+        return cls(*identity, "warm_start" in data, read, volume, data.get("newest"), _test(record))
+
+    @classmethod
+    def read_from(cls, folder: Path) -> Provenance | None:
+        """None for a release from before they were recorded."""
+        path = folder / PROVENANCE_FILE
+        if not path.exists():
+            return None
+        content = read_versioned_json(path, FORMAT_VERSION)
+        del content["format_version"]
+        try:
+            return cls(**content | {"test": content["test"] and OwnTest(**content["test"])})
+        except (KeyError, TypeError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
+
+    def write_to(self, folder: Path) -> None:
+        write_json(folder / PROVENANCE_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def live_run(repository: Path) -> Path | None:
+    """The run behind the live release. None if `repository` is not one."""
+    if (repository / RUN_FILE).exists() or (live := read_live(repository)) is None:
+        return None
+    found = Provenance.read_from(repository / live.entry_model / str(live.number))
+    advice = "Give --warm-start the run's folder, or train without it."
+    if found is None:
+        raise StorageError(f"Release {live.number} does not record its run. {advice}")
+    record = Path(found.run) / RUN_FILE
+    if not record.is_file() or checksum(record) != found.run_checksum:
+        raise StorageError(
+            f"The run of release {live.number} is no longer in {found.run}. {advice}"
+        )
+    return record.parent
+
+
+def _test(record: dict[str, Any]) -> OwnTest | None:
+    evaluation = record["evaluation"]
+    if not evaluation["users"]:
+        return None
+    scores = {name: figures["ndcg@10"] for name, figures in evaluation["metrics"].items()}
+    score = scores.get("ranker", scores["retrieval"])
+    error = evaluation.get("standard_error", _widest_error(score, evaluation["users"]))
+    conditions = f"{evaluation['split']}, exclude_seen={record['settings']['exclude_seen']}"
+    return OwnTest(score, error, max(scores["popularity"], scores["recent-popularity"]), conditions)
+
+
+def _click_test(record: dict[str, Any]) -> OwnTest:
+    evaluation = record["evaluation"]
+    score, rate = next(iter(evaluation["metrics"].values()))["auc"], evaluation["click_rate"]
+    return OwnTest(score, _widest_error(score, evaluation["rows"] * min(rate, 1 - rate)), 0.5, "")
+
+
+def _widest_error(mean: float, count: float) -> float:
+    """Of a mean of values between 0 and 1. For an AUC, `count` is the rarer label's."""
+    return math.sqrt(max(mean * (1 - mean), 0) / max(count, 1))

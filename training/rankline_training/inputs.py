@@ -1,0 +1,45 @@
+"""Reads the files that a recommender trains on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .dataset import Dataset
+from .progress import Progress
+from .reading import AttributeTable, Columns, EventTable, Source, read_attributes, read_events
+
+
+@dataclass(frozen=True)
+class Inputs:
+    log: EventTable
+    items: AttributeTable | None
+    users: AttributeTable | None
+
+    @classmethod
+    def read(
+        cls, source: Source, items: Source | None, users: Source | None, columns: Columns
+    ) -> Inputs:
+        log = read_events(source, columns)
+        return cls(
+            log,
+            None if items is None else read_attributes(items, "item", log.columns.get("item")),
+            None if users is None else read_attributes(users, "user", log.columns.get("user")),
+        )
+
+    def describe(self, data: Dataset, progress: Progress, lead: str = "Read") -> dict[str, Any]:
+        """Say what the files came to, and return what a run records of it."""
+        log = self.log
+        counts = {
+            "events": len(data.items),
+            "users": len(data.user_ids),
+            "items": len(data.item_ids),
+        }
+        progress.say(f"{lead} " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+        notes = [f"Skipped {count:,} rows: {reason}." for reason, count in log.skipped.items()]
+        notes += [note for table in (log, self.items, self.users) if table for note in table.notes]
+        for note in notes:
+            progress.say(note)
+        newest = None if data.times is None else int(data.times.max())
+        reading = {"columns": log.columns, "skipped": log.skipped, "notes": notes}
+        return {**counts, "newest": newest, **reading}

@@ -1,0 +1,1 @@
+"""Warm starts: a recommender that continues from an earlier run."""

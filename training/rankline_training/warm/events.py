@@ -1,0 +1,143 @@
+"""Adds new events to an earlier run's, so that each counts once and erased users stay out."""
+
+from __future__ import annotations
+
+import numpy as np
+import polars as pl
+
+from rankline_contract.errors import DataError
+from rankline_contract.history import Erased, user_digest
+from rankline_contract.mapping import CLOCK_SLACK, DAY, held_at_the_end, held_by_time
+
+from ..reading import EventTable
+from ..run_log import RunLog
+
+_ROW = "row"
+
+
+def without_erased(frame: pl.DataFrame, erased: Erased) -> pl.DataFrame:
+    """Events that their times show to be later than the erasure stay."""
+    users = frame["user"].unique().to_list() if erased else ()
+    until = {user: erased[digest] for user in users if (digest := user_digest(user)) in erased}
+    if not until:
+        return frame
+    erased_until = pl.col("user").replace_strict(until, default=None, return_dtype=pl.Int64)
+    is_later = pl.col("time") > erased_until if "time" in frame else pl.lit(False)
+    return frame.filter(erased_until.is_null() | is_later)
+
+
+def joined(earlier: RunLog, given: EventTable, erased: Erased) -> tuple[pl.DataFrame, int]:
+    """The whole log with a column `fresh`, and how many of the given events it had already."""
+    old = without_erased(_as_frame(earlier), erased)
+    new = _shaped_like(old, without_erased(given.frame, erased), earlier, given.is_dump)
+    count = new.height
+    if "time" in old:
+        old, new = _apart_by_time(old, new, given.is_dump)
+    else:
+        new = _apart_by_order(old, new)
+    return pl.concat((old, new)), count - new.height
+
+
+def _as_frame(log: RunLog) -> pl.DataFrame:
+    data = log.data
+    columns = {
+        "user": pl.Series(data.user_ids, dtype=pl.String).gather(data.users),
+        "item": pl.Series(data.item_ids, dtype=pl.String).gather(data.items),
+        "anonymous": data.anonymous[data.users],
+        "fresh": np.arange(len(data.items)) >= log.learned_ends[data.users],
+    }
+    if data.times is not None:
+        columns["time"] = data.times
+    if data.event_types is not None and data.types is not None:
+        columns["event"] = pl.Series(data.event_types.names).gather(data.types)
+    frame = pl.DataFrame(columns)
+    # Without times, the order of the rows is what tells which events are recent.
+    return frame[data.clock.argsort(kind="stable")] if data.times is None else frame
+
+
+def _shaped_like(old: pl.DataFrame, new: pl.DataFrame, log: RunLog, is_dump: bool) -> pl.DataFrame:
+    if "time" in old and "time" not in new:
+        raise DataError(
+            "The earlier run's events have times, and the new ones have none. Name them with "
+            "--time-column, or train without --warm-start."
+        )
+    if "time" in new and "time" not in old:
+        new = new.sort("time", maintain_order=True)
+    if (types := log.data.event_types) is not None and "event" not in new:
+        if not is_dump:
+            raise DataError(
+                f"The earlier run's events have types ({', '.join(types.names)}), and the new ones "
+                "have none. Name them with --event-column."
+            )
+        new = new.with_columns(event=pl.lit(types.names[0]))
+    if types is None and "event" in new and not is_dump:
+        raise DataError(
+            "The new events have types, and the earlier run's have none. Leave out "
+            "--event-column, or train without --warm-start."
+        )
+    if "anonymous" not in new:
+        new = new.with_columns(anonymous=False)
+    return new.with_columns(fresh=True).select(old.columns)
+
+
+def _apart_by_time(
+    old: pl.DataFrame, new: pl.DataFrame, is_dump: bool
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Both frames, with no event in the two of them."""
+    what = ["item", "event"] if "event" in old else ["item"]
+    old, new = old.with_row_index(_ROW), new.with_row_index(_ROW)
+    unpaired_old, new = _unpaired(old, new, ["user", *what, "time"])
+
+    # Another clock may have stamped the same event, but only one that the earlier log reaches.
+    newest = old.select(pl.max("time")).item() or 0
+    reach = (DAY - 1 if newest % DAY == 0 else CLOCK_SLACK) if is_dump else 0
+    early = pl.col("time") <= newest + reach
+    new = _less(new, _held_nearly(unpaired_old, new.filter(early), what))
+    if is_dump:
+        # A login has moved these events from a session to its user.
+        sessions, moved = unpaired_old.filter("anonymous"), new.filter(early & ~pl.col("anonymous"))
+        staying = _unpaired(sessions, moved, [*what, "time"])[0]
+        old = _less(old, _less(sessions, staying[_ROW])[_ROW])
+    return old.drop(_ROW), new.drop(_ROW)
+
+
+def _unpaired(
+    left: pl.DataFrame, right: pl.DataFrame, keys: list[str]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Equal rows pair off one to one, so that a second copy on one side remains."""
+    left, right = (
+        side.with_columns(copy=pl.int_range(pl.len()).over(keys)) for side in (left, right)
+    )
+
+    def rest(side: pl.DataFrame, other: pl.DataFrame) -> pl.DataFrame:
+        return side.join(other, [*keys, "copy"], "anti", maintain_order="left").drop("copy")
+
+    return rest(left, right), rest(right, left)
+
+
+def _less(frame: pl.DataFrame, rows: pl.Series) -> pl.DataFrame:
+    return frame.filter(~pl.col(_ROW).is_in(rows.implode()))
+
+
+def _held_nearly(old: pl.DataFrame, new: pl.DataFrame, what: list[str]) -> pl.Series:
+    """The rows of `new` that the gateway, too, would take for events of `old`."""
+    keys = ["user", *what]
+    logged = old.join(new, keys, "semi").sort("time").group_by(keys).agg(logged="time")
+    pairs = new.sort("time", _ROW).group_by(keys).agg("time", _ROW).join(logged, keys)
+    held = []
+    for times, rows, logged_times in pairs.select("time", _ROW, "logged").iter_rows():
+        events = [(0, time, True) for time in times]
+        held += [rows[place] for place in held_by_time({0: logged_times}, events)]
+    return pl.Series(held, dtype=new[_ROW].dtype)
+
+
+def _apart_by_order(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """`new`, less each user's first events where the earlier log ends with them."""
+    key = pl.struct(["item", "event"] if "event" in old else ["item"]).hash()
+    new = new.with_row_index(_ROW)
+    logged = old.join(new, "user", "semi", maintain_order="left").group_by("user").agg(logged=key)
+    pairs = new.group_by("user").agg(_ROW, given=key).join(logged, "user")
+    held = []
+    for rows, given, known in pairs.select(_ROW, "given", "logged").iter_rows():
+        held += rows[: held_at_the_end(np.array(known, np.uint64), np.array(given, np.uint64))]
+    return _less(new, pl.Series(held, dtype=new[_ROW].dtype)).drop(_ROW)
