@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -54,7 +54,8 @@ def listing(route: str, body: dict[str, Any]) -> Call[Recommendations]:
 
 def similar(item_id: Id, body: dict[str, Any]) -> Call[Recommendations]:
     query = {
-        name: part if isinstance(part, list) else json.dumps(part) for name, part in body.items()
+        name: part if isinstance(part, list | str) else json.dumps(part)
+        for name, part in body.items()
     }
     path = f"/v1/items/{_in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
     return Call("GET", path, parse_recommendations)
@@ -92,7 +93,11 @@ def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[
 
 def _parser(kind: Any) -> Callable[[Any], Any]:
     def parse(reply: Any) -> Any:
-        values = (reply[field.name] for field in fields(kind))
+        # An older gateway leaves out the fields that have defaults.
+        values = (
+            reply[each.name] if each.default is MISSING else reply.get(each.name, each.default)
+            for each in fields(kind)
+        )
         return kind(*(tuple(value) if isinstance(value, list) else value for value in values))
 
     return parse

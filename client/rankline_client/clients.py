@@ -28,7 +28,8 @@ class Client:
     """Calls a gateway over kept-alive connections. Threads may share one client.
 
     Calls raise `ApiError` when the gateway refuses, and `ServingError` when it does not answer
-    within `timeout` seconds.
+    within `timeout` seconds. The user's id, or else the session's, decides which variant answers,
+    unless `variant` names one.
     """
 
     def __init__(
@@ -48,10 +49,20 @@ class Client:
         filter: Filter | None = None,
         attributes: Attributes = False,
         time: Time | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
         body = messages.list_body(
-            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+            user_id,
+            history,
+            k,
+            exclude,
+            exclude_seen,
+            time,
+            filter,
+            attributes,
+            session_id,
+            variant,
         )
         return self._make(calls.listing("recommend", body))
 
@@ -67,10 +78,20 @@ class Client:
         filter: Filter | None = None,
         attributes: Attributes = False,
         time: Time | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """Like `recommend`, with the first stage only."""
         body = messages.list_body(
-            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+            user_id,
+            history,
+            k,
+            exclude,
+            exclude_seen,
+            time,
+            filter,
+            attributes,
+            session_id,
+            variant,
         )
         return self._make(calls.listing("retrieve", body))
 
@@ -86,10 +107,11 @@ class Client:
         filter: Filter | None = None,
         attributes: Attributes = False,
         time: Time | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """Order the eligible `candidates`. Unknown ones come last, with no score."""
         rules = exclude, exclude_seen, filter, attributes
-        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id)
+        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id, variant)
         return self._make(calls.listing("rank", body))
 
     def similar(
@@ -100,14 +122,26 @@ class Client:
         exclude: Iterable[Id] = (),
         filter: Filter | None = None,
         attributes: Attributes = False,
+        user_id: Id | None = None,
+        session_id: Id | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """The items most like this one. An unknown item is an `ApiError` with status 404."""
         body = messages.similar_body(k, exclude, filter, attributes)
+        body |= messages.who(user_id, session_id, variant)
         return self._make(calls.similar(item_id, body))
 
-    def score(self, rows: Iterable[Mapping[str, Any]]) -> Scores:
+    def score(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        user_id: Id | None = None,
+        session_id: Id | None = None,
+        variant: str | None = None,
+    ) -> Scores:
         """A click model's probabilities for rows of raw values. None and NaN are missing."""
-        return self._make(calls.score(messages.score_body(rows)))
+        body = messages.score_body(rows) | messages.who(user_id, session_id, variant)
+        return self._make(calls.score(body))
 
     def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
@@ -166,10 +200,20 @@ class AsyncClient:
         filter: Filter | None = None,
         attributes: Attributes = False,
         time: Time | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
         body = messages.list_body(
-            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+            user_id,
+            history,
+            k,
+            exclude,
+            exclude_seen,
+            time,
+            filter,
+            attributes,
+            session_id,
+            variant,
         )
         return await self._make(calls.listing("recommend", body))
 
@@ -185,10 +229,20 @@ class AsyncClient:
         filter: Filter | None = None,
         attributes: Attributes = False,
         time: Time | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """Like `recommend`, with the first stage only."""
         body = messages.list_body(
-            user_id, history, k, exclude, exclude_seen, time, filter, attributes, session_id
+            user_id,
+            history,
+            k,
+            exclude,
+            exclude_seen,
+            time,
+            filter,
+            attributes,
+            session_id,
+            variant,
         )
         return await self._make(calls.listing("retrieve", body))
 
@@ -204,10 +258,11 @@ class AsyncClient:
         filter: Filter | None = None,
         attributes: Attributes = False,
         time: Time | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """Order the eligible `candidates`. Unknown ones come last, with no score."""
         rules = exclude, exclude_seen, filter, attributes
-        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id)
+        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id, variant)
         return await self._make(calls.listing("rank", body))
 
     async def similar(
@@ -218,14 +273,26 @@ class AsyncClient:
         exclude: Iterable[Id] = (),
         filter: Filter | None = None,
         attributes: Attributes = False,
+        user_id: Id | None = None,
+        session_id: Id | None = None,
+        variant: str | None = None,
     ) -> Recommendations:
         """The items most like this one. An unknown item is an `ApiError` with status 404."""
         body = messages.similar_body(k, exclude, filter, attributes)
+        body |= messages.who(user_id, session_id, variant)
         return await self._make(calls.similar(item_id, body))
 
-    async def score(self, rows: Iterable[Mapping[str, Any]]) -> Scores:
+    async def score(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        user_id: Id | None = None,
+        session_id: Id | None = None,
+        variant: str | None = None,
+    ) -> Scores:
         """A click model's probabilities for rows of raw values. None and NaN are missing."""
-        return await self._make(calls.score(messages.score_body(rows)))
+        body = messages.score_body(rows) | messages.who(user_id, session_id, variant)
+        return await self._make(calls.score(body))
 
     async def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""

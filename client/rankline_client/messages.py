@@ -19,6 +19,7 @@ Attributes = bool | Iterable[str]
 """True for all of an item's attributes, or their names."""
 
 _POSTED_IDS = ("user_id", "session_id", "event_id", "request_id")
+_LIVE = "live"
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,25 @@ class Recommendations:
     request_id: str
     degraded: tuple[str, ...] = ()
     """What the answer had to do without, after a fault in the gateway."""
+    variant: str = _LIVE
 
     @property
     def ids(self) -> list[str]:
         return [item.id for item in self.items]
+
+    def event(
+        self,
+        item_id: Id,
+        type: str | None = None,
+        *,
+        user_id: Id | None = None,
+        session_id: Id | None = None,
+        event_id: Id | None = None,
+        time: Time | None = None,
+    ) -> Event:
+        """An event for `add_events` that echoes `request_id`, and so is credited to this list."""
+        ids = {"user_id": user_id, "session_id": session_id, "event_id": event_id}
+        return Event(item_id, time, type, request_id=self.request_id, **ids)
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,8 @@ class Scores:
     scores: tuple[float, ...]
     release: str
     request_id: str
+    degraded: tuple[str, ...] = ()
+    variant: str = _LIVE
 
 
 @dataclass(frozen=True)
@@ -131,8 +149,9 @@ def list_body(
     filter: Filter | None = None,
     attributes: Attributes = False,
     session_id: Id | None = None,
+    variant: str | None = None,
 ) -> dict[str, Any]:
-    context = _context(user_id, session_id, history, time, exclude_seen)
+    context = who(user_id, session_id, variant) | _context(history, time, exclude_seen)
     return context | similar_body(k, exclude, filter, attributes)
 
 
@@ -146,9 +165,10 @@ def rank_body(
     filter: Filter | None = None,
     attributes: Attributes = False,
     session_id: Id | None = None,
+    variant: str | None = None,
 ) -> dict[str, Any]:
     ids = [as_id(item) for item in _many(candidates, "candidates")]
-    context = _context(user_id, session_id, history, time, exclude_seen)
+    context = who(user_id, session_id, variant) | _context(history, time, exclude_seen)
     return context | {"candidates": ids} | _rules(exclude, filter, attributes)
 
 
@@ -158,6 +178,13 @@ def similar_body(
     if isinstance(k, bool) or not isinstance(k, Integral):
         raise RequestError(f"k must be a whole number, not {k!r}.")
     return {"k": int(k)} | _rules(exclude, filter, attributes)
+
+
+def who(user_id: Id | None, session_id: Id | None, variant: str | None) -> dict[str, Any]:
+    if not isinstance(variant, str | None):
+        raise RequestError(f"variant must be a variant's name, not {variant!r}.")
+    ids = _without_nones({"user_id": user_id, "session_id": session_id, "variant": variant})
+    return {name: as_id(id_) for name, id_ in ids.items()}
 
 
 def score_body(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -191,6 +218,7 @@ def parse_recommendations(reply: Any) -> Recommendations:
         unknown_items=tuple(reply["unknown_items"]),
         request_id=reply["request_id"],
         degraded=tuple(reply.get("degraded", ())),
+        variant=reply.get("variant", _LIVE),
     )
 
 
@@ -201,16 +229,10 @@ def as_id(value: object) -> str:
 
 
 def _context(
-    user_id: Id | None,
-    session_id: Id | None,
-    history: Iterable[Id | Event] | None,
-    time: Time | None,
-    exclude_seen: bool | None,
+    history: Iterable[Id | Event] | None, time: Time | None, exclude_seen: bool | None
 ) -> dict[str, Any]:
     return _without_nones(
         {
-            "user_id": None if user_id is None else as_id(user_id),
-            "session_id": None if session_id is None else as_id(session_id),
             "history": None if history is None else list(map(_entry, _many(history, "history"))),
             "time": None if time is None else _time(time),
             "exclude_seen": exclude_seen,

@@ -72,6 +72,14 @@ def serve(
         Logged, typer.Option(help="Which requests get a JSON line on standard error.")
     ] = Logged.problems,
     slow: Annotated[float, _seconds("A request that takes this long is a problem to log.")] = 1.0,
+    shown_log: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|FOLDER/",
+            help="Append a JSON line for each list, for `rankline variants report`. A folder gets "
+            "a file a day.",
+        ),
+    ] = None,
 ) -> None:
     """Serve the live release over HTTP and gRPC, until Ctrl-C or SIGTERM.
 
@@ -101,6 +109,7 @@ def serve(
                 max_connections=max_connections,
                 log=log.value,
                 slow_seconds=slow,
+                shown_log=shown_log,
             ),
         )
         with Supervisor(options, tell) as supervisor:

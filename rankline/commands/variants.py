@@ -9,6 +9,7 @@ import typer
 
 from rankline_contract.errors import ConfigError
 
+from .report import report
 from .terminal import JsonOption, RepositoryOption, table
 
 if TYPE_CHECKING:
@@ -103,6 +104,9 @@ def list_variants(repository: RepositoryOption, as_json: JsonOption = False) -> 
     typer.echo(f"Salt: {live.salt}" if live.variants else "Add one with `rankline variants set`.")
     if live.held:
         typer.echo(HELD)
+
+
+variants.command()(report)
 
 
 def variant_table(live: Live) -> str:

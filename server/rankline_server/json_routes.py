@@ -23,6 +23,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from rankline_contract.errors import RanklineError, ServingError, UnknownAttributeError
+from rankline_contract.live import LIVE
 from rankline_contract.release import RECOMMENDER
 
 from .access import SECURITY_SCHEMES
@@ -32,6 +33,8 @@ from .problems import MEDIA_TYPE, Failure, failure_of
 from .replies import Problem
 from .runtime import Runtime
 from .served import Served
+from .splitting import Visitor, wanted_by
+from .switching import Loaded, Traffic
 
 MAX_BODY_BYTES = 4 << 20
 _BYTES_IN_ALL_BODIES = 128 << 20
@@ -60,6 +63,14 @@ class Call:
     path_id: str = ""
     status: int = 200
     note: dict[str, Any] | None = None
+    request: Any = None
+    """What the route's `read` gave."""
+    variant: str = LIVE
+    """The one that answers."""
+    wanted: str = LIVE
+    """It differs from `variant` while its release is not loaded."""
+    traffic: Traffic | None = None
+    """What the choice was made from, if there was one to make."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,8 @@ class Route:
     writes: bool = False
     max_bytes: int = MAX_BODY_BYTES
     openapi: dict[str, Any] | None = None
+    read: Callable[[Call], Visitor] | None = None
+    """Validates the call before `handle`, which then gets the release of the visitor's variant."""
     listed: bool = True
     """Whether it is in the public schema."""
 
@@ -172,10 +185,16 @@ class Gateway(FastAPI):
             size = self._hold(len(call.body), 0)
             gate.inside += 1
             try:
-                with runtime.releases.current as loaded:
+                loaded = runtime.releases.current
+                if route.kind != loaded.state.kind and route.kind is not None:
+                    raise _wrong_kind(route, loaded.state)
+                if route.read is not None:
+                    visitor = call.request = route.read(call)
+                    traffic = runtime.releases.traffic
+                    if traffic.shares or visitor.variant is not None:
+                        loaded = _choose(call, visitor, traffic)
+                with loaded:
                     served = loaded.state
-                    if route.kind != served.kind and route.kind is not None:
-                        raise _wrong_kind(route, served)
                     content = await route.handle(served, call)
             finally:
                 gate.inside -= 1
@@ -190,6 +209,8 @@ class Gateway(FastAPI):
             served.meter.succeeded(route.path, seconds)
         else:
             served.meter.count("requests", route.path, str(call.status))
+        if call.traffic is not None:
+            _count_for_variant(served, call, seconds)
         if seconds >= self._slow or call.note:
             self._log(route.path, served, call)
 
@@ -237,6 +258,8 @@ class Gateway(FastAPI):
             await send({"type": "http.response.start", **head})
             await send({"type": "http.response.body", "body": reply.body})
         served.meter.count("requests", route, str(failure.status))
+        if call.traffic is not None:
+            _count_for_variant(served, call)
         if isinstance(error, Overloaded):
             served.meter.count("shed", route)
         # The detail of a client's error may quote personal data, and the client has it anyway.
@@ -260,6 +283,7 @@ class Gateway(FastAPI):
             "status": call.status,
             "ms": round(seconds * 1000, 2),
             "release": served.name,
+            **({} if call.traffic is None else {"variant": call.variant}),
             **(call.note or {}),
         }
         for name, value in call.scope["headers"]:
@@ -270,6 +294,23 @@ class Gateway(FastAPI):
         is_odd = call.status >= 400 or call.note or seconds >= self.runtime.options.slow_seconds
         level = "error" if call.status >= 500 else "warning" if is_odd else "info"
         log.write(level, "request", fields)
+
+
+def _choose(call: Call, visitor: Visitor, traffic: Traffic) -> Loaded:
+    call.wanted, call.traffic = wanted_by(visitor, traffic), traffic
+    if call.wanted in traffic.loaded:
+        call.variant = call.wanted
+    return traffic.loaded[call.variant]
+
+
+def _count_for_variant(served: Served, call: Call, seconds: float | None = None) -> None:
+    if call.wanted != call.variant:
+        served.meter.routed(call.wanted, "not_loaded")
+    elif call.status >= 400:
+        served.meter.routed(call.variant, "failed" if call.status >= 500 else "refused")
+    else:
+        degraded = call.note is not None and "degraded" in call.note
+        served.meter.routed(call.variant, "degraded" if degraded else "ok", seconds)
 
 
 def _response(failure: Failure, request_id: str = "") -> Response:

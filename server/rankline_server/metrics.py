@@ -19,6 +19,8 @@ from .ledger import Entry, Ledger
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [ms / 1000 for ms in (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 5000)]
+# A ledger has room for these, however many variants come and go while one release is served.
+_MOST_VARIANTS, _OTHER_VARIANTS = 20, "(other)"
 
 _COUNTER, _GAUGE, _HISTOGRAM = CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 # Without the prefix, and for a counter without `_total`.
@@ -36,6 +38,9 @@ _METRICS: dict[str, tuple[Any, str, str]] = {
     "rows_scored": (_COUNTER, "release", "Rows given a click probability."),
     "connections_dropped": (_COUNTER, "release reason", "Connections that the gateway cut."),
     "log_lines_dropped": (_COUNTER, "release", "Log lines that were not written."),
+    "shown_lines_dropped": (_COUNTER, "release", "Lines of the shown log that were not written."),
+    "variant_requests": (_COUNTER, "release variant result", "Requests, while there are variants."),
+    "variant_request_seconds": (_HISTOGRAM, "release variant", "Time to answer for a variant."),
     "workers": (_GAUGE, "", "Gateway processes."),
     "connections": (_GAUGE, "", "Open client connections."),
     "requests_in_progress": (_GAUGE, "", "Requests that were let in and are not yet answered."),
@@ -59,6 +64,7 @@ class Meter:
         self._stages: dict[str, Callable[[float], None]] = {}
         self._routes: dict[str, tuple[Any, Callable[[float], None]]] = {}
         self._lists: dict[tuple[str, str], tuple[Any, Any]] = {}
+        self._variants: dict[str, Callable[[float], None]] = {}
         # A rate shows the first rise of a counter only if it was there at zero.
         self.count("fallbacks", amount=0)
 
@@ -89,6 +95,16 @@ class Meter:
         found[1][0] += ids
         if unknown:
             self.count("unknown_items", route, amount=unknown)
+
+    def routed(self, variant: str, result: str, seconds: float | None = None) -> None:
+        if variant not in self._variants and len(self._variants) >= _MOST_VARIANTS:
+            variant = _OTHER_VARIANTS
+        if variant not in self._variants:
+            self._variants[variant] = self._histogram("variant_request_seconds", variant)
+            self.count("variant_requests", variant, "failed", amount=0)
+        self.count("variant_requests", variant, result)
+        if seconds is not None:
+            self._variants[variant](seconds)
 
     def _series(self, metric: str, *labels: str, size: int = 1) -> Any:
         return self.ledger.series(metric, self._release, *labels, size=size)

@@ -15,6 +15,7 @@ from rankline_contract.history import read_erased
 from rankline_contract.release import CLICK, ENTRY_MODELS, read_live
 
 from .ledger import gauges_file
+from .shown_log import prepare_shown_log
 from .store import NO_STORE, prepare_store
 
 READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE = "RANKLINE_READ_KEYS", "RANKLINE_WRITE_KEYS"
@@ -39,6 +40,8 @@ class GatewayOptions:
     log: str = "problems"
     """Which requests are logged: "none", "problems" or "all"."""
     slow_seconds: float = 1.0
+    shown_log: str | None = None
+    """A file that gets a line for each list, or a folder that gets such a file each day."""
     repository: Path | None = None
     """Set by `gateway_resources`, as is the next."""
     metrics_folder: Path | None = None
@@ -57,12 +60,14 @@ def keys_in(variable: str) -> tuple[str, ...]:
 def gateway_resources(
     options: GatewayOptions, repository: Path, host: str, say: Callable[[str], None]
 ) -> Iterator[GatewayOptions]:
-    """Check the store and the keys once, and give the options to hand to every worker."""
+    """Check the store, the log and the keys once, and give the options to hand to every worker."""
     _warn_if_exposed(options, host, say)
     read_erased(repository)
     live = read_live(repository)
     keeps_nothing = live is not None and live.entry_model.endswith(ENTRY_MODELS[CLICK])
     store = prepare_store(NO_STORE if keeps_nothing else options.store, repository, say)
+    if options.shown_log is not None:
+        options = replace(options, shown_log=str(prepare_shown_log(options.shown_log)))
     try:
         scratch = tempfile.TemporaryDirectory(prefix="rankline-", ignore_cleanup_errors=True)
     except OSError as error:

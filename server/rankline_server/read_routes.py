@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import numpy as np
@@ -24,12 +25,14 @@ from .logs import trace_of
 from .overload import Overloaded
 from .replies import Reply, Scores
 from .runtime import Runtime
-from .schemas import Context, ListRequest, RankRequest, Rules, ScoreRequest, SimilarRequest
+from .schemas import Context, ListRequest, RankRequest, Rules, ScoreRequest, SimilarRequest, Who
 from .served import Served
+from .shown_log import NO_SPLIT, list_line
+from .splitting import text_of
 from .store.base import StoreError
 
 MAX_ROWS_BYTES = 16 << 20
-_SIMILAR = "/v1/items/{id}/similar"
+_SIMILAR, _SCORE = "/v1/items/{id}/similar", "/v1/score"
 _MERGE_SECONDS = 1.0
 
 
@@ -44,18 +47,26 @@ _SIMILAR_QUERY = {
     "exclude": _TEXTS | {"description": "An id to leave out. Repeat it for more."},
     "filter": {"type": "string", "description": "A filter, as JSON."},
     "attributes": _TEXTS | {"description": "`true` for all, or a name. Repeat it for more."},
-}
+} | {name: {"type": "string", "description": f.description} for name, f in Who.model_fields.items()}
+
+
+class _Rows(NamedTuple):
+    rows: list[dict[str, Any]]
+    user_id: str | int | None = None
+    session_id: str | int | None = None
+    variant: str | None = None
 
 
 class ReadRoutes:
     def __init__(self, runtime: Runtime) -> None:
         self._store, self._changes = runtime.store, runtime.changes
+        self._shown = runtime.shown
 
     def routes(self) -> list[Route]:
         def listing(stage: str, body: type[Context], summary: str) -> Route:
-            path = f"/v1/{stage}"
-            handle = partial(self._list, stage, path, body.__pydantic_validator__.validate_json)
-            return Route("POST", path, handle, summary, Reply, body)
+            path, parse = f"/v1/{stage}", body.__pydantic_validator__.validate_json
+            handle = partial(self._list, stage, path)
+            return Route("POST", path, handle, summary, Reply, body, read=lambda c: parse(c.body))
 
         parameters = [id_parameter("The item")]
         parameters += [{"name": n, "in": "query", "schema": s} for n, s in _SIMILAR_QUERY.items()]
@@ -70,21 +81,23 @@ class ReadRoutes:
                 "The items most like one item",
                 Reply,
                 openapi={"parameters": parameters},
+                read=_similar_request,
             ),
             Route(
                 "POST",
-                "/v1/score",
-                _score,
+                _SCORE,
+                self._score,
                 "Click probabilities",
                 Scores,
                 ScoreRequest,
                 kind=CLICK,
                 max_bytes=MAX_ROWS_BYTES,
+                read=_rows,
             ),
         ]
 
-    async def _list(self, stage: str, path: str, parse: Any, served: Served, call: Call) -> bytes:
-        request, changes = parse(call.body), self._changes
+    async def _list(self, stage: str, path: str, served: Served, call: Call) -> bytes:
+        request, changes = call.request, self._changes
         stored: Sequence[StoredEvent] = ()
         degraded: list[str] = []
         waited = 0.0
@@ -115,11 +128,10 @@ class ReadRoutes:
             degraded.append("model")
         ids = len(request.history or stored) + len(query.exclude) + len(query.candidates)
         served.meter.listed(path, answer.source, ids, len(answer.unknown_items))
-        return self._reply(served, call, request, answer, degraded)
+        return self._reply(path, served, call, answer, degraded)
 
     async def _stored_events(self, request: Context, degraded: list[str]) -> list[StoredEvent]:
-        user = "" if request.user_id is None else str(request.user_id)
-        session = "" if request.session_id is None else str(request.session_id)
+        user, session = text_of(request.user_id), text_of(request.session_id)
         wanted = request.history is None
         # With its own history a request needs the store only to note a login.
         if self._store is None or not ((user or session) if wanted else (user and session)):
@@ -139,19 +151,19 @@ class ReadRoutes:
         return of_user + of_session if wanted else []
 
     async def _similar(self, served: Served, call: Call) -> bytes:
-        request = _similar_request(call.scope["query_string"])
         await self._changes.catch_up()
         served.apply_changes()
-        query: Query = served.queries.for_similar(request)
+        query: Query = served.queries.for_similar(call.request)
         answer = await served.batchers["similar"].submit((call.path_id, query), call.arrived)
         if answer is None:
             raise HTTPException(404, f"Release {served.name} has no item {call.path_id[:80]!r}.")
         served.meter.listed(_SIMILAR, answer.source, len(query.exclude), len(answer.unknown_items))
-        return self._reply(served, call, request, answer, [])
+        return self._reply(_SIMILAR, served, call, answer, [])
 
     def _reply(
-        self, served: Served, call: Call, request: Rules, answer: Answer, degraded: list[str]
+        self, path: str, served: Served, call: Call, answer: Answer, degraded: list[str]
     ) -> bytes:
+        request: Rules = call.request
         pairs = zip(answer.item_ids, answer.scores, strict=True)
         items: list[dict[str, Any]] = [{"id": item_id, "score": score} for item_id, score in pairs]
         if request.attributes:
@@ -161,46 +173,72 @@ class ReadRoutes:
         reply = {
             "items": items,
             "release": served.name,
+            "variant": call.variant,
             "source": answer.source,
             "unknown_items": answer.unknown_items,
             "request_id": call.request_id,
         }
         if not self._changes.ever_read:
             degraded.append("item_changes")
-        if degraded:
-            reply["degraded"] = degraded
-            call.note = {"degraded": degraded} | (call.note or {})
-            for missing in degraded:
-                served.meter.count("degraded", missing)
-        return orjson.dumps(reply)
+        if degraded or call.wanted != call.variant:
+            reply["degraded"] = _noted(degraded, served, call)
+        content = orjson.dumps(reply)
+        if self._shown is not None:
+            self._record(path, served, call, {"source": answer.source, "items": answer.item_ids})
+        return content
+
+    async def _score(self, served: Served, call: Call) -> bytes:
+        encoded = served.release.scorer.encode_rows(call.request.rows)
+        served.observe_parsing(monotonic() - call.arrived)
+        try:
+            scores = await served.batchers["score"].submit(encoded, call.arrived)
+        except Exception as error:
+            raise _engine_failure(error, call) from None
+        if not np.isfinite(scores).all():
+            row = int(np.isfinite(scores).argmin())
+            raise ServingError(f"Release {served.name} has no finite score for row {row}.")
+        served.meter.count("rows_scored", amount=len(scores))
+        reply = {
+            "scores": np.ascontiguousarray(scores),
+            "release": served.name,
+            "variant": call.variant,
+            "request_id": call.request_id,
+        }
+        if call.wanted != call.variant:
+            reply["degraded"] = _noted([], served, call)
+        if self._shown is not None:
+            self._record(_SCORE, served, call, {"rows": len(scores)})
+        return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
+
+    def _record(self, path: str, served: Served, call: Call, content: dict[str, Any]) -> None:
+        shown, traffic, now = self._shown, call.traffic, time.time()
+        assert shown is not None
+        split = NO_SPLIT if traffic is None else shown.split_of(traffic.salt, traffic.slots)
+        choice = call.request, call.variant, call.wanted, split
+        shown.add(now, list_line(now, call.request_id, path, served.name, *choice, content))
 
 
-async def _score(served: Served, call: Call) -> bytes:
-    encoded = served.release.scorer.encode_rows(_rows(call.body))
-    served.observe_parsing(monotonic() - call.arrived)
+def _noted(degraded: list[str], served: Served, call: Call) -> list[str]:
+    """All that the answer had to do without, once it is counted and noted for the log."""
+    if call.wanted != call.variant:
+        degraded.append("variant")
+    call.note = {"degraded": degraded} | (call.note or {})
+    for missing in degraded:
+        served.meter.count("degraded", missing)
+    return degraded
+
+
+def _rows(call: Call) -> _Rows | ScoreRequest:
+    """Validation would copy every row, so for them it runs only to explain what is wrong."""
     try:
-        scores = await served.batchers["score"].submit(encoded, call.arrived)
-    except Exception as error:
-        raise _engine_failure(error, call) from None
-    if not np.isfinite(scores).all():
-        row = int(np.isfinite(scores).argmin())
-        raise ServingError(f"Release {served.name} has no finite score for row {row}.")
-    served.meter.count("rows_scored", amount=len(scores))
-    scores = np.ascontiguousarray(scores)
-    reply = {"scores": scores, "release": served.name, "request_id": call.request_id}
-    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
-def _rows(body: bytes) -> list[dict[str, Any]]:
-    """Validation would copy every row, so it runs only to explain what is wrong."""
-    try:
-        content = from_json(body, cache_strings="keys")
+        content = from_json(call.body, cache_strings="keys")
         rows = content["rows"]
-        if len(content) == 1 and type(rows) is list and set(map(type, rows)) <= {dict}:
-            return rows
+        if type(rows) is list and set(map(type, rows)) <= {dict}:
+            del content["rows"]
+            return _Rows(rows, **vars(Who.model_validate(content))) if content else _Rows(rows)
     except (ValueError, KeyError, TypeError):
         pass
-    return ScoreRequest.model_validate_json(body).rows
+    return ScoreRequest.model_validate_json(call.body)
 
 
 def _engine_failure(error: Exception, call: Call) -> RanklineError:
@@ -210,9 +248,10 @@ def _engine_failure(error: Exception, call: Call) -> RanklineError:
     return ServingError("The models failed on this request. The gateway's log has the cause.")
 
 
-def _similar_request(query_string: bytes) -> SimilarRequest:
+def _similar_request(call: Call) -> SimilarRequest:
     try:
-        pairs = parse_qsl(query_string.decode(), keep_blank_values=True, errors="strict")
+        query = call.scope["query_string"].decode()
+        pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
     except UnicodeDecodeError:
         raise HTTPException(400, "The query is not percent-encoded UTF-8.") from None
     fields: dict[str, Any] = {}

@@ -13,23 +13,25 @@ class Item(BaseModel):
     attributes: dict[str, Any] = Field({}, description="Present if the request asked for them.")
 
 
-class Reply(BaseModel):
-    items: list[Item] = Field(description="Best first. Scores compare only within one reply.")
+class _Answer(BaseModel):
     release: str
-    source: str = Field(description="`model`, or the fallback that answered, such as `popular`.")
-    unknown_items: list[str]
-    request_id: str
+    variant: str = Field(description="The variant that answered: `live` if there are no others.")
+    request_id: str = Field(description="Events echo it, to say what led to them.")
     degraded: list[str] = Field(
         [],
         description="Present only after a fault: what the answer had to do without, such as "
-        "`model`, `events` or `item_changes`.",
+        "`model`, `events`, `item_changes` or `variant`.",
     )
 
 
-class Scores(BaseModel):
+class Reply(_Answer):
+    items: list[Item] = Field(description="Best first. Scores compare only within one reply.")
+    source: str = Field(description="`model`, or the fallback that answered, such as `popular`.")
+    unknown_items: list[str]
+
+
+class Scores(_Answer):
     scores: list[float] = Field(description="The probability for each row, in their order.")
-    release: str
-    request_id: str
 
 
 class EventsStored(BaseModel):

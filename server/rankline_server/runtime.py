@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 from rankline_contract.release import Release
 
@@ -21,6 +22,7 @@ from .metrics import Meter
 from .options import GatewayOptions
 from .overload import Gate
 from .served import Served
+from .shown_log import ShownLog
 from .store import open_store
 from .switching import Prepare, Releases
 
@@ -47,6 +49,7 @@ class Runtime:
         self.gauges = Ledger(folder and gauges_file(folder, os.getpid()))
         self._open_releases = open_releases
         self._drops_counted = 0
+        self.shown = ShownLog(Path(options.shown_log), self.log) if options.shown_log else None
 
     @property
     def served(self) -> Served:
@@ -63,6 +66,9 @@ class Runtime:
             await self.releases.start()
             self.log.start()
             stack.callback(self.log.stop)
+            if self.shown is not None:
+                self.shown.start()
+                stack.callback(self.shown.stop)
             self.eraser = Eraser(self.served.release.repository, self.store, self.changes, self.log)
             self.changes.on_items = lambda: self.served.apply_changes()
             self.eraser.on_files_changed = self._reopen_snapshots
@@ -93,4 +99,6 @@ class Runtime:
             self.gauges.series("requests_in_progress")[0] = self.reads.inside + self.writes.inside
             dropped, self._drops_counted = self.log.dropped - self._drops_counted, self.log.dropped
             self.served.meter.count("log_lines_dropped", amount=dropped)
+            if self.shown is not None:
+                self.served.meter.count("shown_lines_dropped", amount=self.shown.take_dropped())
             await asyncio.sleep(_SWEEP_SECONDS)

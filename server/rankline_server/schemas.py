@@ -36,6 +36,9 @@ Time = Annotated[
     int | float | str,
     Field(union_mode="left_to_right", description="Epoch seconds, or ISO 8601 (UTC by default)."),
 ]
+VariantName = Annotated[
+    str | None, Field(description="Answer from this variant, not the one that the ids give.")
+]
 
 
 def _example(body: dict[str, Any]) -> ConfigDict:
@@ -73,6 +76,7 @@ class Context(Rules):
         None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."
     )
     time: Time | None = None
+    variant: VariantName = None
 
 
 class ListRequest(Context):
@@ -89,12 +93,22 @@ class RankRequest(Context):
     exclude_seen: bool | None = Field(None, description="By default seen candidates stay.")
 
 
-class SimilarRequest(Rules):
+class Who(BaseModel):
+    """For the routes that use no history."""
+
+    model_config = _STRICT
+
+    user_id: Id | None = Field(None, description="Decides the variant.")
+    session_id: Id | None = Field(None, description="Decides the variant if there is no user_id.")
+    variant: VariantName = None
+
+
+class SimilarRequest(Rules, Who):
     k: int = Field(DEFAULT_K, ge=1, le=MAX_K)
 
 
-class ScoreRequest(BaseModel):
-    model_config = _STRICT | _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
+class ScoreRequest(Who):
+    model_config = _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
 
     rows: list[dict[str, Any]] = Field(
         max_length=MAX_ROWS, description="Raw values by column. Null or absent is missing."

@@ -1,0 +1,105 @@
+"""`python -m benchmarks.ab_tests`: how often simulated tests report a difference.
+
+Users differ widely in how many lists they see and in how readily they convert. The gateway's hash
+deals them out, under a new salt in each repeat, and the report's code gives the verdict.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from rankline_contract.live import LIVE, SLOTS
+from rankline_server.comparison.reading import Echo, Shown
+from rankline_server.comparison.summary import BETTER, WORSE, summarise
+from rankline_server.comparison.tally import Question, Tally
+from rankline_server.shown_log import BY_HASH, Split
+from rankline_server.splitting import variant_of
+from rankline_server.switching import Traffic
+
+RATE = 0.08
+_NOON = 1_772_452_800
+
+
+@dataclass(frozen=True)
+class Scenario:
+    users: int
+    share: float
+    """Of each variant."""
+    variants: int = 1
+    lift: float = 0.0
+
+
+SCENARIOS = {
+    "aa": Scenario(1_000, 0.5),
+    "canary": Scenario(2_000, 0.05),
+    "three": Scenario(1_000, 0.25, variants=3),
+    "lift": Scenario(10_000, 0.5, lift=0.3),
+}
+
+
+def simulate(scenario: Scenario, seed: int) -> dict[str, Any]:
+    random, width = np.random.default_rng(seed), round(scenario.share * SLOTS)
+    slots = {f"v{n}": ((n * width, (n + 1) * width),) for n in range(scenario.variants)}
+    traffic = Traffic({}, f"salt-{seed}", slots)
+    split = Split.of(traffic.salt, slots)
+    users = [f"u{number}" for number in range(scenario.users)]
+    variants = [variant_of(traffic, user, None) for user in users]
+    counts = np.ceil(random.lognormal(0.7, 1.3, len(users))).astype(int)
+    propensity = random.beta(0.5, 0.5 * (1 - RATE) / RATE, len(users))
+    propensity *= np.where(np.array(variants) == LIVE, 1, 1 + scenario.lift)
+    owners = np.arange(len(users)).repeat(counts)
+    converted = np.flatnonzero(random.random(len(owners)) < propensity[owners])
+    common = "1", BY_HASH, *split
+    tally = Tally(Question())
+    tally.add_events(Echo(str(number), _NOON + 60, "a", None) for number in converted.tolist())
+    lists = (
+        Shown(_NOON, str(number), "/v1/recommend", variants[u], *common, users[u], None, ["a"])
+        for number, u in enumerate(owners.tolist())
+    )
+    tally.add_lists(lists, {})
+    return summarise(tally)
+
+
+def differs_by_request(row: dict[str, Any], live: dict[str, Any], variants: int) -> bool:
+    """The usual test of two proportions, which takes every list for an independent trial."""
+    pooled = (row["conversions"] + live["conversions"]) / (row["lists"] + live["lists"])
+    variance = pooled * (1 - pooled) * (1 / row["lists"] + 1 / live["lists"])
+    return math.erfc(abs(row["difference"]) / math.sqrt(2 * variance)) < 0.05 / variants
+
+
+def repeat(scenario: Scenario, repeats: int) -> dict[str, float]:
+    """The part of the repeats in which each thing happened."""
+    times: Counter[str] = Counter()
+    for seed in range(repeats):
+        report = simulate(scenario, seed)
+        live, *others = report["variants"]
+        low, high = live["interval"]
+        times["difference"] += any(row["verdict"] in (BETTER, WORSE) for row in others)
+        times["better"] += any(row["verdict"] == BETTER for row in others)
+        times["by_request"] += any(differs_by_request(row, live, len(others)) for row in others)
+        times["covers_the_true_rate"] += low <= RATE <= high
+        times["mismatch"] += report["sample_ratio"]["mismatch"]
+    return {name: count / repeats for name, count in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=SCENARIOS)
+    parser.add_argument("--repeats", type=int, default=2_000, help="A tenth of it for a lift.")
+    given = parser.parse_args()
+    for name in [given.only] if given.only else SCENARIOS:
+        scenario = SCENARIOS[name]
+        repeats = max(given.repeats // 10, 1) if scenario.lift else given.repeats
+        found = asdict(scenario) | {"repeats": repeats} | repeat(scenario, repeats)
+        print(json.dumps({name: found}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

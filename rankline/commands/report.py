@@ -1,0 +1,228 @@
+"""`rankline variants report`."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import textwrap
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rankline_contract.errors import ConfigError
+
+from .events import epoch_seconds
+from .terminal import JsonOption, RepositoryOption, printable, table
+
+_UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_WIDTH = 100
+_VERDICTS = {
+    "better": "is better than live",
+    "worse": "is worse than live",
+    "unclear": "shows no clear difference from live",
+    "too_few": "cannot be compared with live yet, for too few users or conversions",
+    "unreliable": "cannot be compared with live, because of the sample ratio mismatch",
+}
+_LEFT_OUT = {
+    "named": "named their variant",
+    "no_id": "had no user or session",
+    "not_loaded": "were answered by live while their variant's release was not loaded",
+    "erased": "belong to erased users",
+}
+_NOT_COUNTED = {
+    "late": "came after the --window",
+    "other_item": "are for an item that their list lacked (--any-item counts them)",
+    "unmatched": "echo a request_id that is in none of these logs",
+}
+
+
+class Per(str, Enum):
+    list = "list"
+    user = "user"
+
+
+class Listing(str, Enum):
+    recommend = "recommend"
+    retrieve = "retrieve"
+    rank = "rank"
+    similar = "similar"
+    score = "score"
+
+
+def _time(meaning: str) -> Any:
+    return typer.Option(metavar="TIME", help=f"{meaning}: ISO 8601 (UTC by default), or seconds.")
+
+
+def report(
+    repository: RepositoryOption,
+    shown_log: Annotated[
+        list[Path],
+        typer.Option(metavar="PATH...", help="The files or folders of every replica's log."),
+    ],
+    more_logs: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|URL|none", envvar="RANKLINE_STORE", help="As for `serve`."),
+    ] = None,
+    event: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE", help="A type that is a conversion. By default any is."),
+    ] = None,
+    window: Annotated[
+        str, typer.Option(metavar="30m|24h|7d", help="How long after a list its events count.")
+    ] = "24h",
+    any_item: Annotated[
+        bool, typer.Option("--any-item", help="Also count events for items outside the list.")
+    ] = False,
+    per: Annotated[
+        Per, typer.Option(help="The rate is the part of the lists, or of the users, that convert.")
+    ] = Per.list,
+    confidence: Annotated[float, typer.Option(help="Of the intervals.")] = 0.95,
+    route: Annotated[list[Listing] | None, typer.Option(help="Only this route's lists.")] = None,
+    since: Annotated[str | None, _time("Only lists from then on")] = None,
+    until: Annotated[str | None, _time("Only lists before then")] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="ID", help="An earlier split, as a report lists them.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare each variant's conversion rate with live's, with the user as the unit.
+
+    A list converts when an event echoes its request_id.
+    """
+    from rankline_server.comparison.report import compare
+    from rankline_server.comparison.tally import Question
+
+    if not 0.5 <= confidence <= 0.999999:
+        raise ConfigError(
+            f"--confidence is from 0.5 to 0.999999, such as 0.95, not {confidence:g}."
+        )
+    question = Question(
+        event_types=tuple(event or ()),
+        routes=tuple(map(_path, route or ())),
+        since=-math.inf if since is None else epoch_seconds(since),
+        until=math.inf if until is None else epoch_seconds(until, "--until"),
+        window=_duration(window),
+        any_item=any_item,
+        per_user=per is Per.user,
+        confidence=confidence,
+        split=split,
+    )
+    found = compare(repository, [*shown_log, *(more_logs or ())], store, question)
+    warnings = list(_warnings(found, question.event_types))
+    if as_json:
+        typer.echo(json.dumps(found | {"warnings": warnings}, indent=1))
+        return
+    paragraphs = [
+        _wrapped(_heading(found, window)),
+        table(list(_rows(found))),
+        _wrapped(*_verdicts(found)),
+        _wrapped(*(f"Warning: {warning}" for warning in warnings)),
+        _wrapped(*_notes(found)),
+    ]
+    typer.echo("\n\n".join(filter(None, paragraphs)))
+
+
+def _path(route: Listing) -> str:
+    return "/v1/items/{id}/similar" if route is Listing.similar else f"/v1/{route.value}"
+
+
+def _duration(text: str) -> float:
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([dhms])", text)
+    if not found or not float(found[1]):
+        raise ConfigError(f"--window takes a duration such as 30m, 24h or 7d, not {text[:40]!r}.")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+def _wrapped(*lines: str) -> str:
+    return "\n".join(
+        textwrap.fill(printable(line), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+        for line in lines
+    )
+
+
+def _split(split: dict[str, Any]) -> str:
+    shares = ", ".join(f"{name} {100 * share:g}%" for name, share in split["shares"].items())
+    return f"{split['split']} ({shares}), {split['first_time']} to {split['last_time']}"
+
+
+def _heading(found: dict[str, Any], window: str) -> str:
+    return (
+        f"Split {_split(found)}. The rate is the part of the {found['per']}s with an event within "
+        f"{window}, with its {100 * found['confidence']:g}% interval."
+    )
+
+
+def _rows(found: dict[str, Any]) -> Iterator[list[str]]:
+    converted = "converted_users" if found["per"] == "user" else "conversions"
+    yield ["Variant", "Release", "Users", "Lists", "Converted", "Rate", "Difference, in points"]
+    for row in found["variants"]:
+        releases = row["releases"]
+        yield [
+            row["variant"],
+            ", ".join(releases) if len(releases) < 4 else f"{releases[0]} to {releases[-1]}",
+            *(f"{row[name]:,}" for name in ("users", "lists", converted)),
+            _estimate(row["rate"], row["interval"], "", "%"),
+            _estimate(row["difference"], row["difference_interval"], "+", ""),
+        ]
+
+
+def _estimate(value: float | None, interval: tuple[float, float], sign: str, unit: str) -> str:
+    if value is None:
+        return ""
+    # Enough decimals to show the interval's width.
+    decimals = 2 if interval[1] - interval[0] >= 0.001 else 4
+    middle, low, high = (f"{100 * number:{sign}.{decimals}f}" for number in (value, *interval))
+    return f"{middle}{unit} ({low} to {high})"
+
+
+def _verdicts(found: dict[str, Any]) -> Iterator[str]:
+    for row in found["variants"][1:]:
+        has_lift = row["verdict"] in ("better", "worse") and row["lift"] is not None
+        lift = f": its rate is {1 + row['lift']:.2f} times live's" if has_lift else ""
+        yield f"{row['variant']} {_VERDICTS[row['verdict']]}{lift}."
+    if len(found["variants"]) == 1:
+        yield "No variant had a share of the traffic, so there is nothing to compare."
+
+
+def _warnings(found: dict[str, Any], wanted: tuple[str, ...]) -> Iterator[str]:
+    events = found["events"]
+    if found["sample_ratio"]["mismatch"]:
+        yield (
+            "sample ratio mismatch. The users are not divided as the shares say (p = "
+            f"{found['sample_ratio']['p_value']:.1g}). Look for a variant that failed or was not "
+            "loaded, and for dropped log lines."
+        )
+    if unseen := [name for name in wanted if name not in events["types_seen"]]:
+        seen = ", ".join(events["types_seen"][:20]) or "none"
+        yield f"no event of type {', '.join(unseen)} echoes a request_id. Types that do: {seen}."
+    elif not events["credited"]:
+        yield "no event counts for any list. Post each with the request_id of the list's reply."
+    if found["lines_skipped"]:
+        yield f"{found['lines_skipped']:,} line(s) were cut short or damaged, and are left out."
+
+
+def _notes(found: dict[str, Any]) -> Iterator[str]:
+    events = found["events"]
+    if types := events["credited_by_type"]:
+        counts = (f"{count:,} {name or 'with no type'}" for name, count in [*types.items()][:10])
+        yield f"Events counted: {', '.join(counts)}." + " Choose with --event." * (len(types) > 1)
+    for start, reasons, numbers in (
+        ("Events not counted", _NOT_COUNTED, events),
+        ("Lists left out", _LEFT_OUT, found["lists_left_out"]),
+    ):
+        if parts := [f"{numbers[key]:,} {why}" for key, why in reasons.items() if numbers[key]]:
+            yield f"{start}: {'; '.join(parts)}."
+    if len(found["variants"]) > 2:
+        each = f"{100 * found['confidence_of_each_difference']:.6g}%"
+        yield f"Each difference has a {each} interval, to allow for comparing several."
+    if count := found["sessions_that_logged_in"]:
+        yield f"{count:,} session(s) logged in. Each counts as a user of its own until then."
+    if count := found["users_that_moved"]:
+        yield f"{count:,} user(s) had another variant under an earlier split, which may linger."
+    for other in found["other_splits"]:
+        yield f"Not included: --split {_split(other)}."

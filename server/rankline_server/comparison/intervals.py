@@ -1,0 +1,70 @@
+"""Rates and their intervals, when each user brings any number of lists that are much alike.
+
+The spread between users gives an effective number of lists, as in a clustered survey. Wilson's
+interval on that number stays within 0 and 1, and has a width even with no conversions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+Interval = tuple[float, float]
+
+
+class Rate(NamedTuple):
+    value: float
+    effective_size: float
+    """This many independent lists would tell as much."""
+
+    def interval(self, confidence: float) -> Interval:
+        z = NormalDist().inv_cdf((1 + confidence) / 2)
+        pull = z * z / self.effective_size
+        half = math.sqrt(pull * self.value * (1 - self.value) + pull * pull / 4)
+        low, high = ((self.value + pull / 2 + side) / (1 + pull) for side in (-half, half))
+        return (low if self.value > 0 else 0.0), (high if self.value < 1 else 1.0)
+
+
+def clustered_rate(shown: np.ndarray, converted: np.ndarray) -> Rate:
+    """Each array has a count for each user, of whom there is at least one."""
+    shown, converted = shown.astype(np.float64), converted.astype(np.float64)
+    users, lists, conversions = len(shown), shown.sum(), converted.sum()
+    value = conversions / lists
+    # The variance is this many times a binomial's if each user's lists all end alike.
+    inflation = worst = (shown**2).sum() / lists
+    witnesses = min(np.count_nonzero(converted), np.count_nonzero(converted < shown))
+    if users > 1 and witnesses and worst > 1:
+        # Unlike the delta method, the jackknife sees a user so heavy as to set the rate alone.
+        without_each = (conversions - converted) / (lists - shown)
+        variance = ((without_each - value) ** 2).sum() * (users - 1) / users
+        seen = max(variance * lists / (value * (1 - value)), 1.0)
+        # A few converting users say little about the spread, so the worst case has one vote.
+        inflation = (witnesses * seen + worst) / (witnesses + 1)
+    return Rate(float(value), float(lists / inflation))
+
+
+def difference(rate: Rate, base: Rate, confidence: float) -> Interval:
+    """Newcombe's interval for `rate` less `base`, which keeps the skew of their own."""
+    (low, high), (base_low, base_high) = rate.interval(confidence), base.interval(confidence)
+    gap = rate.value - base.value
+    return (
+        gap - math.hypot(rate.value - low, base_high - base.value),
+        gap + math.hypot(high - rate.value, base.value - base_low),
+    )
+
+
+def chance_of_counts(users: Mapping[str, int], shares: Mapping[str, float]) -> float:
+    """How often a fair split is as uneven: each variant's likelihood ratio test, by Bonferroni."""
+    total, least = sum(users.values()), 1.0
+    for name, share in shares.items():
+        parts = (users.get(name, 0), share), (total - users.get(name, 0), 1 - share)
+        if any(count and part <= 0 for count, part in parts):
+            return 0.0
+        surprise = sum(count * math.log(count / (total * part)) for count, part in parts if count)
+        least = min(least, math.erfc(math.sqrt(max(surprise, 0.0))))
+    # With two variants, both tests are the same one.
+    return min(least * (len(shares) if len(shares) > 2 else 1), 1.0)
