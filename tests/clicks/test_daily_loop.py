@@ -91,7 +91,7 @@ def test_a_warm_start_that_cannot_work_says_why(click_runs, retail_run, click_lo
         (log, {"warm_start": earlier, "settings": {"width": 8}}, "keeps the model's shape"),
         (log, {"warm_start": earlier, "recipe": "dlrm-dynamic"}, "table is static"),
         (log.drop("site"), {"warm_start": earlier}, "site"),
-        (log, {"warm_start": retail_run}, "click models only"),
+        (log, {"warm_start": retail_run, "recipe": "dlrm"}, "holds a recommender"),
         (log, {"warm_start": tmp_path}, "not a run"),
     ):
         with pytest.raises(rankline.RanklineError, match=cause):

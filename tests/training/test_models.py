@@ -113,6 +113,33 @@ def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
         assert following[f"i{twin + 1}"] > following[f"i{51 - twin}"]
 
 
+def test_it_continues_on_new_events_and_learns_new_items(run, tmp_path):
+    """The new users leave the ring after i8, for an item that the first run never met."""
+    walk = ["i6", "i7", "i8", "novelty", "i30"]
+    rows = [
+        (f"n{n}", i, 1_620_000_000 + 86_400 * (n + day))
+        for n in range(150)
+        for day, i in enumerate(walk)
+    ]
+    new = pl.DataFrame(rows, ["user", "item", "time"], orient="row")
+    settings = {"retrieval.epochs": 3, "retrieval.learning_rate": 0.03}
+    second = Run.open(
+        rankline.train(new, tmp_path / "run", warm_start=run, settings=settings, quiet=True)
+    )
+    eager, before = second.eager(), Run.open(run).eager().pipeline.catalogue
+    catalogue = eager.pipeline.catalogue
+    assert list(catalogue.ids) == [*before.ids, "novelty"]
+    assert catalogue.attributes_of("i7") == before.attributes_of("i7")
+
+    def after(history):
+        query = Query(History(catalogue.look_up(history)[0]), k=5)
+        return eager.run(eager.pipeline.retrieve([query]))[0].item_ids
+
+    assert "novelty" in after(walk[:3]) and "i30" in after(walk[:4])
+    assert "i46" in after(["i43", "i44", "i45"])
+    assert len(second.snapshot()) == 350
+
+
 def histories():
     torch.manual_seed(0)
     times = torch.randint(10**6, (4, 9)).cumsum(1)

@@ -1,0 +1,166 @@
+"""`python -m benchmarks.nightly`: replays Online Retail's last weeks through the nightly job."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import polars as pl
+
+import rankline
+from rankline.commands.demo import DATA as BUNDLED
+from rankline_training.metrics import ndcg_of_each
+from rankline_training.reading import read_events
+
+from .servers import HEADERS, Server, rankline_server
+
+_WEEK = 7 * 86_400
+_FILES = "--items", BUNDLED / "items.csv.xz", "--users", BUNDLED / "users.csv.xz"
+_PAUSE_SECONDS = 0.05
+_SWITCH_SECONDS = 60
+
+
+def timed(*arguments: Any) -> float:
+    """The whole command, as cron would run it. A release that the gate refuses ends the replay."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "rankline", *map(str, arguments)]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(f"{' '.join(command)} exited with {ended.returncode}:\n{ended.stderr}")
+    return time.perf_counter() - started
+
+
+@contextmanager
+def steady_requests(server: Server, users: list[str]) -> Iterator[Counter[str]]:
+    """Counts the replies by release. An error or a fallback counts as failed."""
+    counts: Counter[str] = Counter(failed=0)
+    stop = threading.Event()
+
+    def keep_asking() -> None:
+        with httpx.Client(base_url=server.url, headers=HEADERS) as http:
+            while not stop.wait(_PAUSE_SECONDS):
+                body = {"user_id": users[counts.total() % len(users)]}
+                try:
+                    reply = http.post("/v1/recommend", json=body).raise_for_status().json()
+                    is_whole = reply["source"] == "model" and "degraded" not in reply
+                except httpx.HTTPError:
+                    is_whole = False
+                counts[reply["release"] if is_whole else "failed"] += 1
+
+    thread = threading.Thread(target=keep_asking)
+    thread.start()
+    try:
+        yield counts
+    finally:
+        stop.set()
+        thread.join()
+
+
+def quality(
+    http: httpx.Client, past: pl.DataFrame, week: pl.DataFrame, rivals: dict[str, Path]
+) -> dict[str, np.ndarray]:
+    """NDCG@10 on each returning customer's first basket of a week that no model has met."""
+    first = week.filter(pl.col("time") == pl.min("time").over("user"))
+    baskets = first.group_by("user", maintain_order=True).agg("item", pl.first("time"))
+    histories = past.sort("time", maintain_order=True).group_by("user")
+    cases = baskets.join(histories.agg(items="item", times="time"), "user", maintain_order="left")
+    loaded = {name: rankline.load(repository) for name, repository in rivals.items()}
+    lists: dict[str, list[Any]] = {name: [] for name in ("warm", *rivals)}
+    for user, _, moment, items, times in cases.iter_rows():
+        reply = http.post("/v1/recommend", json={"user_id": user, "time": moment})
+        lists["warm"].append([item["id"] for item in reply.raise_for_status().json()["items"]])
+        history = list(map(rankline.Event, items, times))
+        for name, recommender in loaded.items():
+            lists[name].append(recommender.recommend(user, history=history, time=moment).ids)
+    targets = [np.unique(items) for items in cases["item"].to_list()]
+    return {
+        name: ndcg_of_each(list(map(np.array, found)), targets) for name, found in lists.items()
+    }
+
+
+def post(http: httpx.Client, week: pl.DataFrame) -> None:
+    events = week.select(user_id="user", item_id="item", time="time")
+    for part in events.iter_slices(1_000):
+        http.post("/v1/events", json={"events": part.to_dicts()}).raise_for_status()
+
+
+def wait_for(http: httpx.Client, release: int) -> None:
+    deadline = time.monotonic() + _SWITCH_SECONDS
+    while http.get("/v1/releases").json()["serving"] != str(release):
+        if time.monotonic() > deadline:
+            raise SystemExit(f"The gateway did not switch to release {release}.")
+        time.sleep(_PAUSE_SECONDS)
+
+
+def replay(folder: Path, weeks: int, engine: str) -> dict[str, Any]:
+    log = read_events(BUNDLED / "events.csv.xz").frame
+    start = log.select(pl.max("time")).item() + 1 - weeks * _WEEK
+    served, dump, whole = folder / "warm", folder / "dump.parquet", folder / "log.parquet"
+    rivals = {"scratch": folder / "scratch", "never retrained": folder / "frozen"}
+    past = log.filter(pl.col("time") < start)
+    past.write_parquet(whole)
+    timed("train", whole, *_FILES, "--out", folder / "first")
+    for repository in (served, *rivals.values()):
+        timed("export", folder / "first", "--repository", repository)
+
+    seconds: Counter[str] = Counter()
+    scores = []
+    with (
+        rankline_server(served, engine) as server,
+        steady_requests(server, past["user"].unique().sort().to_list()) as replies,
+        httpx.Client(base_url=server.url, headers=HEADERS, timeout=60) as http,
+    ):
+        for step in range(weeks):
+            week = log.filter((pl.col("time") - start) // _WEEK == step)
+            if step:
+                scores.append(quality(http, past, week, rivals))
+            post(http, week)
+            past = pl.concat((past, week))
+            past.write_parquet(whole)
+            warm, scratch = folder / f"warm-{step}", folder / f"scratch-{step}"
+            seconds["dump"] += timed("events", "dump", "--repository", served, "--out", dump)
+            seconds["warm"] += timed("train", dump, *_FILES, "--warm-start", served, "--out", warm)
+            seconds["warm export"] += timed("export", warm, "--repository", served)
+            wait_for(http, step + 2)
+            seconds["scratch"] += timed("train", whole, *_FILES, "--out", scratch)
+            seconds["scratch export"] += timed("export", scratch, "--repository", rivals["scratch"])
+            print(f"Week {step + 1}: {week.height:,} events", dict(seconds), file=sys.stderr)
+
+    pooled = {name: np.concatenate([week[name] for week in scores]) for name in scores[0]}
+    lead = pooled["warm"] - pooled["scratch"]
+    return {
+        "replies by release": replies,
+        "events in the log": log.height,
+        "events in the last warm run": json.loads((warm / "run.json").read_text())["data"][
+            "events"
+        ],
+        "baskets": len(lead),
+        "ndcg@10": {name: found.mean() for name, found in pooled.items()},
+        "standard error of warm less scratch": lead.std() / len(lead) ** 0.5,
+        "seconds a step": {name: total / weeks for name, total in seconds.items()},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weeks", type=int, default=7, choices=range(2, 41), metavar="2..40")
+    parser.add_argument("--engine", default="triton", choices=("triton", "local"))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(replay(Path(scratch), arguments.weeks, arguments.engine), indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""How a warm start joins new events to an earlier run's."""
+
+from collections import Counter
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankline_contract.errors import DataError
+from rankline_contract.history import user_digest
+from rankline_training.dataset import build_dataset
+from rankline_training.reading import EventTable
+from rankline_training.recipe import Split
+from rankline_training.run_log import RunLog
+from rankline_training.split import split, split_fresh
+from rankline_training.warm.events import joined
+
+DAY = 86_400
+SCHEMA = {"user": pl.String, "item": pl.String, "time": pl.Int64}
+EVENTS = st.lists(
+    st.tuples(
+        st.sampled_from("uvw"), st.sampled_from("abc"), st.integers(1, 6).map((1001).__mul__)
+    ),
+    min_size=1,
+    max_size=25,
+)
+quick = settings(max_examples=40, deadline=None, derandomize=True)
+
+
+def frame(rows, **more):
+    return pl.DataFrame(rows, SCHEMA, orient="row").with_columns(**more)
+
+
+def join(old, new, erased=None, is_dump=False):
+    data = build_dataset(old)
+    log = RunLog(data, data.offsets[1:], split(data, Split())[1], np.empty(0), {})
+    return joined(log, EventTable(new, {}, {}, [], is_dump=is_dump), erased or {})[0]
+
+
+def fresh(whole):
+    return whole.filter("fresh").drop("fresh", "anonymous").rows()
+
+
+@quick
+@given(EVENTS, EVENTS, st.booleans())
+def test_an_event_in_both_logs_counts_once_and_a_second_copy_twice(old, new, is_dump):
+    whole = join(frame(old), frame(new), is_dump=is_dump)
+    assert Counter(whole.select(*SCHEMA).rows()) == Counter(old) | Counter(new)
+    assert Counter(fresh(whole)) == Counter(new) - Counter(old)
+
+
+@quick
+@given(EVENTS, st.integers(1, 25))
+def test_without_times_a_log_that_grew_adds_only_its_tail(events, cut):
+    log = frame(events).drop("time").with_columns(item=pl.int_range(pl.len()).cast(pl.String))
+    assert fresh(join(log[:cut], log)) == log[cut:].rows()
+    assert fresh(join(log[:cut], log[cut:])) == log[cut:].rows()
+
+
+@quick
+@given(EVENTS, st.data(), st.sampled_from(["last-basket", "last-item"]))
+def test_lessons_and_the_test_hold_nothing_that_the_earlier_run_learned(events, draws, method):
+    flags = draws.draw(st.lists(st.booleans(), min_size=len(events), max_size=len(events)))
+    data = build_dataset(frame(events, fresh=pl.Series(flags)))
+    lessons, test = split_fresh(data, Split(method=method))
+    assert (lessons.ends <= test.ends).all()
+    for part in (lessons, test):
+        for user, end in enumerate(part.ends):
+            assert data.fresh[end : data.offsets[user + 1]].all()
+        assert (part.target_starts >= part.ends[part.users]).all()
+        assert (part.ends[part.users] > data.offsets[part.users]).all()
+    assert (lessons.target_ends <= test.ends[lessons.users]).all()
+
+
+def test_the_gateways_stamp_matches_the_shops_own():
+    old = frame([("u", "a", 1000), ("u", "b", 2000)])
+    new = frame([("u", "a", 1003), ("u", "a", 1020), ("u", "b", 2004), ("u", "b", 2100)])
+    assert fresh(join(old, new, is_dump=True)) == [("u", "a", 1020), ("u", "b", 2100)]
+    # The next file of the same log has the same clock.
+    assert fresh(join(old, frame([("u", "b", 2004)]))) == [("u", "b", 2004)]
+
+
+def test_a_date_goes_on_standing_for_its_event_once_the_log_has_exact_times():
+    stored = [("u", "a", DAY + 500), ("u", "b", 2 * DAY + 500)]
+    second = join(frame([("u", "a", DAY)]), frame(stored), is_dump=True)
+    assert fresh(second) == stored[1:]
+    later = ("u", "a", 3 * DAY + 9)
+    assert fresh(join(second.select(*SCHEMA), frame([*stored, later]), is_dump=True)) == [later]
+
+
+def test_a_login_moves_a_sessions_events_to_the_user():
+    old = frame([("session:1", "a", 5), ("session:2", "b", 5)], anonymous=True)
+    whole = join(old, frame([("u", "a", 5)], anonymous=False), is_dump=True)
+    assert sorted(whole.select("user", "item").rows()) == [("session:2", "b"), ("u", "a")]
+
+
+def test_an_erased_user_keeps_only_what_came_after():
+    old = frame([("u", "a", 10), ("v", "a", 10)])
+    new = frame([("u", "a", 10), ("u", "b", 500), ("u", "c", 900)])
+    erased = {user_digest("u"): 500}
+    assert join(old, new, erased).select("user", "item").rows() == [("v", "a"), ("u", "c")]
+    assert join(old.drop("time"), new.drop("time"), erased)["user"].to_list() == ["v"]
+
+
+def test_logs_of_different_kinds_are_refused():
+    plain = frame([("u", "a", 10)])
+    typed = plain.with_columns(event=pl.lit("view"))
+    for old, new, cause in (
+        (plain, plain.drop("time"), "--time-column"),
+        (typed, plain, "Name them with --event-column"),
+        (plain, typed, "Leave out --event-column"),
+    ):
+        with pytest.raises(DataError, match=cause):
+            join(old, new)
