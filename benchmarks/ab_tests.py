@@ -38,6 +38,7 @@ class Scenario:
 
 SCENARIOS = {
     "aa": Scenario(1_000, 0.5),
+    "large": Scenario(5_000, 0.5),
     "canary": Scenario(2_000, 0.05),
     "three": Scenario(1_000, 0.25, variants=3),
     "lift": Scenario(10_000, 0.5, lift=0.3),

@@ -28,15 +28,15 @@ _VERDICTS = {
     "unreliable": "cannot be compared with live, because of the sample ratio mismatch",
 }
 _LEFT_OUT = {
-    "named": "named their variant",
-    "no_id": "had no user or session",
-    "not_loaded": "were answered by live while their variant's release was not loaded",
-    "erased": "belong to erased users",
+    "named": "with a named variant",
+    "no_id": "with no user or session",
+    "not_loaded": "from live, for a variant whose release was not loaded",
+    "erased": "of erased users",
 }
 _NOT_COUNTED = {
-    "late": "came after the --window",
-    "other_item": "are for an item that their list lacked (--any-item counts them)",
-    "unmatched": "echo a request_id that is in none of these logs",
+    "late": "after the --window",
+    "other_item": "for an item outside the list (see --any-item)",
+    "unmatched": "with a request_id that is in none of these logs",
 }
 
 
@@ -63,7 +63,8 @@ def report(
         list[Path],
         typer.Option(metavar="PATH...", help="The files or folders of every replica's log."),
     ],
-    more_logs: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    # An option takes one value, and the shell expands `--shown-log *.jsonl` to many.
+    more_logs: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")] = None,
     store: Annotated[
         str | None,
         typer.Option(metavar="FILE|URL|none", envvar="RANKLINE_STORE", help="As for `serve`."),
@@ -82,7 +83,10 @@ def report(
         Per, typer.Option(help="The rate is the part of the lists, or of the users, that convert.")
     ] = Per.list,
     confidence: Annotated[float, typer.Option(help="Of the intervals.")] = 0.95,
-    route: Annotated[list[Listing] | None, typer.Option(help="Only this route's lists.")] = None,
+    route: Annotated[
+        list[Listing] | None,
+        typer.Option(metavar="NAME", help=f"Only the lists of {'|'.join(Listing)}."),
+    ] = None,
     since: Annotated[str | None, _time("Only lists from then on")] = None,
     until: Annotated[str | None, _time("Only lists before then")] = None,
     split: Annotated[
@@ -118,7 +122,7 @@ def report(
         typer.echo(json.dumps(found | {"warnings": warnings}, indent=1))
         return
     paragraphs = [
-        _wrapped(_heading(found, window)),
+        _wrapped(*_heading(found, window)),
         table(list(_rows(found))),
         _wrapped(*_verdicts(found)),
         _wrapped(*(f"Warning: {warning}" for warning in warnings)),
@@ -150,10 +154,11 @@ def _split(split: dict[str, Any]) -> str:
     return f"{split['split']} ({shares}), {split['first_time']} to {split['last_time']}"
 
 
-def _heading(found: dict[str, Any], window: str) -> str:
-    return (
-        f"Split {_split(found)}. The rate is the part of the {found['per']}s with an event within "
-        f"{window}, with its {100 * found['confidence']:g}% interval."
+def _heading(found: dict[str, Any], window: str) -> Iterator[str]:
+    yield f"Split {_split(found)}."
+    yield (
+        f"The rate is the part of the {found['per']}s that led to an event within {window}, with "
+        f"its {100 * found['confidence']:g}% interval."
     )
 
 
@@ -225,4 +230,4 @@ def _notes(found: dict[str, Any]) -> Iterator[str]:
     if count := found["users_that_moved"]:
         yield f"{count:,} user(s) had another variant under an earlier split, which may linger."
     for other in found["other_splits"]:
-        yield f"Not included: --split {_split(other)}."
+        yield f"Not included: --split {_split(other)}, with {other['lists']:,} list(s)."

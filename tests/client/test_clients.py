@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 from datetime import date, datetime, timezone
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, parse_qsl
 
 import numpy as np
 import pytest
@@ -106,6 +106,24 @@ def test_rows_from_a_data_frame_are_scored(server, call):
     assert reply == Scores((0.25,), "3", "r")
 
 
+@pytest.mark.parametrize(
+    ("method", "first"),
+    [("recommend", ()), ("retrieve", ()), ("rank", (["a"],)), ("similar", "a"), ("score", ([],))],
+)
+def test_a_variant_goes_out_and_comes_back(server, call, method, first):
+    server.answer = lambda *_: (200, server.listing([], scores=[], variant="b", degraded=["x"]))
+    reply = call(server.url, method, *first, user_id=0, session_id="s &", variant="b")
+    ((path, body),) = server.seen
+    sent = body or dict(parse_qsl(path.partition("?")[2]))
+    assert {"user_id": "0", "session_id": "s &", "variant": "b"}.items() <= sent.items()
+    assert (reply.variant, reply.degraded) == ("b", ("x",))
+
+
+def test_a_list_makes_events_that_echo_it():
+    reply = Recommendations((), "3", "model", (), "r1")
+    assert reply.event(7, "view", user_id=1) == Event(7, None, "view", user_id=1, request_id="r1")
+
+
 def test_each_write_reaches_its_route(server, call):
     handler = server.RequestHandlerClass
     server.RequestHandlerClass = type(
@@ -183,6 +201,7 @@ def test_ready_follows_the_health_route(server, call, status, ready):
         {"user_id": True},
         {"time": float("nan")},
         {"k": 2.5},
+        {"variant": 2},
         {"attributes": "title"},
         {"filter": {"price": {"max": float("inf")}}},
         {"user_id": "\ud800"},

@@ -14,19 +14,24 @@ from typing import NamedTuple
 import numpy as np
 
 Interval = tuple[float, float]
+# Three users land in one half of a fair split too often for it to mean anything.
+_FEW_USERS = 3
 
 
 class Rate(NamedTuple):
     value: float
     effective_size: float
     """This many independent lists would tell as much."""
+    least_error: float = 0.0
+    """The interval reaches this many times z to both sides."""
 
     def interval(self, confidence: float) -> Interval:
         z = NormalDist().inv_cdf((1 + confidence) / 2)
         pull = z * z / self.effective_size
         half = math.sqrt(pull * self.value * (1 - self.value) + pull * pull / 4)
         low, high = ((self.value + pull / 2 + side) / (1 + pull) for side in (-half, half))
-        return (low if self.value > 0 else 0.0), (high if self.value < 1 else 1.0)
+        reach = z * self.least_error
+        return max(min(low, self.value - reach), 0.0), min(max(high, self.value + reach), 1.0)
 
 
 def clustered_rate(shown: np.ndarray, converted: np.ndarray) -> Rate:
@@ -36,15 +41,22 @@ def clustered_rate(shown: np.ndarray, converted: np.ndarray) -> Rate:
     value = conversions / lists
     # The variance is this many times a binomial's if each user's lists all end alike.
     inflation = worst = (shown**2).sum() / lists
+    least_error = 0.0
     witnesses = min(np.count_nonzero(converted), np.count_nonzero(converted < shown))
     if users > 1 and witnesses and worst > 1:
         # Unlike the delta method, the jackknife sees a user so heavy as to set the rate alone.
-        without_each = (conversions - converted) / (lists - shown)
-        variance = ((without_each - value) ** 2).sum() * (users - 1) / users
+        pulls = ((conversions - converted) / (lists - shown) - value) ** 2
+        variance = pulls.sum() * (users - 1) / users
+        # Wilson's interval leans towards a half, and so would believe a robot or two.
+        if pulls.sum() ** 2 < (_FEW_USERS + 1) * (pulls**2).sum():
+            # Robots hide each other from the jackknife, so they are also left out together.
+            rest = shown.argsort(kind="stable")[: max(users - _FEW_USERS, 1)]
+            shift = value - converted[rest].sum() / shown[rest].sum()
+            least_error = math.sqrt(max(variance, shift**2 / _FEW_USERS))
         seen = max(variance * lists / (value * (1 - value)), 1.0)
         # A few converting users say little about the spread, so the worst case has one vote.
         inflation = (witnesses * seen + worst) / (witnesses + 1)
-    return Rate(float(value), float(lists / inflation))
+    return Rate(float(value), float(lists / inflation), least_error)
 
 
 def difference(rate: Rate, base: Rate, confidence: float) -> Interval:

@@ -78,7 +78,8 @@ def _chosen(tally: Tally) -> Period:
 
 
 def _shares(period: Period) -> dict[str, float]:
-    return {LIVE: round(1 - sum(period.split.shares.values()), 9)} | period.split.shares
+    named = period.split.shares
+    return {LIVE: max(0.0, round(1 - sum(named.values()), 9))} | named
 
 
 def _described(period: Period) -> dict[str, Any]:
@@ -87,7 +88,8 @@ def _described(period: Period) -> dict[str, Any]:
         for time in (period.first, period.last)
     )
     split = {"split": _name(period), "salt": period.split.salt, "shares": _shares(period)}
-    return split | {"first_time": first, "last_time": last}
+    lists = sum(shown for units in period.units.values() for shown, _ in units.values())
+    return split | {"first_time": first, "last_time": last, "lists": lists}
 
 
 def _measured(period: Period, name: str, question: Question) -> tuple[dict[str, Any], Rate | None]:
