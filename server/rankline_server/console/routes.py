@@ -12,8 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
 from rankline_contract.mapping import StoredEvent
-from rankline_contract.release import RECOMMENDER
+from rankline_contract.release import RECOMMENDER, Release
 
+from ..background import in_thread
 from ..engines import LocalEngine
 from ..json_routes import Call, Route
 from ..overload import ALWAYS_ROOM_FOR, Overloaded
@@ -29,6 +30,7 @@ from .shelf import Shelf
 # Requests that wait for a release to open count in the gate, and must never be what fills it.
 MOST_REQUESTS = ALWAYS_ROOM_FOR // 2
 _MAX_BYTES = 64 << 10
+_GATE_FILE = "gate.txt"
 
 Handler = Callable[[Served, Call], Awaitable[dict[str, Any]]]
 
@@ -117,7 +119,8 @@ class ConsoleRoutes:
             stored = await self._stored_events(question.user_id, watch)
             erased = changes.erased if locked is None and changes.ever_read else None
             found = await answer(source, request, stored or (), watch, erased)
-        return found | {"store_failed": stored is None or not changes.ever_read}
+        gate = None if locked else await in_thread(_gate_findings, source.release)
+        return found | {"gate": gate, "store_failed": stored is None or not changes.ever_read}
 
     @asynccontextmanager
     async def _source(self, live: Served, name: str, locked: str | None) -> AsyncIterator[Source]:
@@ -150,3 +153,13 @@ class ConsoleRoutes:
             return None
         watch.lap("store")
         return events
+
+
+def _gate_findings(release: Release) -> str | None:
+    """What export wrote down when it compared this release with the one that was live."""
+    path = release.repository / release.manifest.entry_model / release.name / _GATE_FILE
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            return file.read(_MAX_BYTES)
+    except OSError:
+        return None

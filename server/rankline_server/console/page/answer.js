@@ -36,12 +36,14 @@ export function answerView(release, result, other, retry) {
   }
   const reranked = result.has_ranker && result.source === "model";
   return card(
-    h("div.summary", notices(result), timings(result)),
+    h("div.summary", notices(result), timings(result), result.gate && gate(result.gate)),
     reranked && list("ranked", "Ranked", result, other),
     reranked && list("retrieved", "Retrieved", result, other),
     !reranked && list("ranked", result.source === "model" ? "Retrieved" : "Popular", result, other),
   );
 }
+
+const gate = (text) => h("details", h("summary", "What the promotion gate found"), h("pre", { tabindex: 0 }, text));
 
 function notices({ fault, source, has_ranker, store_failed, unknown_items, history }) {
   const unknown = unknown_items.slice(0, 8).join(", ") + (unknown_items.length > 8 ? ", …" : "");
@@ -102,7 +104,7 @@ function list(name, title, answer, other) {
         "tr",
         h("th.place", { scope: "col" }, "#"),
         h("th", { scope: "col" }, "Item"),
-        moves && column("Retrieved", "Its place before the ranker moved it"),
+        moves && column("Moved", "How many places the ranker moved it"),
         theirs && column(["In ", h("span.wide", "release "), other.release], "Its place in the other list"),
         h("th.number.score", { scope: "col", title: "Scores compare only within one list" }, "Score"),
       ),
@@ -118,8 +120,11 @@ function list(name, title, answer, other) {
 }
 
 function movement(from, to, depth) {
-  if (from === to) return h("span.same", { title: "The ranker left it in place" }, `= ${from}`);
-  if (from === null) return h("span.up", { title: "Not retrieved: it comes from the history" }, `↑ ${depth}+`);
+  if (from === to) return h("span", { title: "The ranker left it in place" }, "=");
+  if (from === null) {
+    const title = `Not among the ${depth} retrieved: it was a candidate for being in the history`;
+    return h("span.up", { title }, `↑ ${depth + 1 - to}+`);
+  }
   const [kind, arrow] = from > to ? ["up", "↑"] : ["down", "↓"];
-  return h(`span.${kind}`, { title: `The ranker moved it ${kind} from place ${from}` }, `${arrow} ${from}`);
+  return h(`span.${kind}`, { title: `Retrieved in place ${from}` }, `${arrow} ${Math.abs(from - to)}`);
 }

@@ -38,8 +38,12 @@ export const placeholder = (rows) =>
 export function itemName(item, ...tags) {
   return h(
     "span.item",
-    h("bdi.title", { title: item.title }, item.title ?? item.id),
-    item.title != null && h("bdi.id", item.id),
+    h(
+      "span.words",
+      { title: item.title ? `${item.title} (${item.id})` : item.id },
+      h("bdi.title", item.title || item.id),
+      item.title && h("bdi.id", item.id),
+    ),
     item.available === false && h("span.tag", "unavailable"),
     ...tags,
   );

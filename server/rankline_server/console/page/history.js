@@ -4,14 +4,12 @@ import { button, counted, h, itemName, placeholder } from "./dom.js";
 
 const DAY = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeZone: "UTC" });
 
-export const dayOf = (time) => DAY.format(new Date(time));
-
 const heading = (title, aside) => h("header", h("h2", title), aside);
 const hint = (...text) => h("p.hint", ...text);
 
 /** `results` has an answer, a problem or nothing yet for each release. */
 export function historyView(customer, results, locked) {
-  if (locked) return [heading("History"), hint("Customers and their histories are hidden. ", locked)];
+  if (locked) return [heading("History"), hint("Customers, histories and releases that are not served are hidden. ", locked)];
   if (customer === null) return [heading("History"), hint("A customer's events appear here.")];
   const answers = results.filter((result) => result?.history);
   if (!answers.length) {
@@ -22,15 +20,16 @@ export function historyView(customer, results, locked) {
   const fullest = answers.reduce((a, b) => (b.history.count > a.history.count ? b : a));
   const { events, count, posted, read } = fullest.history;
   if (!count) {
-    return [heading("History"), hint("No events are known for ", h("bdi", customer), ".")];
+    return [heading("History"), hint("No events are known for “", h("bdi", customer), "”.")];
   }
+  const other = answers.find((answer) => answer.history.count !== count);
   const facts = [
-    answers.some((answer) => answer.history.count !== count) && `As release ${fullest.release} knows it.`,
+    other && `These are release ${fullest.release}'s; release ${other.release} knows ${other.history.count}.`,
     posted > 0 && `${counted(posted, "event")} came through the gateway.`,
-    read < count && `The model reads the latest ${read}.`,
+    read < count && `Retrieval reads the latest ${read}.`,
   ].filter(Boolean);
   return [
-    heading("History", h("span.aside", counted(count, "event"))),
+    heading(["History of ", h("bdi", customer)], h("span.aside", counted(count, "event"))),
     facts.length > 0 && hint(facts.join(" ")),
     h(
       "ol.events",
@@ -42,7 +41,7 @@ export function historyView(customer, results, locked) {
 }
 
 function eventRows(events) {
-  const days = events.map((event) => (event.time === null ? null : dayOf(event.time * 1000)));
+  const days = events.map((event) => (event.time === null ? null : DAY.format(event.time * 1000)));
   return events.flatMap((event, place) => [
     days[place] && days[place] !== days[place - 1] && h("li.day", days[place]),
     h(

@@ -3,9 +3,10 @@
 import { answerView } from "./answer.js";
 import { call, hasKey, setKey, turns } from "./api.js";
 import { button, byId, counted, empty, fill, h, notice } from "./dom.js";
-import { basketView, dayOf, historyView } from "./history.js";
+import { basketView, historyView } from "./history.js";
 import { startSearch } from "./search.js";
 
+const MOMENT = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "short", timeZone: "UTC" });
 const nextOverview = turns();
 const nextQuestion = turns();
 let overview = null;
@@ -52,7 +53,7 @@ function adopt(latest, listing) {
       name,
       {
         name,
-        exported: created.has(name) && dayOf(created.get(name)),
+        exported: created.has(name) && `${MOMENT.format(new Date(created.get(name)))} UTC`,
         roles: served.filter(([, its]) => its === name).map(([variant]) => variant),
         standing: Number(name) > Number(overview.live) ? "newer, not live" : "older",
       },
@@ -139,7 +140,7 @@ function show(names, results) {
   };
   const start = inBasketMode()
     ? empty("Build a basket", h("p", "Add a few items to see what is recommended to a visitor who chose them."))
-    : empty("Choose a customer", h("p", "Type an id or pick an example, or build a basket of your own."));
+    : empty("Choose a customer", h("p", `Type an id${overview.customers.length ? ", pick an example" : ""} or build a basket.`));
   byId("answers").classList.toggle("pair", results.length === 2);
   fill(byId("answers"), results.length ? results.map(card) : start);
 }
