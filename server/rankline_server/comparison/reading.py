@@ -43,8 +43,8 @@ class Echo(NamedTuple):
 
 
 _NAMES = Shown._fields[1:-1]
-_TEXT_OR_NONE = (str, type(None))
-_TYPES = (str,) * 5 + (_TEXT_OR_NONE, _TEXT_OR_NONE, dict, _TEXT_OR_NONE, _TEXT_OR_NONE)
+_OPTIONAL = (str, type(None))
+_TYPES: tuple[Any, ...] = (str,) * 5 + (_OPTIONAL, _OPTIONAL, dict, _OPTIONAL, _OPTIONAL)
 
 
 class LogFiles:

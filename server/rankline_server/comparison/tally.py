@@ -76,7 +76,7 @@ class Tally:
     def add_lists(self, lists: Iterable[Shown], erased: Erased) -> None:
         question = self.question
         erased_until = {digest_hash(digest): until for digest, until in erased.items()}
-        sessions_of_erased = set()
+        sessions_of_erased: set[str] = set()
         for shown in lists:
             echoes = self.unmatched.pop(shown.request_id, ())
             is_erased = shown.time <= erased_until.get(shown.user or "", -math.inf)
