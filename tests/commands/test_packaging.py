@@ -37,6 +37,14 @@ def test_the_wheel_holds_six_packages_and_credits_its_data(installed):
     assert "Daqing Chen" in (installed / "rankline/data/online-retail/README.md").read_text()
 
 
+def test_the_wheel_holds_the_console(installed):
+    page = "rankline_server/console/page"
+    built, written = (
+        {f.name for f in (at / page).iterdir()} for at in (installed, ROOT / "server")
+    )
+    assert built == written != set()
+
+
 def test_the_demo_runs_from_the_wheel(installed, tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "rankline", "demo", *(f"--set={change}" for change in QUICK)],
