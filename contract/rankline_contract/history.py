@@ -45,8 +45,10 @@ def user_digest(user_id: str) -> int:
 
 def read_erased(repository: Path) -> dict[int, int]:
     path = repository / ERASED_FILE
-    if not path.exists():
-        return {}
+    return read_erased_file(path) if path.exists() else {}
+
+
+def read_erased_file(path: Path) -> dict[int, int]:
     content = read_versioned_json(path, ERASED_FORMAT_VERSION)
     try:
         pairs = np.array(content["users"], np.int64).reshape(len(content["users"]), 2)

@@ -19,11 +19,11 @@ from rankline_contract.history import Erased, user_digest
 from rankline_contract.rules import ItemChange
 
 from .logs import Log
-from .store.base import CHANGES_PAGE, Change, Store, StoreError
+from .store.base import CHANGES_PAGE, ERASED, Change, Store, StoreError
 
 LEASE_SECONDS = 0.25
 _POLL_SECONDS = 0.1
-_AVAILABLE, _ATTRIBUTE, _ERASED = "available", "attribute", "erased"
+_AVAILABLE, _ATTRIBUTE = "available", "attribute"
 
 
 def item_entries(change: ItemChange) -> list[Change]:
@@ -36,7 +36,7 @@ def item_entries(change: ItemChange) -> list[Change]:
 
 
 def tombstone(user_id: str, until: int) -> Change:
-    return _entry((_ERASED, user_digest(user_id)), until)
+    return _entry((ERASED, user_digest(user_id)), until)
 
 
 def _entry(key: tuple[object, ...], value: object) -> Change:
@@ -121,7 +121,7 @@ class Changes:
         before = self.serial
         for key, text in page:
             (kind, *names), value = orjson.loads(key), orjson.loads(text)
-            if kind == _ERASED:
+            if kind == ERASED:
                 self.add_erased({names[0]: value})
             elif kind in (_AVAILABLE, _ATTRIBUTE):
                 fields = (None, value) if kind == _AVAILABLE else ({names[1]: value}, None)

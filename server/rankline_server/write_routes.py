@@ -20,12 +20,10 @@ from .replies import EventsStored, ItemsChanged, UserErased
 from .runtime import Runtime
 from .schemas import EventsRequest, ItemsRequest, PostedEvent, read_body, seconds
 from .served import Served
-from .store.base import NewEvent, Store
+from .store.base import CLOCK_SKEW_SECONDS, NewEvent, Store
 
 MAX_ID_LENGTH = 1_024
 MAX_CHANGED_FIELDS = 100_000
-# A client's clock may run this far ahead. A later event would stay the newest in its history.
-CLOCK_SKEW_SECONDS = 300
 _EVENTS = "/v1/events"
 
 
@@ -72,6 +70,8 @@ class WriteRoutes:
                 raise RequestError(f"events[{place}]: {error}") from None
         accepted = await self._store.add(events) if events else 0
         self._runtime.changes.store_answered()
+        if self._runtime.shown is not None:
+            self._runtime.shown.add_events(events)
         unknown = served.catalogue.look_up([event.item_id for event in events])[1]
         meter, known_types = served.meter, served.release.pipeline.settings.event_types
         meter.count("events", "accepted", amount=accepted)
@@ -132,6 +132,7 @@ def _new_event(event: PostedEvent, now: int, received: int) -> NewEvent:
     if moment is None:
         moment = now
     elif moment > now + CLOCK_SKEW_SECONDS:
+        # It would stay the newest in its history.
         raise RequestError(
             f"Its time is {moment - now:,} s in the future. Check the sender's clock and time "
             "zone, or leave the time out to mean now."

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rankline_contract.errors import ConfigError
+from rankline_contract.history import read_erased
 
-from .base import Store
+from .base import NewEvent, Store
+from .scanning import Scan
 
 NO_STORE = "none"
 DEFAULT_FILE = "store.sqlite"
@@ -48,6 +50,37 @@ def open_store(address: str | None, session_seconds: float) -> Store | None:
     from .sqlite import SqliteStore
 
     return SqliteStore(Path(address), session_seconds)
+
+
+def open_scan(store_option: str | None, repository: Path) -> Scan:
+    """Of the store that `serve` would use with this --store. It must exist already."""
+    if store_option and store_option.startswith(_REDIS):
+        from .redis import require_redis
+
+        require_redis(address := store_option)
+    elif store_option == NO_STORE:
+        raise ConfigError(f"--store {NO_STORE} keeps no events. Name the gateway's store.")
+    else:
+        from .sqlite_file import require_file
+
+        path = _file(store_option) if store_option else repository / DEFAULT_FILE
+        require_file(path)
+        address = str(path)
+    store = open_store(address, session_seconds=0)
+    assert store is not None
+    return Scan(store, lambda: read_erased(repository))
+
+
+def stored_events(
+    store_option: str | None, repository: Path, since: int | None = None
+) -> Iterator[list[NewEvent]]:
+    """`Store.scan` for a command, less the users that the repository's erased.json names."""
+    return open_scan(store_option, repository).pages(since)
+
+
+def stored_erasures(store_option: str | None, repository: Path) -> dict[int, int]:
+    """The tombstones of the store and of the repository, without reading any event."""
+    return open_scan(store_option, repository).tombstones()
 
 
 def _file(address: str) -> Path:

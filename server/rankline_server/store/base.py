@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, Protocol
 
 from rankline_contract.errors import ConfigError, ServingError
@@ -14,6 +14,10 @@ FORMAT_VERSION = 1
 MOST_EVENTS_READ = MAX_LIST
 RECEIPT_SECONDS = 30 * 86_400
 CHANGES_PAGE = 5_000
+SCAN_PAGE = 5_000
+# A client's clock may run this far ahead, so a tombstone reaches as far past its erasure.
+CLOCK_SKEW_SECONDS = 300
+ERASED = "erased"
 
 Change = tuple[str, str]
 """A key and its value, both JSON. The latest value of a key stands."""
@@ -46,6 +50,13 @@ class Store(Protocol):
     ) -> tuple[list[StoredEvent], list[StoredEvent]]:
         """The latest events of the user and of the session, as of one moment, in any order."""
 
+    def scan(self, since: int | None = None) -> AsyncIterator[list[NewEvent]]:
+        """Pages of the events whose time is `since` or later, in any order.
+
+        An event that is stored throughout comes once, even if its session merges meanwhile. It has
+        a `user_id`, or else as `session_id` the hex of the session's hash, and no `event_id`.
+        """
+
     async def merge(self, session_id: str, user_id: str) -> None:
         """Move the session's events to the user."""
 
@@ -74,6 +85,13 @@ def logins(events: Sequence[NewEvent]) -> list[tuple[str, str]]:
     """The distinct (session, user) pairs that these events join."""
     pairs = ((e.session_id, e.user_id) for e in events if e.session_id and e.user_id)
     return list(dict.fromkeys(pairs))
+
+
+def missing(store: object) -> ConfigError:
+    return ConfigError(
+        f"There is no store at {store}. `rankline serve` makes one when it starts. If it runs "
+        "with --store or RANKLINE_STORE, give the same here."
+    )
 
 
 def check_version(version: int, store: object) -> None:

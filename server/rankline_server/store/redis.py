@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -31,16 +31,20 @@ from .base import (
     FORMAT_VERSION,
     MOST_EVENTS_READ,
     RECEIPT_SECONDS,
+    SCAN_PAGE,
     Change,
     NewEvent,
     StoreError,
     check_version,
     fingerprint,
     logins,
+    missing,
 )
 from .grouping import Grouped
 
-_READ_SECONDS, _WRITE_SECONDS, _START_SECONDS = 1.0, 3.0, 5.0
+_READ_SECONDS, _WRITE_SECONDS, _START_SECONDS, _SCAN_SECONDS = 1.0, 3.0, 5.0, 30.0
+_KEYS_A_SCAN = 1_000
+_USERS, _SESSIONS = "rankline:user:", "rankline:session:"
 _VERSION_KEY = "rankline:format_version"
 _TROUBLE = (redis.RedisError, OSError)
 
@@ -74,6 +78,17 @@ for place, owner in ipairs(cjson.decode(ARGV[1])) do
 end
 return '[' .. table.concat(lists, ',') .. ']'
 """
+_PAGE = """
+local owners, start, room = unpack(cjson.decode(ARGV[1]))
+local lists = {}
+for place, owner in ipairs(owners) do
+  local events = redis.call('ZRANGE', owner, start, start + room - 1)
+  lists[place] = '[' .. table.concat(events, ',') .. ']'
+  start, room = 0, room - #events
+  if room == 0 then break end
+end
+return '[' .. table.concat(lists, ',') .. ']'
+"""
 _CHANGE = """
 local changes, erased = unpack(cjson.decode(ARGV[1]))
 local now = redis.call('TIME')
@@ -104,7 +119,7 @@ class RedisStore:
         self._redis = redis.asyncio.Redis.from_url(url, retry=never, socket_timeout=None)
         self._scripts = {
             source: self._redis.register_script(source)
-            for source in (_ADD, _READ, _CHANGE, _CHANGES_AFTER)
+            for source in (_ADD, _READ, _PAGE, _CHANGE, _CHANGES_AFTER)
         }
         self._session_ms = str(max(round(session_seconds * 1000), 1))
         # Keeps apart the equal events that two workers receive in one microsecond.
@@ -121,6 +136,30 @@ class RedisStore:
     ) -> tuple[list[StoredEvent], list[StoredEvent]]:
         of_user, of_session = await self._reads.submit((_user(user_id), _session(session_id)))
         return [tuple(e[:4]) for e in of_user], [tuple(e[:4]) for e in of_session]
+
+    async def scan(self, since: int | None = None) -> AsyncIterator[list[NewEvent]]:
+        # Sessions go first. Events that move to a user meanwhile may then be met twice, and are
+        # known again by their hash, but cannot be missed.
+        anonymous: set[int] = set()
+        for prefix in (_SESSIONS, _USERS):
+            async for lists in self._lists(prefix):
+                page = []
+                for owner, records in lists:
+                    name = owner.removeprefix(prefix)
+                    who = (name, None) if prefix == _USERS else (None, name)
+                    for record in records:
+                        moment, received, item_id, kind, request_id, _ = record
+                        if since is not None and moment < since:
+                            continue
+                        if prefix == _SESSIONS:
+                            anonymous.add(hash(tuple(record)))
+                        elif hash(tuple(record)) in anonymous:
+                            continue
+                        page.append(
+                            NewEvent(*who, item_id, moment, received, kind, None, request_id)
+                        )
+                if page:
+                    yield page
 
     async def merge(self, session_id: str, user_id: str) -> None:
         await self._adds.submit(([], [(_session(session_id), _user(user_id))]))
@@ -152,6 +191,34 @@ class RedisStore:
             "" if event.user_id else self._session_ms,
         )
 
+    async def _owners(self, prefix: str) -> AsyncIterator[list[str]]:
+        met: set[int] = set()
+        cursor = None
+        while cursor != 0:
+            call = self._redis.scan(cursor or 0, f"{prefix}*", _KEYS_A_SCAN)
+            cursor, keys = await _answer(call, _SCAN_SECONDS)
+            # SCAN may return a key again.
+            yield [key.decode() for key in dict.fromkeys(keys) if hash(key) not in met]
+            met.update(map(hash, keys))
+
+    async def _lists(self, prefix: str) -> AsyncIterator[list[tuple[str, list[Any]]]]:
+        """Pages of owners with their records. A long list goes on in the next page."""
+        async for owners in self._owners(prefix):
+            start, last = 0, None
+            while owners:
+                lists = await self._run(_PAGE, (owners, start, SCAN_PAGE), _SCAN_SECONDS)
+                first = lists[0]
+                if last is not None:
+                    # An event that was added further up has pushed some that were read down here.
+                    first = [record for record in first if _place(record) > last]
+                yield list(zip(owners, [first, *lists[1:]], strict=False))
+                if sum(map(len, lists)) < SCAN_PAGE:
+                    break
+                if len(lists) > 1:
+                    owners, start, last = owners[len(lists) - 1 :], 0, None
+                start += len(lists[-1])
+                last = max(_place(lists[-1][-1]), last or ())
+
     async def _read_all(self, pairs: list[tuple[str, str]]) -> list[tuple[Any, Any]]:
         lists = await self._run(_READ, [owner for pair in pairs for owner in pair], _READ_SECONDS)
         return list(zip(lists[::2], lists[1::2], strict=True))
@@ -163,26 +230,58 @@ class RedisStore:
 
     async def _run(self, script: str, argument: Any, seconds: float) -> Any:
         call = self._scripts[script](args=[orjson.dumps(argument)])
-        try:
-            return orjson.loads(await asyncio.wait_for(call, seconds))
-        except asyncio.TimeoutError:
-            raise StoreError(f"The store did not answer in {seconds:g} s.") from None
-        except (redis.ConnectionError, OSError) as error:
-            raise StoreError("The store cannot be reached.") from error
-        except redis.RedisError as error:
-            raise StoreError(f"The store refused: {error}") from error
+        return orjson.loads(await _answer(call, seconds))
+
+
+async def _answer(call: Awaitable[Any], seconds: float) -> Any:
+    try:
+        return await asyncio.wait_for(call, seconds)
+    except asyncio.TimeoutError:
+        raise StoreError(f"The store did not answer in {seconds:g} s.") from None
+    except (redis.ConnectionError, OSError) as error:
+        raise StoreError("The store cannot be reached.") from error
+    except redis.RedisError as error:
+        raise StoreError(f"The store refused: {error}") from error
+
+
+def _place(record: list[Any]) -> tuple[Any, ...]:
+    """Redis's order in a sorted set: by score, then by bytes."""
+    return record[0], orjson.dumps(record)
 
 
 def _user(user_id: str | None) -> str:
-    return f"rankline:user:{user_id}" if user_id else ""
+    return _USERS + user_id if user_id else ""
 
 
 def _session(session_id: str | None) -> str:
-    return f"rankline:session:{fingerprint(session_id).hex()}" if session_id else ""
+    return _SESSIONS + fingerprint(session_id).hex() if session_id else ""
 
 
 def check_redis(url: str, say: Callable[[str], None]) -> None:
     """Refuse a Redis that cannot serve as the store, and warn of one that can lose events."""
+    with _connected(url) as (client, shown):
+        version = client.get(_VERSION_KEY)
+        if version is None:
+            client.set(_VERSION_KEY, FORMAT_VERSION, nx=True)
+        check_version(int(version or 0), shown)
+        client.eval("return 1", 0)
+        risks = _risks(client)
+    for risk in risks:
+        say(f"Warning: {shown} {risk}")
+
+
+def require_redis(url: str) -> None:
+    """Check that a store is there, and change nothing."""
+    with _connected(url) as (client, shown):
+        version = client.get(_VERSION_KEY)
+        check_version(int(version or 0), shown)
+        # A Redis that was emptied under a running gateway has its later events, but no version.
+        if version is None and not any(client.scan_iter("rankline:*", _KEYS_A_SCAN)):
+            raise missing(shown)
+
+
+@contextmanager
+def _connected(url: str) -> Iterator[tuple[Any, str]]:
     try:
         parts = urlsplit(url)
         # Messages end up in logs, so leave out any password.
@@ -199,19 +298,12 @@ def check_redis(url: str, say: Callable[[str], None]) -> None:
         ) from None
     try:
         with client:
-            version: Any = client.get(_VERSION_KEY)
-            if version is None:
-                client.set(_VERSION_KEY, FORMAT_VERSION, nx=True)
-            check_version(int(version or 0), shown)
-            client.eval("return 1", 0)
-            risks = _risks(client)
+            yield client, shown
     except (*_TROUBLE, TypeError, ValueError) as error:
         raise ConfigError(
             f"Cannot use {shown} as the store: {str(error).rstrip('.')}. Check that Redis runs "
             "there, or change --store."
         ) from error
-    for risk in risks:
-        say(f"Warning: {shown} {risk}")
 
 
 def _risks(client: Any) -> list[str]:

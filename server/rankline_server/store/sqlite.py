@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
@@ -20,6 +20,7 @@ from .base import (
     CHANGES_PAGE,
     MOST_EVENTS_READ,
     RECEIPT_SECONDS,
+    SCAN_PAGE,
     Change,
     NewEvent,
     StoreError,
@@ -43,6 +44,9 @@ _OF_SESSION = f"""SELECT time, received, item_id, type FROM events
     WHERE owner = (SELECT owner FROM sessions WHERE owner = ? AND expires > ?) {_LATEST}"""
 _OF_BOTH = f"SELECT *, 0 FROM ({_OF_USER}) UNION ALL SELECT *, 1 FROM ({_OF_SESSION})"
 _CHANGES = f"SELECT * FROM changes WHERE version > ? ORDER BY version LIMIT {CHANGES_PAGE}"
+_PAGE = f"""SELECT events.rowid, user_id, owner, expires, item_id, time, received, type, request_id
+    FROM events LEFT JOIN users USING (owner) LEFT JOIN sessions USING (owner)
+    WHERE events.rowid > ? AND events.rowid <= ? ORDER BY events.rowid LIMIT {SCAN_PAGE}"""
 _ANY_EXPIRED = """SELECT 1 FROM sessions WHERE expires <= ?1
     UNION ALL SELECT 1 FROM receipts WHERE expires <= ?1 LIMIT 1"""
 
@@ -71,6 +75,21 @@ class SqliteStore:
             return [], await self._select(_OF_SESSION, *session)
         rows = await self._select(_OF_BOTH, user_owner(user_id), *session)
         return [row[:4] for row in rows if not row[4]], [row[:4] for row in rows if row[4]]
+
+    async def scan(self, since: int | None = None) -> AsyncIterator[list[NewEvent]]:
+        # One long read would keep erased data in the log. A merge leaves each row in its place, so
+        # short reads by rowid meet every event once.
+        [(last,)] = await self._select("SELECT max(rowid) FROM events")
+        now, place = time.time(), 0
+        while rows := await self._select(_PAGE, place, last or 0):
+            place, page = rows[-1][0], []
+            for _, user, owner, expires, item_id, moment, received, kind, request_id in rows:
+                if (user or (expires or 0) > now) and (since is None or moment >= since):
+                    who = (user.decode(), None) if user else (None, owner[1:].hex())
+                    page.append(NewEvent(*who, item_id, moment, received, kind, None, request_id))
+            if page:
+                yield page
+            await asyncio.sleep(0)
 
     async def merge(self, session_id: str, user_id: str) -> None:
         await self._write(lambda database: _merge(database, session_id, user_id))

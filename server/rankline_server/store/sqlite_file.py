@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError
 
-from .base import FORMAT_VERSION, check_version, fingerprint
+from .base import FORMAT_VERSION, check_version, fingerprint, missing
 
 _APPLICATION_ID = int.from_bytes(b"Rnkl", "big")
 _START_SECONDS = 10.0
@@ -67,6 +67,18 @@ def prepare_file(path: Path) -> None:
         ) from error
 
 
+def require_file(path: Path) -> None:
+    """Check that a store is there, and change nothing."""
+    try:
+        if path.exists():
+            with closing(connect(path, _START_SECONDS)) as database:
+                if not _is_new(database, path):
+                    return
+    except (sqlite3.Error, OSError) as error:
+        raise ConfigError(f"Cannot read the store {path}: {error}. Check --store.") from error
+    raise missing(path)
+
+
 def _is_new(database: sqlite3.Connection, path: Path) -> bool:
     application, version, tables = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
@@ -75,6 +87,6 @@ def _is_new(database: sqlite3.Connection, path: Path) -> bool:
     if not tables:
         return True
     if application != _APPLICATION_ID:
-        raise ConfigError(f"{path} is another program's database. Give --store a new file.")
+        raise ConfigError(f"{path} is another program's database. Give --store another file.")
     check_version(version, path)
     return False

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -10,7 +11,7 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from . import filters, histories, times, values
+from . import dumps, filters, histories, times, values
 from .log import Log
 from .names import candidates
 from .options import INFERRED, Columns
@@ -31,6 +32,9 @@ class EventTable:
     columns: dict[str, str]
     skipped: dict[str, int]
     notes: list[str]
+    erased: Mapping[int, int] = field(default_factory=dict)
+    """A dump's tombstones, which `frame` honours already, for the events of an earlier run."""
+    is_dump: bool = False
 
 
 def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
@@ -79,31 +83,54 @@ def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
 def _events(log: Log) -> EventTable:
     options, report = log.options, log.report
     frame = log.rows()
+    if log.is_dump:
+        frame = _without_empty_roles(log, frame)
     if "history" in frame.columns:
         frame = histories.unroll(frame, log.cells, options.history_delimiter, report)
     log.require_single_values(frame)
     frame = _identified(log, frame)
     log.require_rows(frame)
     if "event" in frame.columns:
-        kinds = values.present(frame["event"], words=True).str.replace(r"^([0-9]+)\.0$", "${1}")
+        kinds = frame["event"]
+        if not log.first.exact:
+            kinds = values.present(kinds, words=True).str.replace(r"^([0-9]+)\.0$", "${1}")
         if kinds.null_count():
             report.note(f"{kinds.null_count():,} row(s) have no event type, and got 'unknown'.")
         frame = frame.with_columns(event=kinds.fill_null("unknown"))
     frame = filters.by_value(frame, log.cells, options, report)
     if "time" in frame.columns:
         frame = _timed(log, frame)
+    erased: Mapping[int, int] = {}
+    if log.is_dump:
+        erased, later = dumps.tombstones(log.source, report)
+        frame = report.drop(frame, dumps.erased_rows(frame, later), "erased user")
     frame = filters.by_count(frame, options, report)
     log.require_rows(frame)
-    _suggest_options(log, frame)
+    if not log.is_dump:
+        _suggest_options(log, frame)
     kept = [
         name for name in ("user", "item", "time", "event", "anonymous") if name in frame.columns
     ]
-    return EventTable(frame.select(kept), log.roles, report.skipped, report.notes)
+    return EventTable(
+        frame.select(kept), log.roles, report.skipped, report.notes, erased, log.is_dump
+    )
+
+
+def _without_empty_roles(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+    """A dump always has columns for types and sessions, which count only if a row has one."""
+    if not log.first.exact:
+        log.report.note("Another program has rewritten this dump, and may have changed its ids.")
+    for role in ("event", "session"):
+        given = role in log.options.named()
+        if not given and role in frame.columns and not (frame[role] != "").any():
+            frame = frame.drop(role)
+            del log.roles[role]
+    return frame
 
 
 def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     for role in ("user", "session", "item"):
-        if role in frame.columns:
+        if role in frame.columns and not log.first.exact:
             frame = frame.with_columns(values.ids(log.cells(frame, role)).alias(role))
     reason = "missing user"
     if "session" in frame.columns:
@@ -122,6 +149,8 @@ def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
 
 
 def _timed(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+    if log.first.exact and not (exact := dumps.seconds(frame["time"])).null_count():
+        return frame.with_columns(time=exact)
     written = times.written(frame["time"], frame.get_column("time_of_day", default=None))
     frame = frame.with_columns(time=written)
     if log.options.drop_missing_times:

@@ -30,6 +30,8 @@ class Batch:
     spaced: bool = False
     # The same rows in their own types, if the source has types.
     original: pl.DataFrame | None = None
+    # From a dump as it was written, so that every value is to be taken as it stands.
+    exact: bool = False
 
     @property
     def names(self) -> list[str]:

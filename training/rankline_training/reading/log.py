@@ -8,7 +8,7 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from . import times
+from . import dumps, times
 from .grid import Batch, Hints
 from .options import Columns
 from .report import PLACE, Cells, Report, quoted
@@ -33,7 +33,8 @@ class Log:
         self.source, self.options, self.report = source, options, Report()
         self._rest = batches(source, options, hints, self.report)
         self.first = next(self._rest)
-        roles = assign(self.first, options, self.report)
+        self.is_dump = self.first.exact or dumps.is_rewritten(self.first, source)
+        roles = assign(self.first, options, self.report, dumps.ROLES if self.is_dump else {})
         self.roles = {role: roles[role] for role in (*_ROLE_ORDER, *roles) if role in roles}
 
     def batches(self) -> Iterator[Batch]:

@@ -42,7 +42,7 @@ class Columns:
     def __post_init__(self) -> None:
         kinds = [self.keep_events] if isinstance(self.keep_events, str) else self.keep_events
         object.__setattr__(self, "keep_events", tuple(map(str, kinds or ())))
-        if self.keep_events and not self.event:
+        if self.keep_events and str(self.event or "none") == "none":
             raise ConfigError("--keep-event needs --event-column, the column of event types.")
         if min(self.min_user_events, self.min_item_events) < 1:
             raise ConfigError("--min-user-events and --min-item-events must be 1 or more.")

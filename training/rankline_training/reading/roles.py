@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -16,12 +17,20 @@ from .report import Report, listed, quoted
 from .times import look_like_times
 from .values import labels, present
 
-_OPTIONAL = ("time", "label")
+_OPTIONAL = ("time", "label", "event", "session")
 
 
-def assign(batch: Batch, options: Columns, report: Report) -> dict[str, str]:
-    """Role -> column, from the options and the first batch. A `label` role means labelled rows."""
+def assign(
+    batch: Batch, options: Columns, report: Report, known: Mapping[str, str]
+) -> dict[str, str]:
+    """Role -> column, from the options and the first batch. A `label` role means labelled rows.
+
+    `known` has the roles that the file's format gives, which the options override.
+    """
     roles, declined = _chosen(batch, options)
+    for role, name in known.items():
+        if role not in {*roles, *declined} and name not in roles.values():
+            roles[role] = name
 
     def free() -> list[str]:
         return [name for name in batch.names if name not in roles.values()]

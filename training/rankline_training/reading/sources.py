@@ -37,7 +37,8 @@ _UNSUPPORTED = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html)": "is a web page or XML. Export it as CSV",
     rb"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-_NOT_DATA = re.compile(r"(?i)[._]|~\$|(readme|licen[cs]e)(\.|$)|.*\.(md|crc)$")
+_NOT_DATA = re.compile(r"(?i)[._]|~\$|(readme|licen[cs]e)(\.|$)|.*\.(md|crc|erased\.json)$")
+_NOT_A_PART = re.compile(r"_SUCCESS|.*\.erased\.json")
 _ENDINGS = re.compile(r"(?i)(\.(csv|tsv|jsonl?|parquet|xlsx|gz|xz|bz2|zip|bak))+$")
 _DAMAGE = (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
@@ -92,7 +93,7 @@ def files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
         else:
             # Path.glob takes no absolute pattern.
             matches = map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
-            found = [path for path in matches if path.name != "_SUCCESS"]
+            found = [path for path in matches if not _NOT_A_PART.fullmatch(path.name)]
         found = sorted((path for path in found if path.is_file()), key=_natural_order)
     if not found:
         problem = "holds no data files" if root.is_dir() else "does not exist"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import itertools
 from collections.abc import Iterable, Iterator
 from os import PathLike
@@ -13,7 +14,7 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from . import delimited, records, sources, text, typed
+from . import delimited, dumps, records, sources, text, typed
 from .grid import Batch, Hints, to_batches
 from .names import matching
 from .options import Columns
@@ -26,7 +27,10 @@ Source: TypeAlias = str | Path | pl.DataFrame | Any
 def batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
     """At least one batch. All have rows, and the same columns in the same order."""
     first, origins = None, {}
+    problem = "is empty: it has no rows of data. Check the export."
     for batch in _any_batches(source, options, hints, report):
+        if batch.exact:
+            problem = dumps.NO_EVENTS
         if batch.frame.height:
             first = first or batch
             origins[batch.origin] = True
@@ -35,7 +39,7 @@ def batches(source: Source, options: Columns, hints: Hints, report: Report) -> I
         report.note(f"{len(origins):,} parts were read, starting with {next(iter(origins))}.")
     if first is None:
         name = source if isinstance(source, str | PathLike) else "The DataFrame"
-        raise DataError(f"{name} is empty: it has no rows of data. Check the export.")
+        raise DataError(f"{name} {problem}")
 
 
 def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
@@ -55,7 +59,7 @@ def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
 
 def _any_batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
     if not isinstance(source, str | PathLike):
-        yield from typed.as_text("The DataFrame", typed.slices(_data_frame(source)), report)
+        yield from _typed("The DataFrame", typed.slices(_data_frame(source)), hints, report)
         return
     found = (
         pair
@@ -70,6 +74,16 @@ def _any_batches(source: Source, options: Columns, hints: Hints, report: Report)
             yield Batch(head.origin, join([head.frame, *(batch.frame for batch in group)]))
         else:
             yield from group
+
+
+def _typed(
+    name: str, frames: Iterator[pl.DataFrame], hints: Hints, report: Report
+) -> Iterator[Batch]:
+    first = next(frames)
+    frames = itertools.chain([first], frames)
+    if hints.log and dumps.has_form(first):
+        return dumps.from_typed(name, frames, report)
+    return typed.as_text(name, (frame for frame in frames if frame.height), report)
 
 
 def _data_frame(source: Any) -> pl.DataFrame:
@@ -99,10 +113,15 @@ def _open_part(
     part: sources.Part, options: Columns, hints: Hints, report: Report
 ) -> tuple[Iterator[Batch], bool]:
     if part.kind == "parquet":
-        return typed.as_text(part.name, typed.read_parquet(part), report), False
+        return _typed(part.name, typed.read_parquet(part), hints, report), False
     if part.kind == "workbook":
         rows = typed.read_sheet(part, options.sheet, hints.expected, report)
         return to_batches(part.name, iter([rows]), hints, report), False
+    if hints.log and not (options.encoding or options.delimiter) and dumps.has_header(part):
+        content = part.stream.read()
+        if (batch := dumps.from_csv(part.name, content, report)) is not None:
+            return iter([batch]), False
+        part = dataclasses.replace(part, stream=io.BufferedReader(io.BytesIO(content)))
     blocks = text.blocks(part, options.encoding, report)
     first = next(blocks, "\n")
     if records.is_json(first):

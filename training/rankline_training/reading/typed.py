@@ -28,7 +28,8 @@ def _batch_rows(width: int) -> int:
 
 
 def slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    return frame.iter_slices(_batch_rows(frame.width))
+    """At least one, so that even an empty table shows its columns."""
+    return frame.iter_slices(_batch_rows(frame.width)) if frame.height else iter([frame])
 
 
 def read_parquet(part: Part) -> Iterator[pl.DataFrame]:
@@ -38,7 +39,7 @@ def read_parquet(part: Part) -> Iterator[pl.DataFrame]:
             return
         table = pl.scan_parquet(part.path.absolute(), glob=False, hive_partitioning=False)
         size = _batch_rows(len(table.collect_schema()))
-        for start in range(0, table.select(pl.len()).collect().item(), size):
+        for start in range(0, table.select(pl.len()).collect().item() or 1, size):
             yield table.slice(start, size).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise DataError(f"{part.name} is damaged or cut short. Export it again.") from error

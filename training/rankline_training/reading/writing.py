@@ -20,17 +20,21 @@ _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 def write_table(frames: Iterable[pl.DataFrame], path: Path) -> None:
     """Replace `path`, a .csv or .parquet file, with the rows of `frames`, or leave it as it was."""
-    write = {".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
-    if write is None:
-        raise DataError(f"Cannot tell which format {path} should have. End it in .csv or .parquet.")
-    if path.is_dir():
-        raise DataError(f"{path} is a folder. Name a file to write.")
+    check_target(path)
+    write = _write_csv if path.suffix.lower() == ".csv" else _write_parquet
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             write(frames, scratch)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def check_target(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".parquet"):
+        raise DataError(f"Cannot tell which format {path} should have. End it in .csv or .parquet.")
+    if path.is_dir():
+        raise DataError(f"{path} is a folder. Name a file to write.")
 
 
 def _write_csv(frames: Iterable[pl.DataFrame], path: Path) -> None:

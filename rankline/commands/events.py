@@ -1,0 +1,98 @@
+"""`rankline events`."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rankline_contract.errors import ConfigError, StorageError
+
+from .terminal import RepositoryOption, printable
+
+events = typer.Typer(no_args_is_help=True, help="Work with the events that the gateway stores.")
+
+
+@events.command()
+def dump(
+    repository: RepositoryOption,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet or .csv file to write.")],
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|URL",
+            envvar="RANKLINE_STORE",
+            help="The gateway's store, as for `serve`. By default store.sqlite in the repository.",
+        ),
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Only events with this time or a later one: epoch seconds, or ISO 8601 such as "
+            "2024-01-31 (UTC by default).",
+        ),
+    ] = None,
+) -> None:
+    """Write the stored events as a log that `train` reads. The gateway may keep running.
+
+    Erased users are left out, and listed by hash in FILE.erased.json.
+    """
+    import polars as pl
+
+    from rankline_server.store import open_scan
+    from rankline_training.reading import dumps
+    from rankline_training.reading.writing import check_target
+
+    check_target(out)
+    start, usual_type = None if since is None else epoch_seconds(since), _usual_type(repository)
+    scan = open_scan(store, repository)
+    rows = dumps.gather(scan.pages(start))
+    void = rows["received"] < dumps.limits(rows["user_id"], scan.void)
+    rows = rows.filter(~void.fill_null(False))
+    if usual_type is not None:
+        rows = rows.with_columns(pl.col("type").fill_null(usual_type))
+    dumps.write_dump(rows, scan.erased, out)
+    if rows.height:
+        users, sessions = (rows[name].drop_nulls().n_unique() for name in ("user_id", "session"))
+        said = f"Wrote {rows.height:,} event(s) of {users:,} user(s) and {sessions:,} session(s) to"
+    else:
+        said = f"The store has no events{f' since {since}' if since else ''}. Wrote an empty"
+    typer.echo(printable(f"{said} {out}."))
+
+
+def epoch_seconds(text: str, option: str = "--since") -> int:
+    from rankline_contract.query import EARLIEST_TIME, LATEST_TIME
+
+    try:
+        if re.fullmatch(r"-?[0-9]+", text):
+            # Eight digits are more likely a date than a time in 1970.
+            if len(text) != 8 and EARLIEST_TIME <= int(text) <= LATEST_TIME:
+                return int(text)
+        else:
+            moment = datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+            return int(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+    except ValueError:
+        pass
+    raise ConfigError(
+        f"{option} {text[:40]!r} is not a time. Give epoch seconds, or ISO 8601 such as 2024-01-31 "
+        "or 2024-01-31T08:00:00Z."
+    )
+
+
+def _usual_type(repository: Path) -> str | None:
+    """What the live release takes an event without a type for."""
+    from rankline_contract.release import CLICK, Manifest, read_live
+
+    if not repository.is_dir():
+        raise StorageError(f"{repository} is not a folder. Give --repository as for `serve`.")
+    if (live := read_live(repository)) is None:
+        return None
+    manifest = Manifest.read(repository / live.entry_model / str(live.number))
+    if manifest.kind == CLICK:
+        raise ConfigError(f"{repository} holds a click model, whose gateway stores no events.")
+    event_types = manifest.settings.event_types
+    return None if event_types is None else event_types.names[0]

@@ -1,0 +1,179 @@
+"""The file that `rankline events dump` writes. Its values are read as they stand, with no guess."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from rankline_contract.errors import DataError, StorageError
+from rankline_contract.files import write_text
+from rankline_contract.history import Erased, erased_to_json, read_erased_file, user_digest
+
+from . import sources
+from .grid import Batch
+from .report import PLACE, Report
+from .writing import check_target, write_table
+
+ROLES = {
+    "user": "user_id",
+    "item": "item_id",
+    "time": "time",
+    "event": "type",
+    "session": "session",
+}
+COLUMNS = list(ROLES.values())
+NO_EVENTS = "is a dump with no events. Check that they are posted, and the dump's --since."
+
+_TEXT = pl.exclude("time")
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?" + ",".join(COLUMNS).encode() + rb"\r?\n")
+# Two ids of the greatest length come before the first time.
+_FIRST_TIME = re.compile(rb"(?s).{0,20000}?,\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ,|\s*\Z")
+_STORED = {
+    "user_id": pl.String,
+    "session": pl.String,
+    "item_id": pl.String,
+    "time": pl.Int64,
+    "received": pl.Int64,
+    "type": pl.String,
+}
+
+
+def gather(pages: Iterable[Sequence[Sequence[Any]]]) -> pl.DataFrame:
+    """A store's events, which start with the fields of `_STORED`, by time and then by receipt."""
+    frames = [pl.DataFrame(schema=_STORED)]
+    for page in filter(None, pages):
+        frames.append(
+            pl.DataFrame(dict(zip(_STORED, zip(*page, strict=True), strict=False)), _STORED)
+        )
+    return pl.concat(frames).sort("time", "received", maintain_order=True)
+
+
+def write_dump(events: pl.DataFrame, erased: Erased, path: Path) -> None:
+    """The tombstones go first: old events beside new tombstones are safe, and the reverse not."""
+    check_target(path)
+    moments = (pl.col("time") * 1000).cast(pl.Datetime("ms", "UTC"))
+    rows = events.select(COLUMNS).with_columns(moments)
+    if path.suffix.lower() == ".csv":
+        # `write_table` puts an apostrophe before a formula. With one more before a text's own,
+        # the reader can always take one away.
+        rows = rows.with_columns(_TEXT.str.replace("^'", "''"), _time_as_text())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(tombstones_file(path), json.dumps(erased_to_json(erased)) + "\n")
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
+    write_table([rows], path)
+
+
+def tombstones_file(dump: Path) -> Path:
+    return dump.with_name(f"{dump.name}.erased.json")
+
+
+def has_form(frame: pl.DataFrame) -> bool:
+    """Whether a typed table has a dump's columns, with their types."""
+    return (
+        frame.columns == COLUMNS
+        and getattr(frame.schema["time"], "time_zone", None) == "UTC"
+        and set(frame.select(_TEXT).dtypes) == {pl.String}
+    )
+
+
+def from_typed(name: str, frames: Iterator[pl.DataFrame], report: Report) -> Iterator[Batch]:
+    start = report.open_part(name, "row") + 1
+    for rows in frames:
+        yield _batch(name, rows.with_columns(_time_as_text()), start)
+        start += rows.height
+
+
+def has_header(part: sources.Part) -> bool:
+    return _HEADER.match(part.stream.peek(64)) is not None
+
+
+def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
+    """None for a file with a dump's header whose times are written another way."""
+    header = _HEADER.match(content)
+    if header is None or not _FIRST_TIME.match(content, header.end()):
+        return None
+    damaged = DataError(f"{name} is a dump that is damaged or cut short. Dump the events again.")
+    try:
+        rows = pl.read_csv(content, infer_schema=False)
+    except pl.exceptions.PolarsError as error:
+        raise damaged from error
+    # Polars fills a short row with nulls.
+    if not content.endswith(b"\n"):
+        raise damaged
+    rows = rows.filter(pl.any_horizontal(pl.all().is_not_null()))
+    rows = rows.with_columns(_TEXT.str.strip_prefix("'"))
+    return _batch(name, rows, report.open_part(name, "row") + 1)
+
+
+def _batch(name: str, rows: pl.DataFrame, start: int) -> Batch:
+    places = pl.int_range(start, start + rows.height, eager=True).alias(PLACE)
+    return Batch(name, rows.with_columns(_TEXT.replace("", None), places), exact=True)
+
+
+def _time_as_text() -> pl.Expr:
+    return pl.col("time").dt.strftime(_TIME_FORMAT)
+
+
+def seconds(times: pl.Series) -> pl.Series:
+    """Null where a time is not written as a dump's."""
+    moments = times.str.to_datetime(_TIME_FORMAT, time_unit="ms", strict=False)
+    return moments.dt.epoch("ms") // 1000
+
+
+def is_rewritten(batch: Batch, source: Any) -> bool:
+    """Whether this is a dump that a spreadsheet, say, has saved in its own way."""
+    return batch.names == COLUMNS and any(path.is_file() for path in _beside(source))
+
+
+def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, int]]:
+    """All that lie beside the files of `source`, and of those the ones that some file predates."""
+    paths, each = _beside(source), []
+    for path in paths:
+        try:
+            each.append(read_erased_file(path) if path.exists() else {})
+        except StorageError as error:
+            raise DataError(f"{str(error).rstrip('.')}. It lists a dump's erased users.") from error
+    absent = [path for path in paths if not path.exists()]
+    if absent or not paths:
+        what = f"{absent[0]} is missing" if absent else "A DataFrame has no list of erased users"
+        report.note(
+            f"{what}, so a warm start cannot tell which of the earlier run's users were erased. "
+            "Keep a dump and its .erased.json together."
+        )
+    erased = dict(sorted(pair for own in each for pair in own.items()))
+    return erased, {u: at for u, at in erased.items() if any(own.get(u) != at for own in each)}
+
+
+def _beside(source: Any) -> list[Path]:
+    if not isinstance(source, str | PathLike):
+        return []
+    found = []
+    for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
+        # It may have been compressed since.
+        own, unpacked = tombstones_file(path), tombstones_file(path.with_suffix(""))
+        found.append(unpacked if unpacked.exists() and not own.exists() else own)
+    return found
+
+
+def limits(users: pl.Series, by_digest: Erased) -> pl.Series:
+    """Each user's entry in a mapping by digest, or null."""
+    names = users.unique().drop_nulls().to_list() if by_digest else []
+    found = {name: by_digest[key] for name in names if (key := user_digest(name)) in by_digest}
+    if not found:
+        return pl.repeat(None, len(users), dtype=pl.Int64, eager=True)
+    return users.replace_strict(found, default=None, return_dtype=pl.Int64)
+
+
+def erased_rows(frame: pl.DataFrame, erased: Erased) -> pl.Series:
+    """Without times, nothing shows that an event came after an erasure."""
+    until = limits(frame["user"], erased)
+    return frame["time"] <= until if "time" in frame.columns else until.is_not_null()
