@@ -104,6 +104,24 @@ def wait_for(http: httpx.Client, release: int) -> None:
         time.sleep(_PAUSE_SECONDS)
 
 
+def verdicts(folder: Path, log: pl.DataFrame, served: Path) -> dict[str, list[str]]:
+    """The gate's reasons against spoiled copies of the whole log. No reason means promotion."""
+    ids = log["item"].unique().sort()
+    spoiled = {
+        "truncated": log.head(log.height * 4 // 5),
+        "shuffled": log.with_columns(pl.col("item").shuffle(seed=0)),
+        "renamed": log.with_columns(pl.col("item").replace(ids, ids.shuffle(seed=0))),
+    }
+    found: dict[str, list[str]] = {name: [] for name in spoiled}
+    for name, events in spoiled.items():
+        run = rankline.train(events, folder / name, quiet=True)
+        try:
+            rankline.export(run, served)
+        except rankline.NotPromotedError as refusal:
+            found[name] = refusal.reasons
+    return found
+
+
 def replay(folder: Path, weeks: int, engine: str) -> dict[str, Any]:
     log = read_events(BUNDLED / "events.csv.xz").frame
     start = log.select(pl.max("time")).item() + 1 - weeks * _WEEK
@@ -150,6 +168,7 @@ def replay(folder: Path, weeks: int, engine: str) -> dict[str, Any]:
         "ndcg@10": {name: found.mean() for name, found in pooled.items()},
         "standard error of warm less scratch": lead.std() / len(lead) ** 0.5,
         "seconds a step": {name: total / weeks for name, total in seconds.items()},
+        "refused": verdicts(folder, log, served),
     }
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import rankline
 from rankline_contract.live import read_live
+from rankline_training.checkpoint import Checkpoint
 from rankline_training.export import findings
 from rankline_training.export.provenance import OwnTest
 from rankline_training.run import Run
@@ -200,7 +201,7 @@ def test_a_warm_start_that_cannot_work_says_why(live, first_run, days, train, tm
         with pytest.raises(rankline.RanklineError, match=cause):
             train(days(70, 77), tmp_path / "run", warm_start=first_run, **options)
     path = live / "recommend/1/provenance.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"run": str(tmp_path / "moved")}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"places": ["moved"]}))
     with pytest.raises(rankline.RanklineError, match="no longer in"):
         train(days(70, 77), tmp_path / "run", warm_start=live)
     assert not (tmp_path / "run").exists()
@@ -210,3 +211,36 @@ def test_a_damaged_live_release_does_not_block_its_replacement(live, first_run, 
     shutil.rmtree(live / "r1_rank")
     ended = command("export", first_run, "--repository", live)
     assert "nothing to compare" in ended.stderr and read_live(live).number == 2
+
+
+def test_a_warm_start_without_times_resumes_to_the_same_weights(days, train, tmp_path, monkeypatch):
+    first = train(days(0, 30).drop("time"), tmp_path / "first", {"retrieval.epochs": 1})
+    log, add = days(0, 37).drop("time"), Checkpoint.add
+    whole = Run.open(train(log, tmp_path / "whole", warm_start=first))
+    assert whole.record["data"]["warm_start"]["new"] == days(30, 37).height
+
+    def stop(self, *arguments):
+        add(self, *arguments)
+        if len(self.records) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "add", stop)
+    for _ in ("before the test", "after it"):
+        with pytest.raises(KeyboardInterrupt):
+            train(log, tmp_path / "run", warm_start=first, resume=True)
+    resumed = Run.open(train(log, tmp_path / "run", warm_start=first, resume=True))
+    assert resumed.record["checksums"] == whole.record["checksums"]
+
+
+def test_a_click_model_is_gated_too(click_log, tmp_path):
+    def export(name, log, **options):
+        run = rankline.train(log, tmp_path / name, quiet=True, **options)
+        return rankline.export(run, tmp_path / "repository", quiet=True)
+
+    export("first", click_log(), settings={"holdout.test": 0.3})
+    with pytest.raises(rankline.NotPromotedError, match="Rows fell by 75%"):
+        export("short", click_log(1500))
+    noise = click_log(3000, seed=1).with_columns(pl.col("click").shuffle(seed=0))
+    with pytest.raises(rankline.NotPromotedError, match="AUC"):
+        export("noise", noise, warm_start=tmp_path / "repository")
+    assert export("next", click_log(3000, seed=1), warm_start=tmp_path / "repository") == 4

@@ -23,18 +23,20 @@ def text_settings(encoder, **more):
 
 
 def test_a_run_needs_neither_its_encoders_source_nor_transformers_to_export(
-    train_shop, tiny_encoder, tmp_path, monkeypatch
+    train_shop, shop_items, tiny_encoder, tmp_path, monkeypatch
 ):
     source = shutil.copytree(tiny_encoder, tmp_path / "encoder")
     run = train_shop(tmp_path / "run", "hllm", text_settings(source))
     shutil.rmtree(source)
-    new = pl.DataFrame({"sku": ["a", "b", "c"], "TITLE": ["red oak", "red ink", None]})
+    new = {"sku": ["a", "b", "c"], "TITLE": ["red oak", "red ink", None], "shelf": ["x"] * 3}
+    known = shop_items.select("sku", TITLE="title")
+    new = pl.concat([known, pl.DataFrame(new)], how="diagonal")
     said = []
     grown = with_items(Run.open(run), new, tmp_path / "grown", said.append)
     assert any("lacks price" in line for line in said)
     assert any("1 new items have no text" in line for line in said)
-    with pytest.raises(RanklineError, match="No new item has text in title"):
-        with_items(grown, pl.DataFrame({"sku": ["d"], "price": [1]}), tmp_path / "again", print)
+    with_items(grown, pl.DataFrame({"sku": ["a", "d"], "price": 1}), tmp_path / "more", said.append)
+    assert "1 new items have no text in title" in said[-2]
 
     monkeypatch.setitem(sys.modules, "transformers", None)
     rankline.export(grown.folder, tmp_path / "repository")
@@ -56,7 +58,12 @@ def test_fine_tuning_is_slow_is_stored_and_resumes(train_shop, tiny_encoder, tmp
     # One step at the full rate moves a weight by 0.008.
     assert 1e-5 < moved < 0.004
 
-    twin = pl.DataFrame({"sku": ["twin"], "title": ["blue tea large"]})
+    later = pl.DataFrame({"user": "newcomer", "sku": ["tea1", "tea2", "tea3"]})
+    warm = rankline.train(later, tmp_path / "warm", warm_start=run.folder, quiet=True)
+    again = read_tensors(warm / "text_encoder" / "model.safetensors")[0]
+    assert 0 < max((again[name] - tuned[name]).abs().max() for name in tuned) < moved
+
+    twin = pl.DataFrame({"sku": ["twin", "tea1"], "title": "blue tea large"})
     grown = with_items(run, twin, tmp_path / "grown", print)
     texts = read_tensors(grown.folder / "retrieve.safetensors")[0]["input.items.text"]
     torch.testing.assert_close(texts[-1], texts[grown.eager().pipeline.catalogue.index["tea1"]])

@@ -1,5 +1,7 @@
 """The contract of every model: it learns, resumes, and serves the scores that it evaluates."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -26,6 +28,7 @@ MODELS = {
     "sasrec": ("sasrec", {"retrieval.loss.negatives": "per-position", "retrieval.loss.count": 16}),
     "two-tower": ("two-tower", {}),
     "hinge": ("two-tower", {"retrieval.loss": {"kind": "hinge", "hard_count": 2}}),
+    "dynamic-ids": ("two-tower", {"retrieval.tables": {"sparse_embedx_threshold": 1}}),
     "hllm": ("hllm", {"retrieval.text.cache": False}),
     "llm-id": ("llm-id", {}),
     "dlrm-ranker": ("default", RANKED),
@@ -93,7 +96,7 @@ def test_it_serves_the_scores_that_it_evaluates(run, tmp_path, model_format):
 
 def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
     stored = Run.open(run)
-    grown = with_items(stored, item_file([70, 100]), tmp_path, print)
+    grown = with_items(stored, item_file([*range(60), 70, 100]), tmp_path, print)
     before, after = stored.eager(), Run.open(grown.folder).eager()
     known = list(before.pipeline.catalogue.ids)
     assert list(after.pipeline.catalogue.ids) == [*known, "i70", "i100"]
@@ -111,6 +114,19 @@ def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
         assert found[new] > found[other]
         following = scores(after, [new], [f"i{twin + 1}", f"i{51 - twin}"])
         assert following[f"i{twin + 1}"] > following[f"i{51 - twin}"]
+
+
+def test_withdrawn_items_leave_its_lists_and_still_count_in_histories(run, tmp_path):
+    stored = Run.open(run)
+    offered = [*range(0, 60, 3), 70]
+    after = with_items(stored, item_file(offered), tmp_path / "few", print).eager()
+    whole = with_items(stored, item_file([*range(60), 70]), tmp_path / "all", print).eager()
+    catalogue, ids = after.pipeline.catalogue, {f"i{number}" for number in offered}
+    query = Query(History(catalogue.look_up(["i6", "i7", "i8"])[0]), 60, exclude_seen=True)
+    (found,) = after.run(after.pipeline.recommend([query]))
+    assert set(found.item_ids) == ids - {"i6"}
+    (expected,) = whole.run(whole.pipeline.rank([replace(query, candidates=found.item_ids)]))
+    assert found.item_ids[0] == expected.item_ids[0] == "i9"
 
 
 def test_it_continues_on_new_events_and_learns_new_items(run, tmp_path):

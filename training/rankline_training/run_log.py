@@ -36,7 +36,8 @@ class RunLog:
     def to_arrays(self) -> Arrays:
         data = self.data
         parts = data.user_ids, data.offsets, data.items, data.times, data.types
-        arrays = Snapshot.build(*parts, data.user_attributes.codes).arrays | {
+        arrays = Snapshot.build(*parts, data.user_attributes.codes).arrays
+        arrays |= {
             "log_version": np.array([FORMAT_VERSION], np.int32),
             "anonymous": data.anonymous.astype(np.uint8),
             "learned_ends": self.learned_ends.astype(np.int64),

@@ -36,7 +36,7 @@ def compare(live: Release, new: Release, log: RunLog | None) -> list[Finding]:
         if before.test and now.test:
             found.append(rules.own_tests("AUC", before.test, now.test, True, floor=0.5))
         return found
-    offered = (release.pipeline.catalogue.offered for release in (live, new))
+    offered = live.pipeline.catalogue.offered, new.pipeline.catalogue.offered
     advice = "Are the log and the item file complete?"
     found.append(rules.counted("Recommendable items", *offered, rules.CATALOGUE, advice))
     if before.run_checksum == now.run_checksum:
@@ -54,11 +54,11 @@ def _provenance(release: Release) -> Provenance:
     if (recorded := Provenance.read_from(folder)) is not None:
         return recorded
     if release.kind == CLICK:
-        return Provenance("", "", False, 0, {}, None, None)
+        return Provenance([], "", False, 0, {}, None, None)
     snapshot = release.open_snapshot()
     times = snapshot.arrays.get("times", ())
     volume = {"events": len(snapshot.arrays["items"]), "users": len(snapshot)}
-    return Provenance("", "", False, 0, volume, int(np.max(times)) if len(times) else None, None)
+    return Provenance([], "", False, 0, volume, int(np.max(times)) if len(times) else None, None)
 
 
 class _Trial:
@@ -87,7 +87,7 @@ class _Trial:
             return
         cases = test.only(rows).cases_in_order(data)
         lists = self._live_lists(cases, test.users[rows]), _lists(self.new, cases, self.new)
-        shown = (len(np.unique(np.concatenate(each))) for each in lists)
+        shown = _distinct(lists[0]), _distinct(lists[1])
         name = f"Distinct items in {len(rows):,} top-ten lists"
         yield rules.counted(name, *shown, rules.VARIETY, "Most users would see the same items.")
         if len(measured):
@@ -151,6 +151,10 @@ def _lists(release: Release, cases: Sequence[Case], new: Release) -> list[np.nda
         answers = drive(steps, lambda stage, inputs: models[stage](inputs))
         lists += [new.pipeline.catalogue.look_up(answer.item_ids)[0] for answer in answers]
     return lists
+
+
+def _distinct(lists: Sequence[np.ndarray]) -> int:
+    return len(np.unique(np.concatenate(lists)))
 
 
 def _shared_events(snapshot: Snapshot, data: Dataset, to_live: np.ndarray) -> float | None:

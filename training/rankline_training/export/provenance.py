@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ class OwnTest:
 
 @dataclass(frozen=True)
 class Provenance:
-    run: str
+    places: list[str]
+    """The run's folder, from the repository and absolute, as either of the two may move."""
     run_checksum: str
     warm: bool
     read: int
@@ -45,8 +47,9 @@ class Provenance:
     test: OwnTest | None
 
     @classmethod
-    def of(cls, folder: Path, record: dict[str, Any]) -> Provenance:
-        identity = str(folder.resolve()), checksum(folder / RUN_FILE)
+    def of(cls, folder: Path, record: dict[str, Any], repository: Path) -> Provenance:
+        places = [os.path.relpath(folder.resolve(), repository.resolve()), str(folder.resolve())]
+        identity = places, checksum(folder / RUN_FILE)
         data = record["data"]
         if record["kind"] == CLICK:
             rows, warm = sum(data["rows"].values()), bool(record["ancestors"])
@@ -65,7 +68,8 @@ class Provenance:
         content = read_versioned_json(path, FORMAT_VERSION)
         del content["format_version"]
         try:
-            return cls(**content | {"test": content["test"] and OwnTest(**content["test"])})
+            test = content.pop("test")
+            return cls(**content, test=test and OwnTest(**test))
         except (KeyError, TypeError) as error:
             raise StorageError(f"{path} is damaged: {error}") from error
 
@@ -81,12 +85,12 @@ def live_run(repository: Path) -> Path | None:
     advice = "Give --warm-start the run's folder, or train without it."
     if found is None:
         raise StorageError(f"Release {live.number} does not record its run. {advice}")
-    record = Path(found.run) / RUN_FILE
-    if not record.is_file() or checksum(record) != found.run_checksum:
-        raise StorageError(
-            f"The run of release {live.number} is no longer in {found.run}. {advice}"
-        )
-    return record.parent
+    for record in (repository / place / RUN_FILE for place in found.places):
+        if record.is_file() and checksum(record) == found.run_checksum:
+            return record.parent.resolve()
+    raise StorageError(
+        f"The run of release {live.number} is no longer in {found.places[-1]}. {advice}"
+    )
 
 
 def _test(record: dict[str, Any]) -> OwnTest | None:

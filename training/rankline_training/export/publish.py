@@ -23,6 +23,7 @@ from .options import ExportOptions
 from .provenance import Provenance
 from .recommender import stage_recommender
 from .repository import EXPORT_LOCK_FILE, Repository
+from .returns import warn_of_returns
 from .staging import Staged
 
 
@@ -57,7 +58,7 @@ def export(
         staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
         building = Staged(staged, number, options, say, base)
-        Provenance.of(run_folder, record).write_to(building.entry)
+        Provenance.of(run_folder, record, root).write_to(building.entry)
         manifest = stage(building, repository)
         falls = promotion.judge(repository, staged, number, run, variant, say)
         with repository.locked():
@@ -97,6 +98,7 @@ def _stage_recommender(
 ) -> Manifest:
     erased = read_erased(repository.root)
     if items is None:
+        warn_of_returns(run, repository, staged.say)
         return stage_recommender(run, staged, erased)
     from .new_items import with_items
 

@@ -35,11 +35,12 @@ def continue_dataset(
     item_ids = data.item_ids
     if by_content and item_table is not None:
         item_ids = list(dict.fromkeys(item_ids + item_table.ids))
+    fields = _fields(parent, "item", CODES_FILE)
     table = stored_table(Catalogue.open(parent.folder))
-    if table is not None or item_table is not None:
+    if table or item_table or fields:
         table = merged(table, item_table or AttributeTable([], {}, {}, {}, None, []), item_ids)
     items = Attributes.none(len(item_ids))
-    if table is not None and (fields := _fields(parent, "item", CODES_FILE)):
+    if table and fields:
         items = encode_with(fields, table, item_ids)
     users = _user_attributes(parent, earlier, data.user_ids, user_table, erased)
     return replace(
