@@ -14,6 +14,10 @@ groups:
         expr: rankline_release_behind == 1
         for: 10m
         annotations: {summary: "GET /v1/releases has the reason."}
+      - alert: VariantNotServed
+        expr: rankline_variants_behind > 0
+        for: 10m
+        annotations: {summary: "GET /v1/releases has the reason."}
       - alert: RepeatedRestarts
         expr: increase(rankline_worker_restarts_total[15m]) > 2 or increase(rankline_triton_restarts_total[15m]) > 2
       - alert: PopularFallbacks

@@ -64,11 +64,11 @@ def counts_file(folder: Path, release: str) -> Path:
     return folder / f"{time.time_ns()}-{os.getpid()}-{release}.counts"
 
 
-def prune_ledgers(folder: Path, serving: str) -> None:
+def prune_ledgers(folder: Path, *serving: str) -> None:
     """Delete the counts of releases long gone, which bounds the folder and the labels."""
     newest_first = sorted(folder.glob("*.counts"), reverse=True)
     releases = {path: path.stem.rpartition("-")[2] for path in newest_first}
-    kept = {serving, *list(dict.fromkeys(releases.values()))[:_RELEASES_KEPT]}
+    kept = {*serving, *list(dict.fromkeys(releases.values()))[:_RELEASES_KEPT]}
     for path, release in releases.items():
         if release not in kept:
             with suppress(OSError):

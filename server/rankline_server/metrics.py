@@ -49,6 +49,7 @@ _METRICS: dict[str, tuple[Any, str, str]] = {
     "triton_up": (_GAUGE, "", "1 while Triton answers."),
     "store_up": (_GAUGE, "", "1 while the store can be read."),
     "erasure_pending": (_GAUGE, "", "1 while an erased user's bytes are still on disk."),
+    "variants_behind": (_GAUGE, "", "Variants that are without the release named for them."),
     "release_switches": (_COUNTER, "", "Changes of the served release."),
     "release_refusals": (_COUNTER, "", "Releases that could not be served."),
     "worker_restarts": (_COUNTER, "", "Workers that died and were started again."),

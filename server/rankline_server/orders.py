@@ -34,7 +34,9 @@ class Status:
     triton_up: bool | None = None
     """None for the local engine."""
     behind: bool = False
-    """Whether live.json names something other than what is served."""
+    """Whether live.json names another live release than the one that is served."""
+    variants_behind: int = 0
+    """How many variants are without the release that it names for them."""
     refused: dict[str, str] = field(default_factory=dict)
     """The reason, by the release's name; by "live.json" while that file is unusable."""
 

@@ -6,6 +6,7 @@ import asyncio
 import multiprocessing
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
@@ -15,12 +16,13 @@ from rankline_contract.errors import ServingError
 
 from .background import UNSTABLE_SECONDS, Backoff, Say, after, all_of, first_of
 from .options import worker_died
-from .orders import Link, Orders, Report, Status, Ticket
+from .orders import Link, Orders, Report, Split, Status, Ticket
 from .switching import DRAIN_SECONDS
 from .worker import Job, work
 
 _POLL_SECONDS = 0.01
 _PING_SECONDS = 1.0
+_KEEP_ENDING = "Workers keep ending while they load it. Is memory short?"
 _SILENT_PINGS, _SILENT_PINGS_AT_START = 60, 600
 
 
@@ -38,6 +40,8 @@ class Pool:
         self._orders = Orders()
         self._started = False
         self._last_failure = -float("inf")
+        self._ended_loading: Counter[str] = Counter()
+        """How many workers each release has taken with it."""
 
     @property
     def status(self) -> Status:
@@ -52,10 +56,11 @@ class Pool:
         """Ends only if a worker fails before all have started."""
         await all_of(*map(self._keep, range(self._size)))
 
-    async def load(self, name: str, ticket: Ticket) -> None:
+    async def load(self, name: str, ticket: Ticket, as_live: bool = False) -> None:
         """Return once every worker could serve this release, or raise why one cannot."""
         hold, serve = self._orders.hold | {name: ticket}, self._orders.serve
-        if time.monotonic() - self._last_failure > UNSTABLE_SECONDS:
+        del self._ended_loading[name]
+        if not as_live or time.monotonic() - self._last_failure > UNSTABLE_SECONDS:
             return await self._until_loaded(name, self._order(hold=hold))
         # The served release may be what ends the workers. So that it cannot block its own rollback,
         # those that start meanwhile take the new one alone. The others serve on.
@@ -74,13 +79,25 @@ class Pool:
             if sum(name in report.ready for report in reports) == self._size:
                 return
             if self.status.worker_restarts - restarts > self._size:
-                raise ServingError("Workers keep ending while they load it. Is memory short?")
+                raise ServingError(_KEEP_ENDING)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def serve_only(self, name: str) -> None:
-        """Switch to a release that is loaded, and return once no request uses another."""
-        serial = self._order(hold={name: self._orders.hold[name]}, serve=name)
-        await self._until(lambda r: not r.held or (r.serial >= serial and r.held == [name]))
+    def route(self, live: str, split: Split) -> None:
+        """Send requests to releases that are loaded."""
+        if (live, split) != (self._orders.serve, self._orders.split):
+            self._order(serve=live, split=split)
+
+    async def keep_only(self, names: list[str]) -> None:
+        """Return once no request uses another release. A new worker loads them in this order."""
+        serial = self._order(hold={name: self._orders.hold[name] for name in names})
+        await self._until(lambda r: not r.held or (r.serial >= serial and {*r.held} <= {*names}))
+
+    def faults(self) -> dict[str, str]:
+        """Why a release cannot be loaded by some worker, by its name."""
+        found = {n: _KEEP_ENDING for n, count in self._ended_loading.items() if count > self._size}
+        for worker in self._workers.values():
+            found |= worker.report.failed
+        return found
 
     async def wait_until_accepting(self) -> None:
         await self._until(lambda report: report.accepting)
@@ -128,10 +145,13 @@ class Pool:
         worker = self._workers[place] = _Worker(process)
         worker.link = await Link.open(ours)
         responsive = await self._attend(worker, worker.link)
-        fatal, worker.report = worker.report.fatal, Report()
+        fatal, loading, worker.report = worker.report.fatal, worker.report.loading, Report()
+        if loading is not None:
+            self._ended_loading[loading] += 1
         await self._bury(worker, DRAIN_SECONDS if responsive else 0)
         del self._workers[place]
-        if not self._started:
+        # The first release to be held is the live one, and a variant's cannot stop the start.
+        if not self._started and loading not in list(self._orders.hold)[1:]:
             raise ServingError(fatal or "A gateway worker failed to start. Its error is above.")
         if not responsive:
             return "A worker stopped responding, was killed"
@@ -145,9 +165,11 @@ class Pool:
             message = await first_of(link.receive(), self._ping(link, limit))
             if not message:
                 return message is None
-            known, worker.report = worker.report.failed, Report(**message)
+            last, worker.report = worker.report, Report(**message)
+            if last.loading in worker.report.ready:
+                del self._ended_loading[last.loading]
             name = self._orders.serve
-            if name is not None and name in worker.report.failed.keys() - known.keys():
+            if name is not None and name in worker.report.failed.keys() - last.failed.keys():
                 self._say(f"A worker cannot load release {name}. {worker.report.failed[name]}")
 
     async def _ping(self, link: Link, limit: int) -> bool:

@@ -64,10 +64,20 @@ class ListedRelease(BaseModel):
     live: bool
 
 
+class ListedVariant(BaseModel):
+    variant: str
+    release: str = Field(description="The repository's choice, which may still be loading.")
+    follows_live: bool
+    share: float
+    serving: str | None = Field(description="The release that answers for it now, if any.")
+
+
 class ReleaseList(BaseModel):
     serving: str = Field(description="The release that answers now.")
     live: str | None = Field(description="The repository's choice, which may still be loading.")
     releases: list[ListedRelease] = Field(description="Oldest first.")
+    held: bool = Field(description="Whether a rollback keeps exports from being served.")
+    variants: list[ListedVariant] = Field(description="`live` first.")
     refused: dict[str, str] = Field(description="Why a release could not be served, by its name.")
 
 

@@ -70,7 +70,7 @@ class Runtime:
                 self.shown.start()
                 stack.callback(self.shown.stop)
             self.eraser = Eraser(self.served.release.repository, self.store, self.changes, self.log)
-            self.changes.on_items = lambda: self.served.apply_changes()
+            self.changes.on_items = self._apply_item_changes
             self.eraser.on_files_changed = self._reopen_snapshots
             for chore in (self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()):
                 # The stack holds each task, which the loop does only weakly.
@@ -81,11 +81,16 @@ class Runtime:
         folder = self.options.metrics_folder
         meter = Meter(Ledger(folder and counts_file(folder, release.name)), release.name)
         if folder is not None and hasattr(self.releases, "current"):
-            prune_ledgers(folder, self.served.name)
+            prune_ledgers(folder, *self.releases.ordered)
         engine.on_stage = lambda stage, seconds: meter.stage(stage)(seconds)
         deadline = self.options.deadline_seconds
         pacing = Pacing(engine, self.reads, self.connections, deadline, meter.stage("queue"))
         return Served(release, pacing, meter, self.changes)
+
+    def _apply_item_changes(self) -> None:
+        """Ahead of the requests, which would otherwise catch up by themselves."""
+        for loaded in self.releases.loaded:
+            loaded.state.apply_changes()
 
     def _reopen_snapshots(self) -> None:
         for loaded in self.releases.loaded:

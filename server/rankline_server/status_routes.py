@@ -15,7 +15,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from rankline_contract.errors import StorageError
-from rankline_contract.release import RECOMMENDER, Manifest, Release, read_live
+from rankline_contract.live import read_live
+from rankline_contract.release import RECOMMENDER, Manifest, Release
 
 from .json_routes import Call, Gateway, Route
 from .ledger import Entry, read_ledgers
@@ -30,10 +31,11 @@ def add_status_routes(app: Gateway) -> None:
     runtime = app.runtime
 
     async def releases(served: Served, _: Call) -> bytes:
-        listing = await asyncio.to_thread(_listing, served.release)
+        routes = {key: each.release.name for key, each in runtime.releases.traffic.loaded.items()}
+        listing = await asyncio.to_thread(_listing, served.release, routes)
         return orjson.dumps(listing | {"refused": runtime.releases.refused})
 
-    summary = "The repository's releases, and which is served"
+    summary = "The repository's releases and variants, and which are served"
     app.add_json_route(Route("GET", "/v1/releases", releases, summary, ReleaseList, kind=None))
 
     # Some load balancers probe with HEAD.
@@ -58,8 +60,9 @@ def add_status_routes(app: Gateway) -> None:
     @app.get("/metrics", summary="Prometheus metrics of all workers", response_class=Response)
     async def metrics(request: Request) -> Response:
         runtime.keys.check_read(request.scope["headers"])
-        folder, served = runtime.options.metrics_folder, runtime.served
-        own = (ledger for ledger in (served.meter.ledger, runtime.gauges) if not ledger.is_shared)
+        folder = runtime.options.metrics_folder
+        counts = [loaded.state.meter.ledger for loaded in runtime.releases.loaded]
+        own = [ledger for ledger in (*counts, runtime.gauges) if not ledger.is_shared]
         shared = read_ledgers(folder) if folder else ()
         entries = chain(_present_state(runtime), shared, *(ledger.entries() for ledger in own))
         return Response(await asyncio.to_thread(exposition, entries), media_type=MEDIA_TYPE)
@@ -71,6 +74,7 @@ def _present_state(runtime: Runtime) -> list[Entry]:
     values = {
         "erasure_pending": bool(runtime.eraser.pending),
         "release_behind": status.behind,
+        "variants_behind": status.variants_behind,
         "release_switches": status.switches,
         "release_refusals": status.refusals,
         "worker_restarts": status.worker_restarts,
@@ -85,7 +89,7 @@ def _present_state(runtime: Runtime) -> list[Entry]:
     return [*entries, ("release_age_seconds", (served.name,), [round(age)])]
 
 
-def _listing(serving: Release) -> dict[str, Any]:
+def _listing(serving: Release, routes: dict[str, str]) -> dict[str, Any]:
     live, manifests = None, []
     with suppress(StorageError):
         live = read_live(serving.repository)
@@ -102,7 +106,14 @@ def _listing(serving: Release) -> dict[str, Any]:
         }
         for manifest in sorted(manifests, key=lambda manifest: manifest.number)
     ]
-    return {"serving": serving.name, "live": live and str(live.number), "releases": releases}
+    variants = live.listing() if live else []
+    return {
+        "serving": serving.name,
+        "live": live and str(live.number),
+        "held": live is not None and live.held,
+        "releases": releases,
+        "variants": [row | {"serving": routes.get(row["variant"])} for row in variants],
+    }
 
 
 def _json(content: dict[str, Any]) -> Response:

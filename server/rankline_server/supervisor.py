@@ -18,14 +18,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankline_contract.errors import ConfigError, ServingError
-from rankline_contract.release import Release, read_live
+from rankline_contract.live import read_live
+from rankline_contract.release import Release
 
 from .background import Say, first_of
+from .candidates import check
 from .engines import TRITON_SECONDS
 from .options import GatewayOptions, gateway_resources
 from .pool import Pool
 from .ports import LOOPBACK, free_port, listen, reachable, require_free
-from .rollout import Rollout, check
+from .rollout import Rollout
 from .switching import Assignment
 from .triton import KEY_VARIABLE, install
 from .triton.errors import UnavailableError
@@ -75,7 +77,7 @@ class Supervisor:
 
     @property
     def release(self) -> Release:
-        """The one that is served now."""
+        """The one that is served as the live release now."""
         return self._rollout.release if self._rollout else self._first
 
     def __enter__(self) -> Supervisor:
@@ -148,8 +150,9 @@ class Supervisor:
                 hosting = self._hosting(os.environ.get(KEY_VARIABLE), pool)
             if hosting is not None:
                 undo.push_async_callback(hosting.close)
-            undo.push_async_callback(pool.stop)
             self._rollout = Rollout(self._first, pool, hosting, self._say)
+            undo.callback(self._rollout.close)
+            undo.push_async_callback(pool.stop)
             del self._first
             # The workers import their libraries while Triton starts.
             duties = self._serve(self._rollout, hosting, triton)
@@ -176,11 +179,16 @@ class Supervisor:
                 f"No Triton at {self.triton_url} has {models} ready. Start it on this repository, "
                 f"and give --triton-url its gRPC port. {error}"
             ) from None
-        self._started.set_result(None)
-        duties: list[Awaitable[Any]] = [rollout.follow()]
+        duties: list[Awaitable[Any]] = [rollout.follow(), self._open(rollout)]
         duties += [hosting.tend()] if hosting else []
         duties += [triton.keep_running()] if triton else []
         await first_of(*duties)
+
+    async def _open(self, rollout: Rollout) -> None:
+        """It runs beside the other duties, since a variant may crash Triton at the start."""
+        await rollout.open()
+        self._started.set_result(None)
+        await asyncio.Event().wait()
 
 
 def _wait_for(outcome: Future[None]) -> None:

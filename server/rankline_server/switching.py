@@ -113,6 +113,11 @@ class Releases:
         return [*self._held.values(), *self._draining.values()]
 
     @property
+    def ordered(self) -> set[str]:
+        """The names of the releases that any worker may be using. Any thread may ask."""
+        return {*self._orders.hold, *(each.release.name for each in self.traffic.loaded.values())}
+
+    @property
     def status(self) -> Status:
         return self._orders.status
 
@@ -174,7 +179,7 @@ class Releases:
         loaded = {key: self._held[n] for key, n in split.releases.items() if n in self._held}
         traffic = Traffic({LIVE: live} | loaded, split.salt, split.slots)
         if traffic != getattr(self, "traffic", None):
-            self.current, self.traffic = live, traffic
+            self.traffic, self.current = traffic, live
         # A new worker that began any sooner would give the variants' users to the live release.
         if all(name in self._held or name in self._failed for name in split.releases.values()):
             self._serving.set()

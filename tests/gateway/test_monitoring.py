@@ -55,7 +55,7 @@ def test_no_label_comes_from_a_request(shop):
 def test_the_series_of_old_releases_are_dropped(tmp_path):
     for release in "123456789":
         Meter(Ledger(counts_file(tmp_path, release)), release).succeeded("/", 0.003)
-    prune_ledgers(tmp_path, serving="2")
+    prune_ledgers(tmp_path, "2")
     text = exposition(read_ledgers(tmp_path)).decode()
     assert set(re.findall(r'release="(\d)"', text)) == set("26789")
     assert 'le="0.0025",release="2",route="/"} 0.0' in text

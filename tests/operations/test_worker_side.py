@@ -10,9 +10,9 @@ from rankline_contract import release as release_module
 from rankline_contract.errors import ServingError
 from rankline_contract.release import Release
 from rankline_server import switching
+from rankline_server.candidates import check
 from rankline_server.engines import TritonEngine
 from rankline_server.orders import Link, Orders, Report
-from rankline_server.rollout import check
 from rankline_server.switching import Assignment, Releases
 
 

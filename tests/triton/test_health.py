@@ -41,8 +41,8 @@ def test_only_a_hang_is_a_fault(models, tmp_path, monkeypatch):
     async def main():
         control = Control(triton.grpc_url, triton.key)
         release = SimpleNamespace(manifest=SimpleNamespace(entry_model="echo", number=1))
-        served = SimpleNamespace(release=release, probes={"echo": request(0, 0)})
-        hosting = SimpleNamespace(control=control, served=served, restored=True)
+        served = SimpleNamespace(release=release)
+        hosting = SimpleNamespace(control=control, served=served, probes={"echo": request(0, 0)})
 
         async def fault_during(*requests):
             calls = asyncio.gather(*map(control.try_out, requests))

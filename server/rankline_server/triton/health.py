@@ -40,7 +40,7 @@ class Health:
         assert process.pid is not None
         self._process, self._pid, self._hosting = process, process.pid, hosting
         self._stubs: list[int] = []
-        self._stubs_of: Hosted | None = None
+        self._stubs_of: tuple[Hosted | None, list[str]] = None, []
 
     async def fault(self) -> str:
         """Wait until something is wrong, and say what."""
@@ -63,19 +63,20 @@ class Health:
         """This version of Triton neither replaces a dead stub nor reports its model as unready."""
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            served = self._hosting.served
-            if served is None or not self._hosting.restored:
+            served, models = self._hosting.served, list(self._hosting.probes)
+            if served is None or not models:
                 continue
-            if served is self._stubs_of and all(map(_is_alive, self._stubs)):
+            if (served, models) == self._stubs_of and all(map(_is_alive, self._stubs)):
                 continue
             with suppress(RanklineError):
-                if model := await self._count_stubs(served):
+                # A variant's models may have been let go meanwhile.
+                if (model := await self._count_stubs(served, models)) in self._hosting.probes:
                     return f"Triton has lost a Python process of '{model}'"
 
-    async def _count_stubs(self, served: Hosted) -> str | None:
+    async def _count_stubs(self, served: Hosted, models: list[str]) -> str | None:
         """Returns a model that has too few."""
         manifest, control = served.release.manifest, self._hosting.control
-        wanted = {model: await control.instances(model) for model in served.probes}
+        wanted = {model: await control.instances(model) for model in models}
         stubs = dict(_stubs_under(self._pid))
         # During a switch, the entry model's last version ends a moment before `served` changes.
         if not await control.is_ready(manifest.entry_model, manifest.number):
@@ -87,18 +88,17 @@ class Health:
             if len(own) < count:
                 return model
             found += own
-        self._stubs, self._stubs_of = found, served
+        self._stubs, self._stubs_of = found, (served, models)
         return None
 
     async def _hung(self) -> str:
         control, failures = self._hosting.control, 0
         while failures < _FAILED_PROBES:
             await asyncio.sleep(_PROBE_SECONDS)
-            served = self._hosting.served if self._hosting.restored else None
             try:
                 if not await self._answers(control.ping()):
                     return "Triton does not answer"
-                for model, request in served.probes.items() if served else ():
+                for model, request in self._hosting.probes.items():
                     if not await self._answers(control.try_out(request), model):
                         return f"Triton does not answer for '{model}'"
                 failures = 0

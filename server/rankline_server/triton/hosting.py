@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -28,9 +29,10 @@ _TEND_SECONDS = 0.5
 # Unloading waits, since other gateways may use the same Triton and switch a little later.
 _LINGER_SECONDS = {True: 2.0, False: 30.0}
 _TRIAL_SECONDS = 120.0
+_OUTAGES_TO_BLAME_A_RELEASE = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hosted:
     """A release whose tensor models have given an answer."""
 
@@ -40,6 +42,10 @@ class Hosted:
     """With this release as its only version. The file follows live.json, even to a refused one."""
     probes: dict[str, Any]
     """A ModelInferRequest for each model."""
+
+    @property
+    def tensor_models(self) -> list[str]:
+        return list(self.release.manifest.tensor_models.values())
 
 
 class Hosting:
@@ -52,6 +58,13 @@ class Hosting:
         self._client = TensorClient(url)
         self._say, self._note, self.owned = say, note, owned
         self.served: Hosted | None = None
+        """The live release, which alone has the entry model."""
+        self.faults: dict[str, str] = {}
+        """Why a variant's release could not be loaded again, by its name."""
+        self._kept: dict[str, Hosted] = {}
+        self._missing: set[str] = set()
+        """The kept releases that are yet to be loaded again."""
+        self._outages: Counter[str] = Counter()
         self.crashes = 0
         self.restored = False
         """Whether the served release's models are all believed to be loaded."""
@@ -61,6 +74,15 @@ class Hosting:
         """Each tensor model that was asked for; None while it is needed."""
         self._lock = asyncio.Lock()
         self._wake = asyncio.Event()
+
+    @property
+    def probes(self) -> dict[str, Any]:
+        """A request for each model that is believed to be loaded."""
+        if self.served is None or not self.restored:
+            return {}
+        loaded = (hosted for name, hosted in self._kept.items() if name not in self._missing)
+        others = {model: each.probes[model] for each in loaded for model in each.tensor_models}
+        return others | self.served.probes
 
     @contextmanager
     def switching(self) -> Iterator[None]:
@@ -82,7 +104,10 @@ class Hosting:
                 read_config(release.repository / model)
         async with self._lock:
             self._unneeded_since |= dict.fromkeys(manifest.tensor_models.values())
-        await all_of(*map(self._load, manifest.tensor_models.values()))
+        if release.name in self._kept:
+            await self._supply_tensor_models(self._kept[release.name])
+        else:
+            await all_of(*map(self._load, manifest.tensor_models.values()))
 
         async def call(stage: str, inputs: Arrays) -> Arrays:
             model = manifest.tensor_models[stage]
@@ -98,11 +123,21 @@ class Hosting:
         async with self._lock:
             await self._supply(hosted, switching=True)
             self.served = hosted
+            self.keep(hosted)
             self._set_restored(True)
 
-    def let_go(self) -> None:
-        """Note that no worker uses any release but the served one."""
-        needed = self.served.release.manifest.tensor_models.values() if self.served else ()
+    def keep(self, hosted: Hosted) -> None:
+        """From now on, its tensor models are watched, and loaded again when they are lost."""
+        name = hosted.release.name
+        self._kept[name] = hosted
+        self._missing.discard(name)
+        self.faults.pop(name, None)
+        del self._outages[name]
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Note that no worker uses any other release."""
+        self._kept = {name: hosted for name, hosted in self._kept.items() if name in names}
+        needed = {model for hosted in self._kept.values() for model in hosted.tensor_models}
         for model, since in self._unneeded_since.items():
             if since is None and model not in needed:
                 self._unneeded_since[model] = time.monotonic()
@@ -110,7 +145,7 @@ class Hosting:
     def lost(self) -> None:
         """Note that our own Triton is about to be restarted."""
         self.crashes, self._last_crash = self.crashes + 1, time.monotonic()
-        self._restarting = True
+        self._restarting, self._missing = True, set(self._kept)
         self._set_restored(False)
 
     def restarted(self) -> None:
@@ -151,14 +186,42 @@ class Hosting:
                 self._set_restored(True)
                 self._say(f"Triton serves release {self.served.release.name} again.")
             await self._unload_lingering(self.served.release.manifest.entry_model)
+        # Without the lock, which a switch of the live release needs.
+        for name in list(self._kept):
+            hosted = None if name in self.faults else self._kept.get(name)
+            if hosted is not None and not await self._tend_variant(name, hosted):
+                return
+
+    async def _tend_variant(self, name: str, hosted: Hosted) -> bool:
+        """Returns False if Triton is away, for which the next release must not be blamed."""
+        try:
+            if hosted is not self.served:
+                await self._supply_tensor_models(hosted)
+        except (RanklineError, OSError) as error:
+            self._outages[name] += 1
+            self._missing.add(name)
+            # Triton may have ended for another reason, but hardly twice at this very point.
+            is_away = isinstance(error, UnavailableError)
+            if not is_away or self._outages[name] >= _OUTAGES_TO_BLAME_A_RELEASE:
+                self.faults[name] = f"Triton could not load it again. {error}"
+            return not is_away
+        del self._outages[name]
+        if not self._restarting:
+            self._missing.discard(name)
+        return True
+
+    async def _supply_tensor_models(self, hosted: Hosted) -> bool:
+        """Returns whether any was missing."""
+        repository, manifest = hosted.release.repository, hosted.release.manifest
+        missing = [m for m in hosted.tensor_models if not await self.control.is_ready(m)]
+        # Other files under the same names would answer in another vocabulary than the workers'.
+        if missing and release_stamp(repository, manifest) != hosted.stamp:
+            await in_thread(verify, repository, manifest.checksums)
+        await all_of(*map(self._load, missing))
+        return bool(missing)
 
     async def _supply(self, hosted: Hosted, switching: bool = False) -> None:
-        manifest = hosted.release.manifest
-        missing = [m for m in manifest.tensor_models.values() if not await self.control.is_ready(m)]
-        # Other files under the same names would answer in another vocabulary than the workers'.
-        if missing and release_stamp(hosted.release.repository, manifest) != hosted.stamp:
-            await in_thread(verify, hosted.release.repository, manifest.checksums)
-        await all_of(*map(self._load, missing))
+        manifest, missing = hosted.release.manifest, await self._supply_tensor_models(hosted)
         # Gateways that share a Triton may disagree for a while, and must not fight over it.
         version = manifest.number if switching or self.owned else None
         if await self.control.is_ready(manifest.entry_model, version):
