@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rankline_contract.errors import StorageError
 
 from .terminal import JsonOption, RepositoryOption, table
+from .variants import HELD, variant_table
 
-releases = typer.Typer(no_args_is_help=True, help="List releases, and choose the live one.")
+if TYPE_CHECKING:
+    from rankline_contract.live import Live
+
+releases = typer.Typer(no_args_is_help=True, help="List releases, choose the live one, and prune.")
 _TAKEN_UP = "A server that is running switches to it by itself."
+_LIFTED = "The hold is lifted, so the next export can go live."
 
 
 @releases.command("list")
 def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> None:
-    """Show every release, and which is live."""
-    from rankline_contract.release import read_live
+    """Show every release, which is live, and which the variants serve."""
+    from rankline_contract.live import read_live
     from rankline_training.export.repository import Repository
 
     found, live = Repository.at(repository), read_live(repository)
@@ -30,13 +35,17 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
         | _describe(found.folder(number))
         for number in found.numbers()
     ]
+    variants, held = (live.listing(), live.held) if live else ([], False)
     if as_json:
-        typer.echo(json.dumps({"releases": rows}, indent=1))
+        typer.echo(json.dumps({"releases": rows, "variants": variants, "held": held}, indent=1))
         return
     lines = [
-        (row["release"], row["created"], row["format"], _contents(row), _state(row)) for row in rows
+        (row["release"], row["created"], row["format"], _contents(row), _state(row, variants))
+        for row in rows
     ]
     typer.echo(table([("Release", "Created", "Format", "Stages", ""), *lines]))
+    if held:
+        typer.echo(HELD)
 
 
 def _describe(folder: Path) -> dict[str, Any]:
@@ -60,22 +69,94 @@ def _contents(row: dict[str, Any]) -> str:
     return f"{stages} (delta on {needed})" if needed else f"{stages} (base)"
 
 
-def _state(row: dict[str, Any]) -> str:
-    return f"{'live' if row['live'] else ''} {row.get('error', '')}"
+def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
+    uses = [
+        each["variant"] + (f" {100 * each['share']:g}%" if len(variants) > 1 else "")
+        for each in variants
+        if each["release"] == row["release"]
+    ]
+    return f"{', '.join(uses)} {row.get('error', '')}"
 
 
 @releases.command()
 def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOption) -> None:
-    """Make a release the live one, after checking its files."""
+    """Make a release the live one, after checking its files. This lifts a rollback's hold."""
     from rankline_training.export.repository import Repository
 
-    Repository.at(repository).promote(number)
+    found = Repository.at(repository)
+    before = found.promote(number)
     typer.echo(f"Release {number} is live. {_TAKEN_UP}")
+    if before is not None and before.held:
+        typer.echo(_LIFTED)
+    if before is not None and before.variants:
+        typer.echo(variant_table(found.live()))
 
 
 @releases.command()
 def rollback(repository: RepositoryOption) -> None:
-    """Return to the release that was live before this one."""
+    """Return to the release that was live before this one, and hold it against exports."""
+    from rankline_contract.live import read_live
     from rankline_training.export.repository import Repository
 
-    typer.echo(f"Release {Repository.at(repository).roll_back()} is live. {_TAKEN_UP}")
+    found = Repository.at(repository)
+    with found.locked():
+        before = read_live(repository)
+        number = found.roll_back()
+        after = found.live()
+    typer.echo(f"Release {number} is live. {_TAKEN_UP}\n{HELD}")
+    if before is not None and before.variants:
+        _tell_of_variants(before, after)
+
+
+def _tell_of_variants(before: Live, after: Live) -> None:
+    for name, variant in before.variants.items():
+        if variant != after.variants[name]:
+            typer.echo(
+                f"The variant '{name}' named release {before.number} too, and now follows the live "
+                "one. It keeps its users."
+            )
+    typer.echo(variant_table(after))
+
+
+@releases.command()
+def resume(repository: RepositoryOption) -> None:
+    """Lift a rollback's hold. What is served stays as it is until the next export."""
+    from rankline_training.export.repository import Repository
+
+    typer.echo(_LIFTED if Repository.at(repository).resume() else "No rollback holds.")
+
+
+@releases.command()
+def prune(
+    repository: RepositoryOption,
+    keep: Annotated[
+        int, typer.Option(metavar="N", help="How many of the newest releases stay in any case.")
+    ] = 7,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete old releases, apart from those that are served, needed, or next for a rollback."""
+    from rankline_training.export import pruning
+    from rankline_training.export.repository import Repository
+
+    pruned = pruning.prune(Repository.at(repository), keep, dry_run)
+    if as_json:
+        content = {
+            "kept": {str(number): reasons for number, reasons in pruned.kept.items()},
+            "removed": list(map(str, pruned.removed)),
+            "leftovers": list(map(str, pruned.leftovers)),
+            "freed_bytes": pruned.freed_bytes,
+            "dry_run": dry_run,
+        }
+        typer.echo(json.dumps(content, indent=1))
+        return
+    fate = "would go" if dry_run else "removed"
+    fates = dict.fromkeys(pruned.removed, fate)
+    fates |= {number: f"kept: {', '.join(reasons)}" for number, reasons in pruned.kept.items()}
+    rows = [(f"Release {number}", fates[number]) for number in sorted(fates)]
+    rows += [(path.name, f"{fate}: left by interrupted work") for path in pruned.leftovers]
+    typer.echo(table(rows))
+    if pruned.removed or pruned.leftovers:
+        typer.echo(f"{'It would free' if dry_run else 'Freed'} {pruned.freed_bytes / 1e6:,.1f} MB.")
+    else:
+        typer.echo("There is nothing to remove.")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -53,7 +51,7 @@ def export(
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise StorageError(f"Cannot make the folder {root}: {error.strerror}.") from error
-    with repository.locked(EXPORT_LOCK_FILE), _staging_folder(root.resolve()) as scratch:
+    with repository.locked(EXPORT_LOCK_FILE), repository.scratch() as scratch:
         repository = Repository.at(root, name, kind)
         staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
@@ -104,16 +102,6 @@ def _stage_recommender(
 
     with tempfile.TemporaryDirectory() as scratch:
         return stage_recommender(with_items(run, items, Path(scratch), staged.say), staged, erased)
-
-
-def _staging_folder(root: Path) -> tempfile.TemporaryDirectory[str]:
-    # Triton takes every folder in the repository for a model, and a rename cannot leave a mount.
-    beside = os.access(root.parent, os.W_OK) and not os.path.ismount(root)
-    parent, prefix = root.parent if beside else root, f".{root.name}.staging-"
-    for abandoned in parent.iterdir():
-        if abandoned.name.startswith(prefix):
-            shutil.rmtree(abandoned, ignore_errors=True)
-    return tempfile.TemporaryDirectory(prefix=prefix, dir=parent)
 
 
 def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +26,9 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOCK_FILE = ".lock"
 # Exports take turns apart, so that a rollback or an erasure need not wait for a whole one.
 EXPORT_LOCK_FILE = ".export.lock"
+TAKEN_SUFFIX = ".taken"
+"""Of an empty file that keeps the number of an interrupted export from being used again."""
+_PART = rf"r(\d+)(_retrieve|_encode|_rank|_score|\.history|\{TAKEN_SUFFIX})"
 
 
 @dataclass(frozen=True)
@@ -66,11 +72,37 @@ class Repository:
 
     def next_number(self) -> int:
         """Past whatever an interrupted export left, too."""
-        pattern = re.compile(
-            rf"{re.escape(self.prefix)}r(\d+)(_retrieve|_encode|_rank|_score|\.history)"
-        )
-        found = filter(None, (pattern.fullmatch(path.name) for path in self.root.iterdir()))
-        return max([0, *self.numbers(), *(int(match[1]) for match in found)]) + 1
+        return max([0, *self.numbers(), *self.parts().values()]) + 1
+
+    def parts(self) -> dict[Path, int]:
+        """Each tensor model and history, with the number of its release, which may not exist."""
+        owners = {path: self.owner_of(Path(path.name)) for path in self.root.iterdir()}
+        return {path: number for path, number in owners.items() if number is not None}
+
+    def owner_of(self, relative: Path) -> int | None:
+        """The release that a path in the repository is a part of."""
+        first, *rest = relative.parts
+        if first == self.entry_model:
+            return int(rest[0]) if rest and rest[0].isdecimal() else None
+        found = re.fullmatch(re.escape(self.prefix) + _PART, first)
+        return int(found[1]) if found else None
+
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder to rename things from or to, for whoever holds the export lock."""
+        for abandoned in self.scratch_folders():
+            shutil.rmtree(abandoned, ignore_errors=True)
+        parent, prefix = self._scratch_place()
+        return tempfile.TemporaryDirectory(prefix=prefix, dir=parent)
+
+    def scratch_folders(self) -> list[Path]:
+        parent, prefix = self._scratch_place()
+        return sorted(path for path in parent.iterdir() if path.name.startswith(prefix))
+
+    def _scratch_place(self) -> tuple[Path, str]:
+        # Triton takes every folder in a repository for a model, and a rename cannot leave a mount.
+        root = self.root.resolve()
+        beside = os.access(root.parent, os.W_OK) and not os.path.ismount(root)
+        return root.parent if beside else root, f".{root.name}.staging-"
 
     @contextmanager
     def locked(self, file: str = _LOCK_FILE) -> Iterator[None]:
@@ -106,8 +138,8 @@ class Repository:
                 self.change(lambda live: pointed(live, variant, number), check=number)
             return True
 
-    def promote(self, number: int) -> None:
-        """This lifts a hold, and repairs a damaged live.json."""
+    def promote(self, number: int) -> Live | None:
+        """Lifts a hold, and repairs a damaged live.json. Returns what that had said."""
         with self.locked():
             # One that is merely newer, or wrongly edited, holds what a new one would lose.
             known = self._read() if _is_json(self.root / LIVE_FILE) else None
@@ -115,6 +147,7 @@ class Repository:
             earlier = [other for other in (*live.earlier, live.number) if other != number]
             self._check(number)
             self._commit(replace(live, number=number, earlier=earlier, held=False))
+            return known
 
     def roll_back(self) -> int:
         """Return to the release that was live before this one, and hold it.
@@ -136,6 +169,10 @@ class Repository:
             self._check(number)
             self._commit(replace(live, number=number, earlier=earlier, held=True))
             return number
+
+    def resume(self) -> bool:
+        """Lift the hold, and return whether there was one."""
+        return self.change(lambda live: replace(live, held=False))[0].held
 
     def change(self, edit: Callable[[Live], Live], check: int | None = None) -> tuple[Live, Live]:
         """Edit live.json, once release `check` is found whole. Returns it before and after."""
