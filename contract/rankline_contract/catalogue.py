@@ -19,6 +19,8 @@ IDS_FILE = "items.json"
 ARRAYS_FILE = "catalogue.safetensors"
 # What a small catalogue builds as it opens, a large one's release holds ready to be mapped.
 LOOKUP_FILE = "lookup.safetensors"
+# The array of the items that can be recommended, in index order. Absent if none is withdrawn.
+OFFERED = "offered"
 
 # The last axis of the popularity table.
 POPULARITY_FEATURES = ("trending", "recent_popularity", "popularity", "item_repeat_rate")
@@ -26,7 +28,11 @@ RECENT_POPULARITY = POPULARITY_FEATURES.index("recent_popularity")
 
 
 class Catalogue:
-    """`popularity[m]` describes the events strictly before `moments[m]`."""
+    """`popularity[m]` describes the events strictly before `moments[m]`.
+
+    A withdrawn item keeps its index and vector, for histories, and is never available. Retrieval
+    and the search index hold the offered items alone.
+    """
 
     def __init__(
         self,
@@ -47,17 +53,25 @@ class Catalogue:
         self._moments = arrays["moments"]
         self._popularity = arrays["popularity"]
         self.recent_popularity = self._popularity[-1, :, RECENT_POPULARITY].astype(np.float32)
+        self.offered_items = arrays.get(OFFERED)
+        self.offered = len(ids if self.offered_items is None else self.offered_items)
+        """How many items the release can recommend, whatever changes at run time."""
+        self.withdrawn = np.zeros(len(ids), np.bool_)
+        if self.offered_items is not None:
+            self.withdrawn[:] = True
+            self.withdrawn[self.offered_items] = False
         order = arrays.get("most_popular_first")
         self.most_popular_first = (
-            np.argsort(-self.recent_popularity, kind="stable") if order is None else order
+            np.lexsort((-self.recent_popularity, self.withdrawn)) if order is None else order
         )
+        """With the withdrawn items last."""
         self.attributes = attributes or ItemAttributes(len(ids))
-        self.filters = FilterCache(self.attributes, self.most_popular_first)
-        self.available = np.ones(len(ids), np.bool_)
+        self.filters = FilterCache(self.attributes, self.most_popular_first, self.withdrawn)
+        self.available = ~self.withdrawn
         self.unavailable_ids: set[str] = set()
         """With those that the release lacks, since they can still come as candidates."""
         self.unavailable_count = 0
-        self.offered = len(ids)
+        """Of the offered items."""
 
     @classmethod
     def open(cls, folder: Path) -> Catalogue:
@@ -76,6 +90,9 @@ class Catalogue:
 
     def __len__(self) -> int:
         return len(self.available)
+
+    def offered_vectors(self) -> np.ndarray:
+        return self.vectors if self.offered_items is None else self.vectors[self.offered_items]
 
     def popularity_at(self, time: int | None) -> np.ndarray:
         """[items, POPULARITY_FEATURES] as known at `time`; the latest figures without one."""
@@ -122,6 +139,6 @@ class Catalogue:
             self.unavailable_ids.discard(item_id)
         else:
             self.unavailable_ids.add(item_id)
-        if item is not None:
+        if item is not None and not self.withdrawn[item]:
             self.unavailable_count += int(self.available[item]) - available
             self.available[item] = available

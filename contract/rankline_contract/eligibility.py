@@ -41,8 +41,8 @@ class Eligible:
         return Eligible(self.catalogue, banned, self.matches)
 
     def share(self) -> float:
-        """About what part of the catalogue is available and passes the filter."""
-        size = len(self.catalogue)
+        """About what part of the offered items is available and passes the filter."""
+        size = self.catalogue.offered
         share = 1 - self.catalogue.unavailable_count / size
         return share if self.matches is None else share * self.matches.count / size
 

@@ -21,7 +21,7 @@ _ENTRY_BYTES, _VALUE_BYTES = 2_000, 200
 
 
 class Matches:
-    """Availability is not counted, so that stock can change without emptying the cache."""
+    """Of the offered items, available or not, so that stock can change and the cache stay."""
 
     def __init__(self, mask: np.ndarray, most_popular_first: np.ndarray) -> None:
         self.mask, self._order = mask, most_popular_first
@@ -35,8 +35,10 @@ class Matches:
 
 
 class FilterCache:
-    def __init__(self, attributes: ItemAttributes, most_popular_first: np.ndarray) -> None:
-        self._attributes, self._order = attributes, most_popular_first
+    def __init__(
+        self, attributes: ItemAttributes, most_popular_first: np.ndarray, withdrawn: np.ndarray
+    ) -> None:
+        self._attributes, self._order, self._withdrawn = attributes, most_popular_first, withdrawn
         self._entries: OrderedDict[Rules, tuple[Matches, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -46,7 +48,7 @@ class FilterCache:
             if entry := self._entries.get(rules):
                 self._entries.move_to_end(rules)
                 return entry[0]
-            matches = Matches(self._attributes.passing(rules), self._order)
+            matches = Matches(self._attributes.passing(rules) & ~self._withdrawn, self._order)
             size = _most_bytes(rules, matches)
             while self._entries and self._bytes + size > CACHE_BYTES:
                 self._bytes -= self._entries.popitem(last=False)[1][1]

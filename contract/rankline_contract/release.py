@@ -20,7 +20,9 @@ from .query import Query
 from .scoring import Scorer, ScoreSettings
 from .settings import Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Version 3 brought withdrawn items. A release with none stays open to older gateways.
+PLAIN_FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
 RECOMMENDER, CLICK = "recommender", "click"
@@ -44,6 +46,8 @@ class Manifest:
     checksums: dict[str, str]
     """SHA-256 of each immutable file, by its path in the repository."""
     kind: str = RECOMMENDER
+    withdrawn: int = 0
+    """How many of its items cannot be recommended."""
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -58,7 +62,11 @@ class Manifest:
             raise StorageError(f"{path} is damaged: {error}") from error
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        content = asdict(self)
+        if self.withdrawn:
+            return {"format_version": FORMAT_VERSION, **content}
+        del content["withdrawn"]
+        return {"format_version": PLAIN_FORMAT_VERSION, **content}
 
 
 class Release:

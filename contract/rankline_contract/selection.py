@@ -92,7 +92,7 @@ def _from_index(
     if share < 1:
         depth = int(with_room(depth, share))
     while depth <= index.depths[-1]:
-        if share < 1 and share * len(eligible.catalogue) * _GATHER_COST < index.scanned(depth):
+        if share < 1 and share * eligible.catalogue.offered * _GATHER_COST < index.scanned(depth):
             break
         items = index.search(vector, depth)
         items = items[eligible.keeps(items)]
@@ -114,7 +114,7 @@ def top_popular(eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
     while True:
         items = order[:depth]
         items = items[eligible.keeps(items)][:k]
-        if len(items) == k or depth >= len(order):
+        if len(items) == k or depth >= min(len(order), catalogue.offered):
             return items, catalogue.recent_popularity[items]
         depth *= 8
 

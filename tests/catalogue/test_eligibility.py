@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rankline_contract import eligibility
 from rankline_contract.attributes import ItemAttributes, pack_attributes
-from rankline_contract.catalogue import Catalogue
+from rankline_contract.catalogue import OFFERED, Catalogue
 from rankline_contract.history import NO_HISTORY, History
 from rankline_contract.index import ItemIndex
 from rankline_contract.pipeline import Pipeline, drive
@@ -19,7 +19,7 @@ from rankline_contract.query import Query
 from rankline_contract.rules import ItemChange, parse_filter
 from rankline_contract.settings import Settings
 from rankline_contract.strings import Strings, pack_strings
-from rankline_training.export.index import build_index, measure_recall, tune
+from rankline_training.export.index import build_index, measure_recall, relabel, tune
 
 SIZE = 2_000
 IDS = [f"i{item}" for item in range(SIZE)]
@@ -42,15 +42,20 @@ STORED = pack_attributes(COLUMNS)
 MAPPED_IDS = Strings(pack_strings(IDS, "ids"), "ids")
 INDEX = build_index(VECTORS)
 DEPTHS = [100, 400]
+KEPT = np.arange(1, SIZE, 5, dtype=np.int32)
+"""What is still offered after years of churn."""
+KEPT_INDEX = build_index(VECTORS[KEPT])
+relabel(KEPT_INDEX, KEPT)
 
 
-def pipeline_of(ranker=False, probes=None):
+def pipeline_of(ranker=False, probes=None, churned=False):
     """With `probes` it is as a large release is: it has an index, and its ids are mapped."""
     inputs = {"encode" if probes else "retrieve": ["events", "sizes"]}
     inputs |= {"rank": ["features", "items"]} if ranker else {}
-    index = probes and ItemIndex(INDEX, DEPTHS, probes)
+    index = probes and ItemIndex(KEPT_INDEX if churned else INDEX, DEPTHS, probes)
+    arrays = ARRAYS | ({OFFERED: KEPT} if churned else {})
     catalogue = Catalogue(
-        MAPPED_IDS if probes else IDS, ARRAYS, ItemAttributes(SIZE, STORED), index
+        MAPPED_IDS if probes else IDS, arrays, ItemAttributes(SIZE, STORED), index
     )
     return Pipeline(Settings(4, 16, inputs, True, 0, None, False, None), catalogue)
 
@@ -137,14 +142,16 @@ def best_of(eligible, scores, k):
 
 @pytest.mark.parametrize("probes", [None, [INDEX.nlist] * 2, [1, 2]], ids=["exact", "all", "few"])
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(scenes(), st.booleans())
-def test_every_list_is_full_and_eligible_and_exact_search_finds_the_best(probes, scene, ranker):
+@given(scenes(), st.booleans(), st.booleans())
+def test_every_list_is_full_and_eligible_and_exact_search_finds_the_best(
+    probes, scene, ranker, churned
+):
     query, raw_filter, changed, scores = scene
-    pipeline = pipeline_of(ranker, probes)
+    pipeline = pipeline_of(ranker, probes, churned)
     # A first request fills the cache, which the changes must then put right.
     pipeline.popular([query])
     pipeline.catalogue.apply_changes(copy.deepcopy(changed))
-    eligible = brute_force(query, raw_filter, changed)
+    eligible = [n for n in brute_force(query, raw_filter, changed) if not churned or n % 5 == 1]
     with mock.patch.object(eligibility, "_MASKED_ITEMS", 0 if probes else SIZE):
         (retrieved,) = drive(pipeline.retrieve([query]), models)
         (recommended,) = drive(pipeline.recommend([query]), models)

@@ -43,12 +43,13 @@ def assert_answers_as_then(recommender, stored):
 def test_the_current_formats_have_an_archive():
     versions = run_record.FORMAT_VERSION, release.FORMAT_VERSION, history.FORMAT_VERSION
     assert (HERE / "run{}-release{}-history{}.tar.xz".format(*versions)).exists()
-    assert (HERE / "click-run{}-release{}.tar.xz".format(*versions)).exists()
+    assert (HERE / f"click-run{versions[0]}-release{release.PLAIN_FORMAT_VERSION}.tar.xz").exists()
 
 
 def test_a_stored_run_evaluates_and_exports(stored):
     assert rankline.evaluate(stored / "run")["metrics"]["ranker"]["ndcg@10"] > 0
-    assert rankline.export(stored / "run", stored / "repository") == 2
+    items = next(stored.glob("items.csv"), None)
+    assert rankline.export(stored / "run", stored / "repository", items=items) == 2
     assert_answers_as_then(rankline.load(stored / "repository"), stored)
 
 

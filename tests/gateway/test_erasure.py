@@ -127,7 +127,8 @@ def test_with_no_gateway_running_an_export_leaves_the_erased_out(unpack, command
     others = users_in(repository) - {"u5"}
     scrubbing.scrub(repository, {user_digest("u5"): 2**40})
     samples = samples_in(repository)
-    (tmp_path / "items.csv").write_text("item,title\ni1,red mug\ni2,blue hat\nnew,red jug\n")
+    known = "".join(f"i{number},red mug\n" for number in range(20))
+    (tmp_path / "items.csv").write_text(f"item,title\n{known}new,red jug\n")
     rankline.export(repository.parent / "run", repository, items=tmp_path / "items.csv", quiet=True)
     assert users_in(repository, 2) == others
     assert sorted(map(str, samples_in(repository))) == sorted(map(str, samples))

@@ -14,8 +14,10 @@ from rankline_contract.catalogue import Catalogue
 from rankline_contract.errors import DataError
 from rankline_contract.history import user_digest
 from rankline_contract.query import EARLIEST_TIME, LATEST_TIME
+from rankline_training.export.new_items import with_items
 from rankline_training.reading import Columns, read_events
 from rankline_training.reading.dumps import gather, write_dump
+from rankline_training.run import Run
 
 FORMATS = Path(__file__).parent / "formats"
 ODD = ["007", "1.0", "NA", "null", " a ", "=cmd", "'=cmd", "'", "a,b", '"', "a\r\nb", "\r", "-5"]
@@ -128,4 +130,7 @@ def test_a_model_trains_on_a_dump(tmp_path, ring_log):
     small = {"retrieval": {"epochs": 1, "max_length": 8, "width": 8}, "refit": False}
     path, run = dumped(tmp_path / "events.csv", events), tmp_path / "run"
     rankline.train(path, run, recipe="hstu", settings=small, quiet=True)
-    assert set(Catalogue.open(run).item_ids) == set(ODD)
+    assert set(Catalogue.open(run).ids) == set(ODD)
+    items = pl.DataFrame({"item_id": ODD[1:]})
+    catalogue = Catalogue.open(with_items(Run.open(run), items, tmp_path / "less", print).folder)
+    assert [catalogue.ids[item] for item in catalogue.withdrawn.nonzero()[0]] == ODD[:1]

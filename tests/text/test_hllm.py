@@ -36,7 +36,7 @@ def test_a_run_needs_neither_its_encoders_source_nor_transformers_to_export(
     assert any("lacks price" in line for line in said)
     assert any("1 new items have no text" in line for line in said)
     with_items(grown, pl.DataFrame({"sku": ["a", "d"], "price": 1}), tmp_path / "more", said.append)
-    assert "1 new items have no text in title" in said[-2]
+    assert "1 new items have no text in title" in said[-3]
 
     monkeypatch.setitem(sys.modules, "transformers", None)
     rankline.export(grown.folder, tmp_path / "repository")

@@ -65,7 +65,7 @@ def run(train_shop, tmp_path_factory):
 
 def test_attributes_come_from_the_file_and_stay_where_it_is_silent(run, tmp_path):
     file = tmp_path / "items.csv"
-    file.write_text("SKU,Title,Price,stock\nnew,red oak,3,yes\ntea1,green tea,,no\nodd,,,\n")
+    file.write_text("SKU,Title,Price,stock\nnew,red oak,3,yes\ntea1,green tea,,no\nodd,,,soon\n")
     said = []
     grown = with_items(run, file, tmp_path / "grown", said.append)
     of = Run.open(grown.folder).eager().pipeline.catalogue.attributes_of
@@ -78,27 +78,35 @@ def test_attributes_come_from_the_file_and_stay_where_it_is_silent(run, tmp_path
 
 def test_a_file_with_nothing_new_changes_no_model(run, shop_items, tmp_path):
     grown = with_items(run, shop_items, tmp_path, print)
-    assert grown.record["checksums"] == run.record["checksums"]
+    assert grown.record["checksums"].items() <= run.record["checksums"].items()
 
 
 @pytest.mark.parametrize(
-    ("items", "message"),
+    ("columns", "joins", "warning"),
     [
-        ({"sku": ["new"]}, "nothing but their ids"),
-        ({"sku": ["new"], "title": ["unheard of"]}, "No new item shares a word"),
+        ({}, False, "1 new items have nothing but an id, and were left out: 'new'"),
+        ({"title": [None, "unheard of"]}, True, "1 new items share nothing with known ones"),
     ],
 )
-def test_items_that_cannot_be_placed_are_refused(run, tmp_path, items, message):
-    with pytest.raises(DataError, match=message):
-        with_items(run, pl.DataFrame(items), tmp_path, print)
+def test_an_item_that_cannot_be_placed_stops_no_export(run, tmp_path, columns, joins, warning):
+    said, items = [], pl.DataFrame({"sku": ["tea1", "new"], **columns})
+    catalogue = with_items(run, items, tmp_path, said.append).eager().pipeline.catalogue
+    assert ("new" in catalogue.index, catalogue.offered) == (joins, 1 + joins)
+    assert np.isfinite(catalogue.vectors).all() and any(warning in line for line in said)
+
+
+def test_a_file_that_shares_no_id_with_the_run_is_refused(run, tmp_path):
+    with pytest.raises(DataError, match="shares no id with the run"):
+        with_items(run, pl.DataFrame({"sku": ["new"], "title": ["red oak"]}), tmp_path, print)
 
 
 def test_a_run_of_the_first_format_learns_the_attributes_from_the_file(tmp_path):
     with tarfile.open(FIRST_FORMAT) as archive:
         archive.extractall(tmp_path, filter="data")
     run, new = Run.open(tmp_path / "run"), {"item": "new", "shelf": "top"}
-    with pytest.raises(DataError, match="Give a file with the whole catalogue"):
-        with_items(run, pl.DataFrame([new]), tmp_path / "grown", print)
+    said, items = [], pl.DataFrame([{"item": "i3", "shelf": None}, new])
+    with_items(run, items, tmp_path / "undescribed", said.append)
+    assert "count as average" in said[0]
     ids = run.eager().pipeline.catalogue.ids
     shelves = [{"item": item, "shelf": "top" if item == "i3" else "low"} for item in ids]
     grown = with_items(run, pl.DataFrame([*shelves, new]), tmp_path / "grown", print)

@@ -24,9 +24,10 @@ def stored(tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", ["hllm", "llm-id"])
-def test_a_stored_run_takes_new_items_and_answers_as_then(stored, tmp_path, recipe):
+def test_a_stored_run_takes_new_items_and_answers_as_then(stored, shop_items, tmp_path, recipe):
     then = json.loads((stored / "answers.json").read_text())
-    rankline.export(stored / recipe, tmp_path / "repository", items=pl.DataFrame(then["items"]))
+    items = pl.concat([shop_items, pl.DataFrame(then["items"])], how="diagonal_relaxed")
+    rankline.export(stored / recipe, tmp_path / "repository", items=items)
     reply = rankline.load(tmp_path / "repository").rank(**then["request"])
     scores = {item.id: item.score for item in reply.items}
     assert scores == pytest.approx(then[recipe], abs=1e-4)

@@ -6,12 +6,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rankline_contract.arrays import Arrays
 from rankline_contract.attributes import ItemAttributes
-from rankline_contract.catalogue import Catalogue
+from rankline_contract.catalogue import OFFERED, Catalogue
 from rankline_contract.encoding import (
     EVENT_FIELDS,
     HIDE,
@@ -70,14 +71,27 @@ class Scorer(nn.Module):
 
 
 class RetrievalGraph(nn.Module):
-    """Encodes each history and returns its best items, with the vector that found them."""
+    """Encodes each history and returns its best items, with the vector that found them.
 
-    def __init__(self, encoder: Encoder) -> None:
+    Only the `offered` items are scored, so those that were withdrawn cost a request nothing.
+    """
+
+    offered: Tensor | None
+    columns: Tensor
+
+    def __init__(self, encoder: Encoder, offered: np.ndarray | None = None) -> None:
         super().__init__()
         self.timed = encoder.timed
         self.encoder = encoder.eval().for_serving()
         with torch.no_grad():
-            self.scorer = Scorer(encoder.item_vectors())
+            vectors = encoder.item_vectors()
+            kept = None if offered is None else torch.tensor(offered, device=vectors.device).long()
+            self.scorer = Scorer(vectors if kept is None else vectors[kept])
+        self.register_buffer("offered", kept)
+        if kept is not None:
+            columns = kept.new_full((len(vectors),), -1, dtype=torch.int32)
+            columns[kept] = torch.arange(len(kept), dtype=torch.int32, device=kept.device)
+            self.register_buffer("columns", columns)
         self.items = self.scorer.catalogue.shape[1]
         self.eval()
 
@@ -86,9 +100,15 @@ class RetrievalGraph(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         sequences, hide = unpack(events, sizes, self.timed)
         user = self.encoder(sequences, user_attributes)
-        scores = self.scorer(user).scatter_add(1, sequences.items, hide.float() * _HIDDEN)
+        seen = sequences.items
+        if self.offered is not None:
+            seen = self.columns[seen].long()
+            seen, hide = seen.clamp(min=0), hide * (seen >= 0)
+        scores = self.scorer(user).scatter_add(1, seen, hide.float() * _HIDDEN)
         wanted = sizes[:, WANTED].max().clamp(max=self.items)
         scores, items = scores.topk(wanted)
+        if self.offered is not None:
+            items = self.offered[items]
         return items.to(torch.int32), scores, user
 
 
@@ -129,12 +149,15 @@ class Eager:
         popularity: Arrays,
         attributes: ItemAttributes | None = None,
     ) -> None:
-        retrieval = RetrievalGraph(encoder)
+        offered = popularity.get(OFFERED)
+        retrieval = RetrievalGraph(encoder, offered)
         self.device = retrieval.scorer.catalogue.device
         self.graphs: dict[str, nn.Module] = {RETRIEVE: retrieval}
         if ranker is not None:
             self.graphs[RANK] = ranker.eval()
-        vectors = retrieval.scorer.catalogue.T.contiguous().cpu().numpy()
+        with torch.no_grad():
+            rows = retrieval.scorer.catalogue.T if offered is None else encoder.item_vectors()
+        vectors = rows.contiguous().cpu().numpy()
         catalogue = Catalogue(item_ids, popularity | {"vectors": vectors}, attributes)
         self.pipeline = Pipeline(settings, catalogue)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .dataset import Dataset
 from .progress import Progress
@@ -21,11 +21,14 @@ class Inputs:
         cls, source: Source, items: Source | None, users: Source | None, columns: Columns
     ) -> Inputs:
         log = read_events(source, columns)
-        return cls(
-            log,
-            None if items is None else read_attributes(items, "item", log.columns.get("item")),
-            None if users is None else read_attributes(users, "user", log.columns.get("user")),
-        )
+
+        def read(file: Source | None, role: Literal["item", "user"]) -> AttributeTable | None:
+            if file is None:
+                return None
+            known = set(log.frame[role].unique()) if log.is_dump else ()
+            return read_attributes(file, role, log.columns.get(role), known)
+
+        return cls(log, read(items, "item"), read(users, "user"))
 
     def describe(self, data: Dataset, progress: Progress, lead: str = "Read") -> dict[str, Any]:
         """Say what the files came to, and return what a run records of it."""

@@ -48,14 +48,19 @@ def with_index(
 ) -> tuple[Eager, dict[str, Any] | None]:
     """The pipeline to serve and the index's figures; `eager` and None if search stays exact."""
     catalogue, options = eager.pipeline.catalogue, staged.options
-    if options.index == "exact" or (options.index == "auto" and len(catalogue) < LARGE_CATALOGUE):
+    if options.index == "exact" or (
+        options.index == "auto" and catalogue.offered < LARGE_CATALOGUE
+    ):
         return eager, None
-    staged.say(f"Building an index of {len(catalogue):,} items")
+    staged.say(f"Building an index of {catalogue.offered:,} items")
     encoding = _encoding_only(eager)
     real = len(histories) >= _LEAST_QUERIES
     users = _user_vectors(encoding, histories if real else _made_up(histories, catalogue))
-    index = build_index(catalogue.vectors)
-    probes = tune(index, catalogue.vectors, users[::2], options.recall)
+    vectors = catalogue.offered_vectors()
+    index = build_index(vectors)
+    probes = tune(index, vectors, users[::2], options.recall)
+    if catalogue.offered_items is not None:
+        relabel(index, catalogue.offered_items)
     search = ItemIndex(index, _DEPTHS, probes)
     scanned = probes[0] / index.nlist
     if options.index == "auto" and scanned > _MOST_USEFUL_SCAN:
@@ -121,7 +126,7 @@ def tune(index: Any, vectors: np.ndarray, users: np.ndarray, recall: float) -> l
 
 def measure_recall(catalogue: Catalogue, users: np.ndarray) -> float:
     """Through the search that serves requests. Of items with equal scores, any will do."""
-    everything, vectors = Eligible(catalogue, NO_ITEMS), catalogue.vectors
+    everything, vectors = Eligible(catalogue, NO_ITEMS), catalogue.offered_vectors()
     shares = []
     for user, best in zip(users, _exact(vectors, users, RECALL_DEPTH), strict=True):
         _, scores = nearest(user, everything, len(best))
@@ -138,13 +143,25 @@ def _exact(vectors: np.ndarray, users: np.ndarray, depth: int) -> Iterator[np.nd
             yield best[costs[best].argsort()]
 
 
+def relabel(index: Any, items: np.ndarray) -> None:
+    """Make a search return `items[n]` for the nth vector that was added."""
+    for _, ids in _lists(index):
+        ids[:] = items[ids]
+
+
 def _list_of_each_item(index: Any) -> np.ndarray:
-    faiss, lists = import_faiss(), index.invlists
     list_of = np.zeros(index.ntotal, np.int32)
+    for number, ids in _lists(index):
+        list_of[ids] = number
+    return list_of
+
+
+def _lists(index: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """The number of each list, and a view of its ids."""
+    faiss, lists = import_faiss(), index.invlists
     for number in range(index.nlist):
         if size := lists.list_size(number):
-            list_of[faiss.rev_swig_ptr(lists.get_ids(number), size)] = number
-    return list_of
+            yield number, faiss.rev_swig_ptr(lists.get_ids(number), size)
 
 
 def _encoding_only(eager: Eager) -> Eager:

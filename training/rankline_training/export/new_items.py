@@ -1,26 +1,27 @@
-"""Adds the new items of an item file to a trained run, with no training."""
+"""Makes an item file the catalogue of a trained run, with no training."""
 
 from __future__ import annotations
 
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from rankline_contract.catalogue import Catalogue
-from rankline_contract.errors import ConfigError
+from rankline_contract.catalogue import OFFERED, Catalogue
+from rankline_contract.errors import ConfigError, DataError
 from rankline_contract.settings import RANK, RETRIEVE, Settings
 
-from ..attributes import CODES_FILE, column_names, find_column
+from ..attributes import CODES_FILE, column_names, find_column, values_of
 from ..building import Blueprint
 from ..graphs import Eager
 from ..growth import describe_new, grow
 from ..item_file import stored_table
 from ..merging import merged
 from ..reading import AttributeTable, Source, read_attributes
+from ..reading.report import listed
 from ..run import Run, save_run
 from ..text.items import ENCODER_FOLDER
 
@@ -28,38 +29,66 @@ Say = Callable[[str], None]
 
 
 def with_items(run: Run, source: Source, folder: Path, say: Say) -> Run:
-    """Write to `folder` the run with the file's new items at the end of its catalogue.
+    """Write to `folder` the run that offers the file's items, with the new ones at the end.
 
     Known items keep their indices and scores. Those in the file take its attribute values, for
-    filters and replies, and the others stay as they are.
+    filters and replies, and the others are withdrawn.
     """
     if RETRIEVE not in run.record["models"]:
         raise ConfigError("A click model has no catalogue to add items to. Leave out --items.")
-    given = read_attributes(source, "item", run.record["data"].get("columns", {}).get("item"))
+    catalogue = Catalogue.open(run.folder)
+    id_column = run.record["data"].get("columns", {}).get("item")
+    given = read_attributes(source, "item", id_column, known=catalogue.index)
     for note in given.notes:
         say(note)
+    items, unknown = catalogue.look_up(given.ids)
+    kept = np.sort(items[items >= 0])
+    if not len(kept):
+        raise DataError(
+            f"The item file shares no id with the run: it has ids such as {listed(given.ids[:3])}, "
+            f"and the run has {listed(islice(catalogue.ids, 3))}. It must list all that can be "
+            "recommended, not only what is new, with the ids spelled as in the log."
+        )
     blueprints = {stage: Blueprint(**found) for stage, found in run.record["models"].items()}
     models = {stage: blueprint.restore(run.folder) for stage, blueprint in blueprints.items()}
-    catalogue = Catalogue.open(run.folder)
-    new_ids = [item_id for item_id in given.ids if item_id not in catalogue.index]
+    new_ids = _described(given, unknown, say)
     stored = stored_table(catalogue)
     table = merged(stored, given, [*catalogue.ids, *new_ids])
     if new_ids:
         if stored and (absent := _absent(column_names(stored), given)):
             say(f"The item file lacks {absent}, so new items have no value there.")
-        grow(models, describe_new(run, given, table, new_ids, say))
-    say(f"Added {len(new_ids):,} new items to the {len(catalogue):,} that the run knows")
+        grow(models, describe_new(run, table, new_ids, say))
+    offered = np.append(kept, np.arange(len(catalogue), len(table.ids))).astype(np.int32)
+    say(
+        f"Added {len(new_ids):,} new items and withdrew {len(catalogue) - len(kept):,} of the "
+        f"run's {len(catalogue):,}, so {len(offered):,} can be recommended"
+    )
 
     popularity = np.pad(catalogue.arrays["popularity"], ((0, 0), (0, len(new_ids)), (0, 0)))
-    arrays = catalogue.arrays | {"popularity": popularity}
+    arrays = catalogue.arrays | {"popularity": popularity, OFFERED: offered}
+    if len(offered) == len(table.ids):
+        del arrays[OFFERED]
     settings = Settings.from_json(run.record["settings"])
     grown = Eager(models[RETRIEVE], models.get(RANK), settings, table.ids, arrays)
-    saved = {}
-    for stage, blueprint in blueprints.items():
-        arguments = blueprint.arguments | {"items": len(table.ids)}
-        saved[stage] = replace(blueprint, arguments=arguments), models[stage]
+    saved = {
+        stage: (blueprint.having(items=len(table.ids)), models[stage])
+        for stage, blueprint in blueprints.items()
+    }
     files = _carry_over(run, folder)
     return save_run(folder, saved, grown, run.snapshot(), run.record, table, files)
+
+
+def _described(given: AttributeTable, ids: list[str], say: Say) -> list[str]:
+    """Bare ids would all get one vector, and so would fill any list that one of them enters."""
+    columns = [values_of(given, name) or [] for name in column_names(given)] if ids else []
+    described = {id_ for id_, *values in zip(given.ids, *columns, strict=True) if any(values)}
+    if bare := [id_ for id_ in ids if id_ not in described]:
+        say(
+            f"Warning: {len(bare):,} new items have nothing but an id, and were left out: "
+            f"{listed(bare, most=3)}. They join once the file describes them, or a run has "
+            "their events."
+        )
+    return [id_ for id_ in ids if id_ in described]
 
 
 def _absent(names: Sequence[str], table: AttributeTable) -> str:

@@ -71,9 +71,6 @@ class Int8Scorer(nn.Module):
     def forward(self, user: Tensor) -> Tensor:
         return (user @ self.whole.float()) * self.scales
 
-    def vectors(self) -> np.ndarray:
-        return (self.whole * self.scales).T.contiguous().numpy()
-
 
 def with_int8(
     eager: Eager, histories: list[History], staged: Staged
@@ -87,9 +84,10 @@ def with_int8(
     memo: dict[int, Any] = {id(t): Int8Table(t) for t in tables if len(t.weight) >= least_rows}
     retrieval = eager.graphs.get(RETRIEVE)
     if isinstance(retrieval, RetrievalGraph):
-        scorer = memo[id(retrieval.scorer)] = Int8Scorer(retrieval.scorer.catalogue.T)
+        memo[id(retrieval.scorer)] = Int8Scorer(retrieval.scorer.catalogue.T)
         # The pipeline scores some items itself, and must give them what the model would.
-        arrays = catalogue.arrays | {"vectors": scorer.vectors()}
+        whole, scales = _rounded(torch.tensor(catalogue.vectors))
+        arrays = catalogue.arrays | {"vectors": (whole * scales).numpy()}
         catalogue = Catalogue(catalogue.ids, arrays, catalogue.attributes)
     graphs = copy.deepcopy(eager.graphs, memo)
     quantised = eager.having(graphs, Pipeline(eager.pipeline.settings, catalogue))

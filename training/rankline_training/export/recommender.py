@@ -55,7 +55,9 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
         write_tensor_config(path.parent.parent, stage, calls[0], staged.options)
     _write_catalogue(pipeline.catalogue, run, staged)
     requests = load_test_data(histories, pipeline)
-    manifest = staged.seal(pipeline.settings, requests, run.folder / HISTORY_FILE)
+    withdrawn = len(pipeline.catalogue) - pipeline.catalogue.offered
+    history = run.folder / HISTORY_FILE
+    manifest = staged.seal(pipeline.settings, requests, history, withdrawn=withdrawn)
     if snapshot is not stored:
         (staged.repository.root / manifest.history_file).write_bytes(save(snapshot.arrays))
     return manifest

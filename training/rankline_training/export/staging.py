@@ -51,6 +51,7 @@ class Staged:
         requests: Any,
         history: Path | None = None,
         borrowed: Mapping[str, str] | None = None,
+        withdrawn: int = 0,
     ) -> Manifest:
         """Add the pipeline's code, and record the checksum of everything written so far.
 
@@ -76,6 +77,7 @@ class Staged:
             settings=settings,
             checksums={**(borrowed or {}), **own},
             kind=self.repository.kind,
+            withdrawn=withdrawn,
         )
         write_json(self.entry / MANIFEST_FILE, manifest.to_json())
         if history:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -42,11 +43,17 @@ class AttributeTable:
 
 
 def read_attributes(
-    source: Source, role: Literal["item", "user"], id_column: str | None = None
+    source: Source,
+    role: Literal["item", "user"],
+    id_column: str | None = None,
+    known: Container[str] = (),
 ) -> AttributeTable:
-    """Read one row for each item or user. `id_column`, the log's name for it, is tried first."""
+    """Read one row for each item or user. `id_column`, the log's name for it, is tried first.
+
+    An id that is `known` as it stands is not cleaned, since those of a dump never were.
+    """
     report = Report()
-    frame, key = _keyed(source, role, id_column, report)
+    frame, key = _keyed(source, role, id_column, report, known)
     repeated = ~frame[key].is_last_distinct()
     if repeated.any():
         example = quoted(frame[key].filter(repeated)[0])
@@ -70,7 +77,7 @@ def read_user_ids(source: Source, id_column: str | None = None) -> list[str]:
 
 
 def _keyed(
-    source: Source, role: str, wanted: str | None, report: Report
+    source: Source, role: str, wanted: str | None, report: Report, known: Container[str] = ()
 ) -> tuple[pl.DataFrame, str]:
     """The rows that have an id, and the name of the id column."""
     # A log with no header has numbered columns, and those numbers say nothing about this file.
@@ -95,11 +102,22 @@ def _keyed(
     key = found[0]
     if frame.schema[key] != pl.String:
         raise DataError(f"Column {quoted(key)} of {first.origin} holds lists. Write one id a row.")
-    frame = frame.with_columns(values.ids(Cells(key, frame[key], frame[PLACE], report)).alias(key))
+    ids = _cleaned(Cells(key, frame[key], frame[PLACE], report), known)
+    frame = frame.with_columns(ids.alias(key))
     frame = report.drop(frame, frame[key].is_null(), "missing id")
     if frame.is_empty():
         raise DataError(f"Column {quoted(key)} of {first.origin} is empty. Check the export.")
     return frame, key
+
+
+def _cleaned(cells: Cells, known: Container[str]) -> pl.Series:
+    if not known:
+        return values.ids(cells)
+    raw = cells.values
+    exact = pl.Series([id_ is not None and id_ in known for id_ in raw.to_list()], dtype=pl.Boolean)
+    # The rules judge a column as a whole, so they see all but the known ids that they may refuse.
+    odd = exact & raw.str.contains(r"""[\n\x00+\[{]|^[0-9-]{16,}[.,]""")
+    return raw.zip_with(exact, values.ids(dataclasses.replace(cells, values=raw.set(odd, None))))
 
 
 def _add(table: AttributeTable, cells: Cells) -> None:
