@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import gc
 import socket
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,16 +21,13 @@ from rankline_contract.errors import RanklineError, ServingError
 from rankline_contract.live import LIVE, Ranges, Variant
 from rankline_contract.release import Manifest, Release
 
-from .engines import TRITON_SECONDS, Engine, LocalEngine, TritonEngine
+from .engines import TRITON_SECONDS, Engine, LocalEngine, TritonEngine, short_turns
 from .orders import Link, Orders, Report, Status, Ticket
 from .stamps import release_stamp
 
 DRAIN_SECONDS = 10
 _DRAIN_POLL_SECONDS = 0.01
 _RETRY_SECONDS = 5.0
-# The event loop gives up the interpreter at every read and write, and by default would then wait
-# 5 ms to get it back from the loading thread.
-_TURN_SECONDS_WHILE_LOADING = 0.0002
 
 Prepare = Callable[[Release, Engine], Any]
 """Returns the gateway's state for a release, or raises to refuse it. Runs off the event loop."""
@@ -242,12 +238,8 @@ class Releases:
             engine = self._engine_for(release)
             return Loaded(release, engine, self._prepare(release, engine))
 
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(_TURN_SECONDS_WHILE_LOADING)
-        try:
+        with short_turns():
             return await asyncio.get_running_loop().run_in_executor(self._loader, load)
-        finally:
-            sys.setswitchinterval(usual)
 
     def _engine_for(self, release: Release) -> Engine:
         if self._assignment.triton_url:
