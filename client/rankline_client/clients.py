@@ -156,7 +156,7 @@ class Client:
         return self._make(calls.erase_user(user_id))
 
     def releases(self) -> dict[str, Any]:
-        """The JSON of `/v1/releases`: `serving`, `live`, `releases` and `refused`."""
+        """The JSON of `/v1/releases`: `serving`, `live`, `releases`, `variants` and more."""
         return self._make(calls.releases())
 
     def ready(self) -> bool:
@@ -307,7 +307,7 @@ class AsyncClient:
         return await self._make(calls.erase_user(user_id))
 
     async def releases(self) -> dict[str, Any]:
-        """The JSON of `/v1/releases`: `serving`, `live`, `releases` and `refused`."""
+        """The JSON of `/v1/releases`: `serving`, `live`, `releases`, `variants` and more."""
         return await self._make(calls.releases())
 
     async def ready(self) -> bool:

@@ -31,7 +31,7 @@ def ids(reply):
 
 def test_a_reply_has_the_documented_shape(ask):
     reply, again = ask(user_id=CUSTOMER), ask(user_id=int(CUSTOMER))
-    assert list(reply) == ["items", "release", "source", "unknown_items", "request_id"]
+    assert list(reply) == ["items", "release", "variant", "source", "unknown_items", "request_id"]
     assert (reply["release"], reply["source"], len(reply["items"])) == ("1", "model", 10)
     scores = [item["score"] for item in reply["items"]]
     assert scores == sorted(scores, reverse=True)
