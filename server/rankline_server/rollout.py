@@ -10,6 +10,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from rankline_contract.errors import RanklineError, ServingError, StorageError
@@ -45,6 +46,11 @@ class _SupersededError(Exception):
 
 class _TritonRefusedError(ServingError):
     """Triton answered, and could not load or run a model."""
+
+
+def _demands(live: Live | None) -> Live | None:
+    """Without what concerns no server, and changes when a prune follows an export."""
+    return live and replace(live, earlier=[], held=False)
 
 
 class Rollout:
@@ -243,8 +249,9 @@ class Rollout:
         """Give the job up if live.json moves on, as at the rollback of a release that is slow."""
 
         async def moved_on() -> NoReturn:
+            wanted = _demands(self._live)
             with suppress(StorageError):
-                while await in_thread(read_live, self._repository) == self._live:
+                while _demands(await in_thread(read_live, self._repository)) == wanted:
                     await asyncio.sleep(_LOOK_SECONDS)
             raise _SupersededError
 

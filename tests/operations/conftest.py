@@ -8,6 +8,7 @@ import re
 import shutil
 import threading
 from collections import Counter
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import tritonclient.grpc as triton
 import rankline
 from rankline_contract.files import checksum, write_json
 from rankline_contract.live import Live
+from rankline_training.export import variants
 from rankline_training.export.repository import Repository
 
 HISTORY = ["a3", "b7", "a4", "b8", "a5"]
@@ -74,6 +76,24 @@ class Site:
     def promote(self, number):
         Repository.at(self.root).promote(number)
 
+    def set_variant(self, name, number, share=None):
+        """With none of the checks of the command."""
+
+        def edit(live):
+            live = variants.pointed(live, name, number)
+            return live if share is None else variants.with_share(live, name, share)
+
+        Repository.at(self.root).change(edit)
+
+    def remove_variants(self):
+        Repository.at(self.root).change(lambda live: reduce(variants.without, live.variants, live))
+
+    def listing(self):
+        return json.loads(self.call("/v1/releases")[1])
+
+    def routes(self):
+        return {row["variant"]: row["serving"] for row in self.listing()["variants"]}
+
     def point_at(self, number, entry_model="recommend"):
         """As a copy from another machine would, with none of the checks of `promote`."""
         write_json(self.root / "live.json", Live(entry_model, number, [1]).to_json())
@@ -116,16 +136,17 @@ class Site:
     def connect(self):
         return http.client.HTTPConnection(self.server.url.removeprefix("http://"), timeout=60)
 
-    def call(self, path, body=None, connection=None):
+    def call(self, path, body=None, connection=None, method=None):
         with contextlib.ExitStack() as stack:
             connection = connection or stack.enter_context(contextlib.closing(self.connect()))
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            method = method or ("POST" if body else "GET")
+            connection.request(method, path, body and json.dumps(body))
             response = connection.getresponse()
             return response.status, response.read().decode()
 
-    def ask(self, connection=None):
+    def ask(self, connection=None, **fields):
         """The name of the release that gave its right answer, "popular", or what went wrong."""
-        status, text = self.call("/v1/recommend", {"history": HISTORY, "k": 5}, connection)
+        status, text = self.call("/v1/recommend", {"history": HISTORY, "k": 5} | fields, connection)
         if status != 200:
             return text
         reply = json.loads(text)
@@ -136,7 +157,7 @@ class Site:
         found = [item["id"] for item in reply["items"]], reply["unknown_items"]
         return reply["release"] if found == (right, foreign) else text
 
-    def ask_each_worker(self):
+    def ask_each_worker(self, **fields):
         """With the others paused, one worker alone can accept the connection."""
         workers, found = self.workers(), []
         for chosen in workers:
@@ -145,7 +166,7 @@ class Site:
                 for worker in others:
                     worker.suspend()
                     self._eventually(lambda w=worker: w.status() == psutil.STATUS_STOPPED)
-                found.append(self.ask())
+                found.append(self.ask(**fields))
             finally:
                 for worker in others:
                     worker.resume()
@@ -174,8 +195,11 @@ class Site:
         return float(re.search(rf"^{name} (\S+)$", self.call("/metrics")[1], re.MULTILINE)[1])
 
     @contextlib.contextmanager
-    def under_load(self, grpc=False):
-        """Counts the outcomes of requests that arrive throughout the block."""
+    def under_load(self, grpc=False, **callers):
+        """Counts the outcomes of requests that arrive throughout the block.
+
+        Each of `callers` is a label for its outcomes, and more fields for its requests.
+        """
         outcomes, stop, lock = Counter(), threading.Event(), threading.Lock()
 
         def keep_asking(label, connect, ask):
@@ -188,7 +212,9 @@ class Site:
                     with lock:
                         outcomes[label + outcome] += 1
 
-        jobs = [("", self.connect, self.ask)] * 4
+        jobs = [("", self.connect, self.ask)] * (1 if callers else 4)
+        for label, fields in callers.items():
+            jobs += [(f"{label} ", self.connect, partial(self.ask, **fields))]
         if grpc:
             jobs += [("gRPC ", lambda: triton.InferenceServerClient(self.grpc_url), self.ask_grpc)]
         threads = [threading.Thread(target=keep_asking, args=job) for job in jobs]

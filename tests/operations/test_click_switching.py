@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rankline
+from rankline_training.export.pruning import prune
 from rankline_training.export.repository import Repository
+from rankline_training.export.variants import pointed
 
 
 def test_a_delta_is_taken_up_under_load_but_not_on_a_damaged_base(
@@ -40,3 +42,8 @@ def test_a_delta_is_taken_up_under_load_but_not_on_a_damaged_base(
         assert answered_by("1")
         (tmp_path / "aside").rename(table)
         assert all(caller.result() for caller in callers)
+
+        assert prune(Repository.at(repository), keep=1).kept[1][-1] == "release 2 needs it"
+        Repository.at(repository).change(lambda live: pointed(live, "base", 1))
+        eventually(lambda: client.releases()["variants"][1]["serving"] == "1")
+        assert client.score(rows, variant="base").scores == expected["1"] and answered_by("2")

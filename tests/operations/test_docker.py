@@ -98,10 +98,11 @@ def test_the_gateway_image_has_all_that_serving_needs_and_no_torch(
     site = new_site()
     with run_site(site=site, prelude=HIDING.format(hidden)):
         assert "Engine: local" in site.log() and site.serves(1)
-        for arguments in (["list"], ["promote", "2"]):
-            releases = [sys.executable, "-m", "rankline", "releases", *arguments]
-            subprocess.run([*releases, "--repository", site.root], check=True)
-        eventually(lambda: site.serves(2))
+        commands = "releases list", "releases promote 2", "variants set old --release 1"
+        for line in (*commands, "releases prune"):
+            rankline = [sys.executable, "-m", "rankline", *line.split()]
+            subprocess.run([*rankline, "--repository", site.root], check=True)
+        eventually(lambda: site.serves(2) and site.ask(variant="old") == "1")
 
         port = site.server.url.rpartition(":")[2]
         check = [part.replace("8080", port) for part in instruction("gateway", "HEALTHCHECK")[1:]]

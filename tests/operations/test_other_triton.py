@@ -73,6 +73,8 @@ def test_with_the_key_the_gateway_loads_the_models_also_after_a_restart(
             with triton.InferenceServerClient(url) as client:
                 eventually(lambda: not any(map(client.is_model_ready, ("r1_retrieve", "r1_rank"))))
             eventually(lambda: site.serves(2))
+            site.set_variant("old", 1)
+            eventually(lambda: site.ask(variant="old") == "1")
 
             process.send_signal(signal.SIGSTOP)
             assert [site.ask(), site.ask()] == ["popular"] * 2
@@ -83,6 +85,7 @@ def test_with_the_key_the_gateway_loads_the_models_also_after_a_restart(
         eventually(lambda: not site.metric("rankline_triton_up"))
         with start_triton(site.root):
             eventually(lambda: site.serves(2) and site.metric("rankline_triton_up"))
+            eventually(lambda: site.ask(variant="old") == "1")
         assert KEY not in site.log()
 
 
@@ -95,14 +98,16 @@ def test_without_control_the_gateway_waits_until_triton_has_the_models(
     polling = "--model-control-mode=poll", "--repository-poll-secs=1"
     with contextlib.ExitStack() as gateway:
         with start_triton(copy, "--model-control-mode=none") as (_, url):
+            site.set_variant("canary", 2, 1)
             gateway.enter_context(run_site("--triton-url", url, site=site))
             site.grpc_url = None
+            assert site.ask(user_id="u") == "1" and site.metric("rankline_variants_behind")
             site.promote(2)
-            eventually(lambda: "Release 2 waits for Triton" in site.log())
+            eventually(lambda: site.log().count("Release 2 waits for Triton") == 2)
             eventually(lambda: site.serves(1))
         shutil.rmtree(copy / "recommend")
         with start_triton(copy, *polling):
             eventually(lambda: site.serves(1))
             (tmp_path / "late").rename(copy / "r2_retrieve")
-            eventually(lambda: site.serves(2))
+            eventually(lambda: site.serves(2) and site.ask(variant="canary") == "2")
     assert "Refused" not in site.log()

@@ -116,7 +116,7 @@ def test_a_refusal_holds_when_workers_and_triton_restart(site, eventually):
 
 @pytest.mark.parametrize("running", ["triton"], indirect=True)
 def test_two_exports_at_once_both_land_and_the_later_is_served(site, tiny_runs, eventually):
-    export = [sys.executable, "-m", "rankline", "export", "--repository", site.root]
+    export = [sys.executable, "-m", "rankline", "export", "--force", "--repository", site.root]
     jobs = [subprocess.Popen([*export, run], stdout=subprocess.PIPE) for run in tiny_runs]
     for job, like in zip(jobs, "12", strict=True):
         number = job.communicate()[0].decode().split()[2].rstrip(",")

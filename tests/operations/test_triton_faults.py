@@ -4,11 +4,28 @@ import psutil
 import pytest
 
 TRITON, STUB = r"^\S*/tritonserver ", r"triton_python_backend_stub \S*/{}/1/"
+# While the file exists, loading release 2's tensor model ends Triton.
+CURSE = """
+import pathlib, sys
+
+if "serve" in sys.orig_argv:
+    import psutil
+    from rankline_server.triton.control import Control
+
+    async def load(self, model, config=None, load=Control.load):
+        if model == "r2_retrieve" and pathlib.Path(__file__).with_name("fatal").exists():
+            for process in psutil.Process().children(recursive=True):
+                if process.name() == "tritonserver":
+                    process.kill()
+        await load(self, model, config)
+
+    Control.load = load
+"""
 
 
 @pytest.fixture(scope="module")
 def site(run_site):
-    with run_site("--engine", "triton", "--triton-timeout", 0.5) as site:
+    with run_site("--engine", "triton", "--triton-timeout", 0.5, prelude=CURSE) as site:
         yield site
 
 
@@ -35,6 +52,20 @@ def test_popular_items_fill_in_until_triton_is_back(site, eventually, victim, ha
         eventually(lambda: site.serves(1) and site.metric("rankline_triton_up"))
     assert set(outcomes) <= {"1", "popular"}
     assert not any(process.is_running() for process in old)
+
+
+def test_a_variants_models_are_watched_and_dropped_if_they_crash_triton(site, eventually):
+    site.set_variant("canary", 2)
+    eventually(lambda: site.ask(variant="canary") == "2")
+    fatal = site.root.with_name("fatal")
+    fatal.touch()
+    site.processes(STUB.format("r2_retrieve"))[0].kill()
+    eventually(lambda: "lost a Python process of 'r2_retrieve'" in site.log())
+    eventually(lambda: "could not load it again" in site.listing()["refused"].get("2", ""))
+    eventually(lambda: site.serves(1) and site.metric("rankline_triton_up"))
+    assert site.routes() == {"live": "1", "canary": None}
+    fatal.unlink()
+    site.remove_variants()
 
 
 def test_a_release_that_crashes_triton_is_refused_and_cannot_block_a_rollback(

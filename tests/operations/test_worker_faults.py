@@ -41,6 +41,25 @@ def test_a_rollback_does_not_wait_for_a_slow_load(site, eventually):
     assert set(outcomes) <= {"1"} and not site.metric("rankline_release_refusals_total")
 
 
+def test_a_variant_that_kills_workers_is_dropped_and_cannot_stop_a_start(
+    new_site, run_site, eventually
+):
+    site = new_site()
+    fatal = site.root.with_name("fatal")
+    fatal.touch()
+    site.set_variant("canary", 2, 1)
+    with run_site("--engine", "local", site=site, prelude=CURSE):
+        assert site.ask(user_id="u") == "1" and "keep ending" in site.listing()["refused"]["2"]
+
+        fatal.unlink()
+        site.set_variant("canary", 2, 0.5)
+        eventually(lambda: site.ask(variant="canary") == "2")
+        fatal.touch()
+        site.workers()[0].kill()
+        eventually(lambda: site.log().count("Refused release 2 for the variant canary") == 2)
+        assert site.ask() == "1" and site.routes() == {"live": "1", "canary": None}
+
+
 def test_a_release_that_kills_workers_is_refused_and_cannot_block_a_rollback(site, eventually):
     fatal = site.root.with_name("fatal")
     fatal.touch()
