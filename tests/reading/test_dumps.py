@@ -107,10 +107,12 @@ def test_a_later_dump_erases_from_an_earlier_one_in_the_same_folder(tmp_path):
 def test_a_dump_that_is_cut_within_a_row_is_refused(tmp_path):
     path = dumped(tmp_path / "events.csv", [EVENTS[0], EVENTS[1]])
     whole = path.read_bytes()
-    for end in range(whole.rindex(b"\n", 0, -1) + 2, len(whole)):
+    for end in range(whole.rindex(b"\n", 0, -1) + 2, len(whole) - 1):
         path.write_bytes(whole[:end])
         with pytest.raises(DataError, match="cut short"):
             read_events(path)
+    path.write_bytes(whole[:-1])
+    assert read_events(path).frame.rows() == READ[:2]
 
 
 def test_another_log_with_the_same_header_is_read_as_usual(tmp_path):
@@ -121,6 +123,8 @@ def test_another_log_with_the_same_header_is_read_as_usual(tmp_path):
     shutil.copy(FORMATS / "dump1.csv.erased.json", tmp_path / "log.csv.erased.json")
     log = read_events(path)
     assert log.erased == ERASED and "has rewritten this dump" in log.notes[0]
+    path.write_text("Session;Item ID;User ID;Time;Type\nab;7;;2024-01-31 08:00;view\n")
+    assert read_events(path).frame.rows() == [("session:ab", "7", 1_706_688_000, "view", True)]
 
 
 def test_a_model_trains_on_a_dump(tmp_path, ring_log):

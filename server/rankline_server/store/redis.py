@@ -146,7 +146,7 @@ class RedisStore:
                 page = []
                 for owner, records in lists:
                     name = owner.removeprefix(prefix)
-                    who = (name, None) if prefix == _USERS else (None, name)
+                    user, session = (name, None) if prefix == _USERS else (None, name)
                     for record in records:
                         moment, received, item_id, kind, request_id, _ = record
                         if since is not None and moment < since:
@@ -156,7 +156,9 @@ class RedisStore:
                         elif hash(tuple(record)) in anonymous:
                             continue
                         page.append(
-                            NewEvent(*who, item_id, moment, received, kind, None, request_id)
+                            NewEvent(
+                                user, session, item_id, moment, received, kind, None, request_id
+                            )
                         )
                 if page:
                     yield page

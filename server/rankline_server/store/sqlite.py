@@ -85,8 +85,10 @@ class SqliteStore:
             place, page = rows[-1][0], []
             for _, user, owner, expires, item_id, moment, received, kind, request_id in rows:
                 if (user or (expires or 0) > now) and (since is None or moment >= since):
-                    who = (user.decode(), None) if user else (None, owner[1:].hex())
-                    page.append(NewEvent(*who, item_id, moment, received, kind, None, request_id))
+                    user, session = (user.decode(), None) if user else (None, owner[1:].hex())
+                    page.append(
+                        NewEvent(user, session, item_id, moment, received, kind, None, request_id)
+                    )
             if page:
                 yield page
             await asyncio.sleep(0)

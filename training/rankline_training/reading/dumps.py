@@ -17,6 +17,7 @@ from rankline_contract.history import Erased, erased_to_json, read_erased_file, 
 
 from . import sources
 from .grid import Batch
+from .names import matching
 from .report import PLACE, Report
 from .writing import check_target, write_table
 
@@ -35,6 +36,8 @@ _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 _HEADER = re.compile(rb"(\xef\xbb\xbf)?" + ",".join(COLUMNS).encode() + rb"\r?\n")
 # Two ids of the greatest length come before the first time.
 _FIRST_TIME = re.compile(rb"(?s).{0,20000}?,\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ,|\s*\Z")
+_LAST_FIELDS = re.compile(rb'Z,(?:[^,"]*|"(?:[^"]|"")*"),([0-9a-f]{32})?\Z')
+_LONGEST_ROW = 20_000
 _STORED = {
     "user_id": pl.String,
     "session": pl.String,
@@ -106,9 +109,11 @@ def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
         rows = pl.read_csv(content, infer_schema=False)
     except pl.exceptions.PolarsError as error:
         raise damaged from error
-    # Polars fills a short row with nulls.
+    # Polars fills a short row with nulls. A whole one ends with a session, or has a user.
     if not content.endswith(b"\n"):
-        raise damaged
+        ending = _LAST_FIELDS.search(content[-_LONGEST_ROW:])
+        if ending is None or not (ending[1] or rows["user_id"][-1]):
+            raise damaged
     rows = rows.filter(pl.any_horizontal(pl.all().is_not_null()))
     rows = rows.with_columns(_TEXT.str.strip_prefix("'"))
     return _batch(name, rows, report.open_part(name, "row") + 1)
@@ -129,9 +134,13 @@ def seconds(times: pl.Series) -> pl.Series:
     return moments.dt.epoch("ms") // 1000
 
 
-def is_rewritten(batch: Batch, source: Any) -> bool:
-    """Whether this is a dump that a spreadsheet, say, has saved in its own way."""
-    return batch.names == COLUMNS and any(path.is_file() for path in _beside(source))
+def roles_in(batch: Batch, source: Any) -> dict[str, str]:
+    """Empty unless this is a dump. Its tombstones tell one that another program has saved again."""
+    if batch.exact:
+        return ROLES
+    found = {role: own[0] for role, name in ROLES.items() if (own := matching(batch.names, name))}
+    is_dump = "item" in found and any(path.is_file() for path in _beside(source))
+    return found if is_dump else {}
 
 
 def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, int]]:

@@ -33,8 +33,9 @@ class Log:
         self.source, self.options, self.report = source, options, Report()
         self._rest = batches(source, options, hints, self.report)
         self.first = next(self._rest)
-        self.is_dump = self.first.exact or dumps.is_rewritten(self.first, source)
-        roles = assign(self.first, options, self.report, dumps.ROLES if self.is_dump else {})
+        known = dumps.roles_in(self.first, source)
+        self.is_dump = bool(known)
+        roles = assign(self.first, options, self.report, known)
         self.roles = {role: roles[role] for role in (*_ROLE_ORDER, *roles) if role in roles}
 
     def batches(self) -> Iterator[Batch]:
