@@ -94,7 +94,8 @@ class Shop:
             title="title",
             notes=[],
         )
-        record = {part: {} for part in ("recipe", "data", "training", "evaluation")}
+        data = {"events": _STORED_USERS * EVENTS, "users": _STORED_USERS}
+        record = {"recipe": {}, "data": data, "training": {}, "evaluation": {"users": 0}}
         eager = Eager(model, None, settings, ids, table)
         folder.mkdir(parents=True, exist_ok=True)
         save_run(folder, {RETRIEVE: (blueprint, model)}, eager, snapshot, record, attributes)
