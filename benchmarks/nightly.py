@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,9 @@ from rankline.commands.demo import DATA as BUNDLED
 from rankline_training.metrics import ndcg_of_each
 from rankline_training.reading import read_events
 
-from .servers import HEADERS, Server, rankline_server
+from .servers import HEADERS, READ_KEY, Server, rankline_server
 
-_WEEK = 7 * 86_400
+WEEK = 7 * 86_400
 _FILES = "--items", BUNDLED / "items.csv.xz", "--users", BUNDLED / "users.csv.xz"
 _PAUSE_SECONDS = 0.05
 _SWITCH_SECONDS = 60
@@ -68,37 +68,43 @@ def steady_requests(server: Server, users: list[str]) -> Iterator[Counter[str]]:
         thread.join()
 
 
-def quality(
-    http: httpx.Client, past: pl.DataFrame, week: pl.DataFrame, rivals: dict[str, Path]
-) -> dict[str, np.ndarray]:
-    """NDCG@10 on each returning customer's first basket of a week that no model has met."""
+def next_baskets(past: pl.DataFrame, week: pl.DataFrame) -> pl.DataFrame:
+    """Each returning customer's first basket of the week, with all that came before the week."""
     first = week.filter(pl.col("time") == pl.min("time").over("user"))
     baskets = first.group_by("user", maintain_order=True).agg("item", pl.first("time"))
     histories = past.sort("time", maintain_order=True).group_by("user")
-    cases = baskets.join(histories.agg(items="item", times="time"), "user", maintain_order="left")
-    loaded = {name: rankline.load(repository) for name, repository in rivals.items()}
-    lists: dict[str, list[Any]] = {name: [] for name in ("warm", *rivals)}
-    for user, _, moment, items, times in cases.iter_rows():
-        reply = http.post("/v1/recommend", json={"user_id": user, "time": moment})
-        lists["warm"].append([item["id"] for item in reply.raise_for_status().json()["items"]])
-        history = list(map(rankline.Event, items, times))
-        for name, recommender in loaded.items():
-            lists[name].append(recommender.recommend(user, history=history, time=moment).ids)
-    targets = [np.unique(items) for items in cases["item"].to_list()]
+    return baskets.join(histories.agg(items="item", times="time"), "user", maintain_order="left")
+
+
+def ndcg(ask: Callable[..., Any], baskets: pl.DataFrame, stored: bool = False) -> np.ndarray:
+    """Of each basket. A request brings its history, unless that is `stored`."""
+    lists, targets = [], []
+    for user, chosen, moment, items, times in baskets.iter_rows():
+        history = None if stored else list(map(rankline.Event, items, times))
+        lists.append(np.array(ask(user, history=history, time=moment).ids))
+        targets.append(np.unique(chosen))
+    return ndcg_of_each(lists, targets)
+
+
+def pooled(weeks: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+    scores = {name: np.concatenate([week[name] for week in weeks]) for name in weeks[0]}
+    lead = scores["warm"] - scores["scratch"]
     return {
-        name: ndcg_of_each(list(map(np.array, found)), targets) for name, found in lists.items()
+        "baskets": len(lead),
+        "ndcg@10": {name: found.mean() for name, found in scores.items()},
+        "standard error of warm less scratch": lead.std() / len(lead) ** 0.5,
     }
 
 
-def post(http: httpx.Client, week: pl.DataFrame) -> None:
-    events = week.select(user_id="user", item_id="item", time="time")
-    for part in events.iter_slices(1_000):
-        http.post("/v1/events", json={"events": part.to_dicts()}).raise_for_status()
+def post(client: rankline.Client, week: pl.DataFrame) -> None:
+    for part in week.iter_slices(1_000):
+        rows = part.iter_rows()
+        client.add_events([rankline.Event(item, time, user_id=user) for user, item, time in rows])
 
 
-def wait_for(http: httpx.Client, release: int) -> None:
+def wait_for(client: rankline.Client, release: int) -> None:
     deadline = time.monotonic() + _SWITCH_SECONDS
-    while http.get("/v1/releases").json()["serving"] != str(release):
+    while client.releases()["serving"] != str(release):
         if time.monotonic() > deadline:
             raise SystemExit(f"The gateway did not switch to release {release}.")
         time.sleep(_PAUSE_SECONDS)
@@ -124,7 +130,7 @@ def verdicts(folder: Path, log: pl.DataFrame, served: Path) -> dict[str, list[st
 
 def replay(folder: Path, weeks: int, engine: str) -> dict[str, Any]:
     log = read_events(BUNDLED / "events.csv.xz").frame
-    start = log.select(pl.max("time")).item() + 1 - weeks * _WEEK
+    start = log.select(pl.max("time")).item() + 1 - weeks * WEEK
     served, dump, whole = folder / "warm", folder / "dump.parquet", folder / "log.parquet"
     rivals = {"scratch": folder / "scratch", "never retrained": folder / "frozen"}
     past = log.filter(pl.col("time") < start)
@@ -138,35 +144,34 @@ def replay(folder: Path, weeks: int, engine: str) -> dict[str, Any]:
     with (
         rankline_server(served, engine) as server,
         steady_requests(server, past["user"].unique().sort().to_list()) as replies,
-        httpx.Client(base_url=server.url, headers=HEADERS, timeout=60) as http,
+        rankline.Client(server.url, api_key=READ_KEY) as client,
     ):
         for step in range(weeks):
-            week = log.filter((pl.col("time") - start) // _WEEK == step)
+            week = log.filter((pl.col("time") - start) // WEEK == step)
             if step:
-                scores.append(quality(http, past, week, rivals))
-            post(http, week)
+                baskets = next_baskets(past, week)
+                scores.append({"warm": ndcg(client.recommend, baskets, stored=True)})
+                for name, repository in rivals.items():
+                    scores[-1][name] = ndcg(rankline.load(repository).recommend, baskets)
+            post(client, week)
             past = pl.concat((past, week))
             past.write_parquet(whole)
             warm, scratch = folder / f"warm-{step}", folder / f"scratch-{step}"
             seconds["dump"] += timed("events", "dump", "--repository", served, "--out", dump)
             seconds["warm"] += timed("train", dump, *_FILES, "--warm-start", served, "--out", warm)
             seconds["warm export"] += timed("export", warm, "--repository", served)
-            wait_for(http, step + 2)
+            wait_for(client, step + 2)
             seconds["scratch"] += timed("train", whole, *_FILES, "--out", scratch)
             seconds["scratch export"] += timed("export", scratch, "--repository", rivals["scratch"])
             print(f"Week {step + 1}: {week.height:,} events", dict(seconds), file=sys.stderr)
 
-    pooled = {name: np.concatenate([week[name] for week in scores]) for name in scores[0]}
-    lead = pooled["warm"] - pooled["scratch"]
     return {
         "replies by release": replies,
         "events in the log": log.height,
         "events in the last warm run": json.loads((warm / "run.json").read_text())["data"][
             "events"
         ],
-        "baskets": len(lead),
-        "ndcg@10": {name: found.mean() for name, found in pooled.items()},
-        "standard error of warm less scratch": lead.std() / len(lead) ** 0.5,
+        **pooled(scores),
         "seconds a step": {name: total / weeks for name, total in seconds.items()},
         "refused": verdicts(folder, log, served),
     }

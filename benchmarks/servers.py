@@ -24,8 +24,8 @@ from rankline_server.ports import LOOPBACK, free_port
 from .baseline_servers import SETTINGS_VARIABLE
 
 _START_SECONDS = 120
-_READ_KEY = secrets.token_hex(16)
-HEADERS = {"Authorization": f"Bearer {_READ_KEY}"}
+READ_KEY = secrets.token_hex(16)
+HEADERS = {"Authorization": f"Bearer {READ_KEY}"}
 """Rankline checks the key. The baselines are sent it too, and do not."""
 
 
@@ -52,7 +52,7 @@ def rankline_server(repository: Path, engine: str, workers: int = 1) -> Iterator
     command += ["--workers", workers, "--triton-grpc-port", grpc_port]
     triton_url = f"{LOOPBACK}:{grpc_port}" if engine == "triton" else None
     with _running(
-        command, port, "/health/ready", {READ_KEYS_VARIABLE: _READ_KEY}, triton_url
+        command, port, "/health/ready", {READ_KEYS_VARIABLE: READ_KEY}, triton_url
     ) as server:
         # The other workers may be a moment behind the first.
         time.sleep(workers - 1)

@@ -17,6 +17,8 @@ from .recipe import Retrieval
 
 NO_TARGET = -1
 _SHORTEST_TO_CUT = 32
+# A small night replays as if it filled this many batches, or the model would follow its whims.
+_LEAST_NEW_BATCHES = 12
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,8 @@ class Batcher:
         lengths = windows[:, 1] - windows[:, 0]
         old = random.permutation((~kept).nonzero()[0])
         before = lengths[old].cumsum() - lengths[old]
-        kept[old[before < self.config.replay * lengths[kept].sum() + (not kept.any())]] = True
+        new = max(lengths[kept].sum(), _LEAST_NEW_BATCHES * (self.config.batch_events or 1))
+        kept[old[before < self.config.replay * new + (not kept.any())]] = True
         return windows[kept]
 
     def _group(self, windows: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:

@@ -102,7 +102,7 @@ class Trainer:
         Of many epochs only some are validated, unless `every_epoch`.
         """
         assert config.epochs is not None
-        optimiser = optimiser or _adamw(task.model, config)
+        optimiser = optimiser or adamw(task.model, config)
         fit = _Fit(self, phase, task, config, optimiser, sparse)
         state = Checkpoint(self.checkpoints / phase, task.model, optimiser, sparse, metric)
         every = 1 if every_epoch else math.ceil(config.epochs / _MOST_VALIDATED_EPOCHS)
@@ -140,7 +140,7 @@ class Trainer:
         self.progress.say(f"{line}, {record['seconds']:.0f} s")
 
 
-def _adamw(model: nn.Module, config: Optimisation) -> Optimizer:
+def adamw(model: nn.Module, config: Optimisation) -> Optimizer:
     """A model with `parameter_groups` gives each group its own multiple of the rate."""
     grouped: Any = getattr(model, "parameter_groups", lambda: [(model.parameters(), 1.0)])
     groups = [{"params": part, "lr": config.learning_rate * times} for part, times in grouped()]

@@ -26,7 +26,7 @@ from ..split import Holdout
 from ..stages import Stages
 from ..text.encoder import ItemReader
 from ..text.items import ItemText, item_texts
-from ..trainer import Trainer
+from ..trainer import Trainer, adamw
 
 # Of the recipe's learning rate.
 _RATE = 0.25
@@ -68,8 +68,13 @@ class WarmStages(Stages):
             self._teach_ranker(ranker_phase, lessons)
         config = self.recipe.retrieval
         gentle = config.model_copy(update={"learning_rate": config.learning_rate * _RATE})
-        task = self._task(data)
-        self.curves[phase] = self.trainer.fit(phase, task, gentle, sparse=self.dynamic_ids)
+        task, optimiser = self._task(data), adamw(self.encoder, gentle)
+        # A new Adam gives the faintest gradient a full step, so each short fit would push away
+        # every item that it does not meet. This floor is about one target's gradient.
+        optimiser.param_groups[0]["eps"] = 1 / (config.batch_events or 1)
+        self.curves[phase] = self.trainer.fit(
+            phase, task, gentle, optimiser=optimiser, sparse=self.dynamic_ids
+        )
 
     def _teach_ranker(self, phase: str, holdout: Holdout) -> None:
         config = self.recipe.ranker
