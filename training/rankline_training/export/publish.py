@@ -83,7 +83,7 @@ def _click_stager(
     run_folder: Path, items: Source | None
 ) -> Callable[[Staged, Repository], Manifest]:
     if items is not None:
-        raise ConfigError("--items adds items to a recommender, and this is a click model.")
+        raise ConfigError("--items gives a recommender its catalogue, and this is a click model.")
     # Only click models need Numba, which is slow to import.
     from ..clicks.run import ClickRun
     from .click import stage_click
