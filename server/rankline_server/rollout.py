@@ -85,7 +85,7 @@ class Rollout:
 
     async def follow(self) -> NoReturn:
         while True:
-            if self._faults() or await in_thread(self._is_due):
+            if bool(self._faults()) or await in_thread(self._is_due):
                 await self._consider()
                 await self._settle()
                 self._considered.set()
