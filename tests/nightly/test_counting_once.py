@@ -1,6 +1,7 @@
 """How a warm start joins new events to an earlier run's."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from rankline_contract.errors import DataError
 from rankline_contract.history import user_digest
 from rankline_training.dataset import build_dataset
+from rankline_training.popularity import popularity_table
 from rankline_training.reading import EventTable
 from rankline_training.recipe import Split
 from rankline_training.run_log import RunLog
@@ -114,3 +116,26 @@ def test_logs_of_different_kinds_are_refused():
     ):
         with pytest.raises(DataError, match=cause):
             join(old, new)
+
+
+def test_a_sessions_event_is_not_new_under_another_name():
+    old = frame([("session:1", "a", 5), ("session:1", "b", 6)], anonymous=True)
+    for name, anonymous in (("u", False), ("session:hash", True)):
+        new = frame([(name, "a", 5), (name, "b", 6), (name, "c", 7)], anonymous=anonymous)
+        whole = join(old, new, is_dump=True)
+        assert whole.select(*SCHEMA).rows() == new.select(*SCHEMA).rows()
+        assert fresh(whole) == [(name, "c", 7)]
+
+
+def test_without_times_a_stale_log_adds_nothing_and_a_repeat_counts():
+    log = frame([(user, item, 0) for item in "abc" for user in "uv"]).drop("time")
+    assert fresh(join(log, log[:3])) == []
+    assert fresh(join(log, log[:1])) == [("u", "a")]
+
+
+def test_the_news_is_judged_by_the_popularity_of_its_own_time():
+    """A million items leave room for eight moments, however long the log."""
+    rows = [("u", "a", time) for time in range(1000)] + [("u", "b", 1000 + n) for n in range(8)]
+    data = build_dataset(frame(rows, fresh=pl.col("item") == "b"))
+    moments = popularity_table(replace(data, item_ids=[""] * 250_000))["moments"]
+    assert len(moments) <= 9 and 1000 in moments and 1004 in moments

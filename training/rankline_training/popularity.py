@@ -28,7 +28,12 @@ def popularity_table(data: Dataset) -> Arrays:
     moments = np.array([end])
     if data.times is not None:
         count = int(np.clip(_MOST_CELLS // size, 8, _MOST_MOMENTS))
-        moments = np.unique(np.append(clock[np.arange(count) * len(clock) // count], end))
+        # A warm start asks only about the time of its news, which may be a sliver of the log.
+        news = clock[:0] if data.fresh is None else clock[data.fresh[order]]
+        parts = (clock, news) if len(news) else (clock,)
+        count //= len(parts)
+        spread = (part[np.arange(count) * len(part) // count] for part in parts)
+        moments = np.unique(np.concatenate((*spread, moments)))
 
     table = np.empty((len(moments), size, len(POPULARITY_FEATURES)), np.float16)
     counts, repeated = np.zeros((len(half_lives), size)), np.zeros(size)

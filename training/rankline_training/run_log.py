@@ -55,7 +55,9 @@ class RunLog:
         if "log_version" in arrays and arrays["log_version"][0] > FORMAT_VERSION:
             raise StorageError(f"{path} was written by a newer Rankline. Upgrade Rankline.")
         user_ids, offsets = list(Snapshot.open(path).user_ids()), arrays["offsets"]
-        places = np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets))
+        clock = arrays.get("times", arrays.get("clock"))
+        if clock is None:
+            clock = np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets))
         nothing = np.empty(0, np.int64)
         data = Dataset(
             user_ids,
@@ -63,7 +65,7 @@ class RunLog:
             offsets,
             arrays["items"],
             arrays.get("times"),
-            arrays.get("times", arrays.get("clock", places)),
+            clock,
             arrays.get("types"),
             types,
             arrays.get("anonymous", np.zeros(len(user_ids))).astype(np.bool_),

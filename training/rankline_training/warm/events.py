@@ -6,36 +6,30 @@ import numpy as np
 import polars as pl
 
 from rankline_contract.errors import DataError
-from rankline_contract.history import Erased, user_digest
+from rankline_contract.history import Erased
 from rankline_contract.mapping import CLOCK_SLACK, DAY, held_at_the_end, held_by_time
 
 from ..reading import EventTable
+from ..reading.dumps import erased_rows
 from ..run_log import RunLog
 
 _ROW = "row"
 
 
-def without_erased(frame: pl.DataFrame, erased: Erased) -> pl.DataFrame:
-    """Events that their times show to be later than the erasure stay."""
-    users = frame["user"].unique().to_list() if erased else ()
-    until = {user: erased[digest] for user in users if (digest := user_digest(user)) in erased}
-    if not until:
-        return frame
-    erased_until = pl.col("user").replace_strict(until, default=None, return_dtype=pl.Int64)
-    is_later = pl.col("time") > erased_until if "time" in frame else pl.lit(False)
-    return frame.filter(erased_until.is_null() | is_later)
-
-
 def joined(earlier: RunLog, given: EventTable, erased: Erased) -> tuple[pl.DataFrame, int]:
     """The whole log with a column `fresh`, and how many of the given events it had already."""
-    old = without_erased(_as_frame(earlier), erased)
-    new = _shaped_like(old, without_erased(given.frame, erased), earlier, given.is_dump)
+    old = _without_erased(_as_frame(earlier), erased)
+    new = _shaped_like(old, _without_erased(given.frame, erased), earlier, given.is_dump)
     count = new.height
     if "time" in old:
         old, new = _apart_by_time(old, new, given.is_dump)
     else:
         new = _apart_by_order(old, new)
-    return pl.concat((old, new)), count - new.height
+    return pl.concat((old, new)), count - int(new["fresh"].sum())
+
+
+def _without_erased(frame: pl.DataFrame, erased: Erased) -> pl.DataFrame:
+    return frame.filter(~erased_rows(frame, erased).fill_null(False))
 
 
 def _as_frame(log: RunLog) -> pl.DataFrame:
@@ -86,7 +80,8 @@ def _apart_by_time(
     """Both frames, with no event in the two of them."""
     what = ["item", "event"] if "event" in old else ["item"]
     old, new = old.with_row_index(_ROW), new.with_row_index(_ROW)
-    unpaired_old, new = _unpaired(old, new, ["user", *what, "time"])
+    recent = old.filter(pl.col("time") >= (new.select(pl.min("time")).item() or 0) - DAY)
+    unpaired_old, new = _unpaired(recent, new, ["user", *what, "time"])
 
     # Another clock may have stamped the same event, but only one that the earlier log reaches.
     newest = old.select(pl.max("time")).item() or 0
@@ -94,10 +89,12 @@ def _apart_by_time(
     early = pl.col("time") <= newest + reach
     new = _less(new, _held_nearly(unpaired_old, new.filter(early), what))
     if is_dump:
-        # A login has moved these events from a session to its user.
-        sessions, moved = unpaired_old.filter("anonymous"), new.filter(early & ~pl.col("anonymous"))
-        staying = _unpaired(sessions, moved, [*what, "time"])[0]
-        old = _less(old, _less(sessions, staying[_ROW])[_ROW])
+        # A session's events come back under its user after a login, or under the hash of its id.
+        sessions, keys = unpaired_old.filter("anonymous"), [*what, "time"]
+        renamed = new.filter(early)
+        old = _less(old, _paired(sessions, renamed, keys))
+        learned = _paired(renamed, sessions.filter(~pl.col("fresh")), keys)
+        new = new.with_columns(fresh=~pl.col(_ROW).is_in(learned.implode()))
     return old.drop(_ROW), new.drop(_ROW)
 
 
@@ -105,14 +102,25 @@ def _unpaired(
     left: pl.DataFrame, right: pl.DataFrame, keys: list[str]
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Equal rows pair off one to one, so that a second copy on one side remains."""
-    left, right = (
-        side.with_columns(copy=pl.int_range(pl.len()).over(keys)) for side in (left, right)
-    )
+    left, right = _with_copy(left, keys), _with_copy(right, keys)
 
     def rest(side: pl.DataFrame, other: pl.DataFrame) -> pl.DataFrame:
         return side.join(other, [*keys, "copy"], "anti", maintain_order="left").drop("copy")
 
     return rest(left, right), rest(right, left)
+
+
+def _with_copy(frame: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    """Numbers equal rows. A window is slow, so only those that may have a twin go through one."""
+    twins = frame.select(pl.struct(keys).hash().is_duplicated()).to_series().to_numpy()
+    copy = np.zeros(frame.height, np.int64)
+    copy[twins] = frame.filter(twins).select(pl.int_range(pl.len()).over(keys)).to_series()
+    return frame.with_columns(copy=copy)
+
+
+def _paired(left: pl.DataFrame, right: pl.DataFrame, keys: list[str]) -> pl.Series:
+    """The rows of `left` that pair off with one of `right`."""
+    return _less(left, _unpaired(left, right, keys)[0][_ROW])[_ROW]
 
 
 def _less(frame: pl.DataFrame, rows: pl.Series) -> pl.DataFrame:
@@ -137,7 +145,14 @@ def _apart_by_order(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     new = new.with_row_index(_ROW)
     logged = old.join(new, "user", "semi", maintain_order="left").group_by("user").agg(logged=key)
     pairs = new.group_by("user").agg(_ROW, given=key).join(logged, "user")
-    held = []
+    held, stale, from_the_start, total = [], [], 0, 0
     for rows, given, known in pairs.select(_ROW, "given", "logged").iter_rows():
         held += rows[: held_at_the_end(np.array(known, np.uint64), np.array(given, np.uint64))]
+        shared, total = min(len(given), len(known)), total + len(given)
+        if given[:shared] == known[:shared]:
+            stale += rows[:shared]
+            from_the_start += len(given) if shared > 1 else 0
+    # One user may repeat how their history began. If most do, this is an older copy of the log.
+    if from_the_start > total / 2:
+        held += stale
     return _less(new, pl.Series(held, dtype=new[_ROW].dtype)).drop(_ROW)

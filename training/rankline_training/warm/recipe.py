@@ -14,8 +14,6 @@ from ..recipe import Recipe
 from ..run import Run
 from ..sections import Filled, Section
 
-# Chosen anew for the machine and the amount of data.
-_ANEW = ("device", "retrieval.epochs")
 _SHAPE = {
     "retrieval": ("model", "width", "blocks", "heads", "max_length", "time_bias"),
     "retrieval.text": ("encoder", "revision", "columns", "prefix", "max_tokens"),
@@ -32,9 +30,8 @@ _LEAST_EPOCHS = 2
 def inherited(record: dict[str, Any]) -> dict[str, Any]:
     """The recipe of a warm start that names none."""
     recipe = Recipe.model_validate(record["recipe"]).model_dump()
-    for key in _ANEW:
-        section, _, name = key.rpartition(".")
-        (recipe[section] if section else recipe)[name] = None
+    # These are chosen anew, for the machine and the amount of data.
+    recipe["device"] = recipe["retrieval"]["epochs"] = None
     return recipe
 
 

@@ -30,7 +30,6 @@ from ..trainer import Trainer, adamw
 
 # Of the recipe's learning rate.
 _RATE = 0.25
-_TUNABLE = ("dropout", "id_dropout", "backbone_rate")
 
 
 class WarmStages(Stages):
@@ -96,13 +95,11 @@ class WarmStages(Stages):
         types = len(data.event_types.names) if data.event_types else 0
         for stage, config in ((RETRIEVE, recipe.retrieval), (RANK, recipe.ranker)):
             if config is not None and stage in self.parent.record["models"]:
-                blueprint = Blueprint(**self.parent.record["models"][stage])
-                tunable = (
-                    config.dropout,
-                    recipe.retrieval.text.id_dropout,
-                    recipe.retrieval.backbone.rate,
+                blueprint = Blueprint(**self.parent.record["models"][stage]).having(
+                    dropout=config.dropout,
+                    id_dropout=recipe.retrieval.text.id_dropout,
+                    backbone_rate=recipe.retrieval.backbone.rate,
                 )
-                blueprint = blueprint.having(**dict(zip(_TUNABLE, tunable, strict=True)))
                 self.models[stage] = blueprint.restore(self.parent.folder)
                 _add_types(self.models[stage], types)
                 self.blueprints[stage] = blueprint.having(
