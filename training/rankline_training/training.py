@@ -125,9 +125,10 @@ def _continuing(
     frame, known = joined(earlier, inputs.log, erased)
     given, new = inputs.log.frame.height, int(frame["fresh"].sum())
     if not new:
+        left_out = f" ({given - known:,} are of erased users)" if known < given else ""
         raise DataError(
-            f"None of the {given:,} events is new to {parent.folder}, so there is nothing to "
-            "continue with. Check that the file is the latest, and complete."
+            f"None of the {given:,} events is new to {parent.folder}{left_out}, so there is "
+            "nothing to continue with. Check that the file is the latest, and complete."
         )
     progress.say(f"Read {given:,} events, of which {parent.folder} already has {known:,}")
     tables = inputs.items, inputs.users
@@ -136,6 +137,9 @@ def _continuing(
     )
     reading = inputs.describe(data, progress, f"Continuing with {new:,} new of")
     reading["warm_start"] = {"run": str(parent.folder.resolve()), "events": given, "new": new}
+    lessons, test = split_fresh(data, recipe.split)
+    if not data.until(lessons.ends).is_target.any():
+        raise DataError(NOTHING_TO_LEARN)
     recipe = adapt_warm(recipe, data)
-    stages = partial(WarmStages, parent, recipe, data, *split_fresh(data, recipe.split))
+    stages = partial(WarmStages, parent, recipe, data, lessons, test)
     return _Plan(recipe, data, reading, "newest events", erased, stages)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 
 import numpy as np
 
 from rankline_contract.mapping import DAY
 
-from .provenance import OwnTest, Provenance
+from .provenance import LEAST_CASES, OwnTest, Provenance
 
 # The falls that are tolerated, as shares of the live release's figure.
 VOLUME, WARM_INPUT, CATALOGUE, VARIETY, AGREEMENT = 0.1, 2 / 3, 0.25, 0.5, 0.5
 QUALITY, UNLIKE_QUALITY = 0.1, 1 / 3
 # In standard errors. Chance alone gives such a fall once in a hundred times.
 _CLEAR = 2.33
-_LEAST_CASES = 30
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,10 @@ def volume(live: Provenance, new: Provenance) -> Iterator[Finding]:
     for name in (name for name in new.volume if name in live.volume):
         yield counted(name.capitalize(), live.volume[name], new.volume[name], VOLUME, advice)
     if live.warm and new.warm:
-        yield counted("The warm start's input", live.read, new.read, WARM_INPUT, advice)
+        read = counted("The warm start's input", live.read, new.read, WARM_INPUT, advice)
+        # A file that merely goes back less far brings as much news.
+        as_much_news = live.new and new.new and new.new >= live.new * (1 - WARM_INPUT)
+        yield replace(read, fall=None) if as_much_news else read
     if live.newest is not None and new.newest is not None:
         before, now = _date(live.newest), _date(new.newest)
         fall = f"The log ends on {now}, and the live release's on {before}. {advice}"
@@ -52,7 +54,7 @@ def volume(live: Provenance, new: Provenance) -> Iterator[Finding]:
 def paired_quality(name: str, live: np.ndarray, new: np.ndarray) -> Finding:
     """From each model's NDCG on the same cases."""
     fall, before, now = None, float(live.mean()), float(new.mean())
-    if len(live) >= _LEAST_CASES and now < before * (1 - QUALITY):
+    if len(live) >= LEAST_CASES and now < before * (1 - QUALITY):
         error = (live - new).std(ddof=1) / math.sqrt(len(live))
         if before - now > _CLEAR * error:
             fall = f"{name} fell by {1 - now / before:.0%}, from {before:.4f} to {now:.4f}."

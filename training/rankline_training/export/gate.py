@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankline_contract.errors import StorageError
 from rankline_contract.history import NO_HISTORY, History, Snapshot
 from rankline_contract.pipeline import drive
 from rankline_contract.release import CLICK, Release
@@ -134,7 +135,10 @@ class _Trial:
                 self._known_to_live(user).user_attributes,
             )
             asked.append(case.asking(history=history))
-        return _lists(self.live, asked, self.new)
+        try:
+            return _lists(self.live, asked, self.new)
+        except Exception as error:  # ONNX Runtime's errors share no narrower class.
+            raise StorageError(f"Release {self.live.name} fails when it is run: {error}") from error
 
 
 def _lists(release: Release, cases: Sequence[Case], new: Release) -> list[np.ndarray]:

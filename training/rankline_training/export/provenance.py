@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import asdict, dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.errors import StorageError
 from rankline_contract.files import checksum, read_versioned_json, write_json
 from rankline_contract.live import read_live
-from rankline_contract.release import CLICK
+from rankline_contract.release import CLICK, MANIFEST_FILE
 
 from ..run_record import RUN_FILE
 
 PROVENANCE_FILE = "provenance.json"
 FORMAT_VERSION = 1
+# The spread of fewer cases says little of the error.
+LEAST_CASES = 30
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Provenance:
     """Of all that the run knows, by what is counted."""
     newest: int | None
     test: OwnTest | None
+    new: int | None = None
+    """How many events were new to a recommender's warm start."""
 
     @classmethod
     def of(cls, folder: Path, record: dict[str, Any], repository: Path) -> Provenance:
@@ -55,9 +60,10 @@ class Provenance:
             rows, warm = sum(data["rows"].values()), bool(record["ancestors"])
             volume = {} if warm else {"rows": rows}
             return cls(*identity, warm, rows, volume, None, _click_test(record))
-        read = data.get("warm_start", data)["events"]
+        read, warm = data.get("warm_start", data), "warm_start" in data
         volume = {name: data[name] for name in ("events", "users")}
-        return cls(*identity, "warm_start" in data, read, volume, data.get("newest"), _test(record))
+        newest, test = data.get("newest"), _test(record)
+        return cls(*identity, warm, read["events"], volume, newest, test, read.get("new"))
 
     @classmethod
     def read_from(cls, folder: Path) -> Provenance | None:
@@ -79,10 +85,14 @@ class Provenance:
 
 def live_run(repository: Path) -> Path | None:
     """The run behind the live release. None if `repository` is not one."""
-    if (repository / RUN_FILE).exists() or (live := read_live(repository)) is None:
+    if (repository / RUN_FILE).exists():
+        return None
+    advice = "Give --warm-start the run's folder, or train without it."
+    if (live := read_live(repository)) is None:
+        if any(repository.glob(f"*/*/{MANIFEST_FILE}")):
+            raise StorageError(f"{repository} has no live release. {advice}")
         return None
     found = Provenance.read_from(repository / live.entry_model / str(live.number))
-    advice = "Give --warm-start the run's folder, or train without it."
     if found is None:
         raise StorageError(f"Release {live.number} does not record its run. {advice}")
     for record in (repository / place / RUN_FILE for place in found.places):
@@ -99,8 +109,15 @@ def _test(record: dict[str, Any]) -> OwnTest | None:
         return None
     scores = {name: figures["ndcg@10"] for name, figures in evaluation["metrics"].items()}
     score = scores.get("ranker", scores["retrieval"])
-    error = evaluation.get("standard_error", _widest_error(score, evaluation["users"]))
-    conditions = f"{evaluation['split']}, exclude_seen={record['settings']['exclude_seen']}"
+    users, settings = evaluation["users"], record["settings"]
+    error = evaluation.get("standard_error", _widest_error(score, users))
+    if users < LEAST_CASES:
+        error = _widest_error(0.5, users)
+    conditions = f"{evaluation['split']}, exclude_seen={settings['exclude_seen']}"
+    if settings["gaps"] is None:
+        conditions += ", no times"
+    if (types := settings["event_types"]) and not all(types["targets"]):
+        conditions += f", targets={sorted(compress(types['names'], types['targets']))}"
     return OwnTest(score, error, max(scores["popularity"], scores["recent-popularity"]), conditions)
 
 
