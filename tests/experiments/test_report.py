@@ -3,10 +3,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rankline_contract.history import erased_to_json, user_digest
+from rankline_server.comparison import report as comparing
+from rankline_server.comparison.tally import Question
 from rankline_server.shown_log import FORMAT_VERSION, event_line
 from rankline_server.store.base import NewEvent
 
@@ -145,6 +148,24 @@ def test_several_variants_need_more_evidence_each(report, crowd):
     converted = {"live": 30, "b": 47, "c": 30, "d": 30}
     four = [x for name in converted for x in crowd(name, 300, converted[name], slots=slots)]
     assert (report(two)["b"]["verdict"], report(four)["b"]["verdict"]) == ("better", "unclear")
+
+
+@pytest.mark.parametrize("question", [Question(), Question(since=T)])
+def test_only_stored_events_that_a_list_may_have_led_to_are_held(
+    unpack, line, tmp_path, monkeypatch, question
+):
+    """The store keeps years of them, and another replica's clock may be behind."""
+    stored = [
+        NewEvent("ann", None, "i1", T, received * 10**6, kind, None, request_id)
+        for request_id, received, kind in [("0", T - 9_000, "old"), ("1", T - 2, "new")]
+    ]
+    scan = SimpleNamespace(pages=lambda _: [stored], erased={})
+    monkeypatch.setattr(comparing, "open_scan", lambda *_: scan)
+    (tmp_path / "log").write_bytes(line("2", "b", "ann", time=T + 9_000) + line("1", "b", "ann"))
+    events = comparing.compare(unpack() / "repository", [tmp_path / "log"], None, question)[
+        "events"
+    ]
+    assert (events["credited"], events["types_seen"]) == (1, ["new"])
 
 
 def test_folders_archives_and_torn_lines(run, line, tmp_path):

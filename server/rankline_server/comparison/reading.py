@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -54,12 +55,16 @@ class LogFiles:
         self.files = list({file.resolve(): file for file in found}.values())
         self.skipped = 0
         """Lines that were cut short or damaged. It is set by `lists`."""
+        self.first_time = math.inf
+        """Of any list. It is set by `echoes`."""
 
     def echoes(self) -> Iterator[Echo]:
         for path in self.files:
             for line in _lines(path):
-                if f'"{EVENT}"' in line and isinstance(entry := parse(line, path), Echo):
+                if isinstance(entry := parse(line, path), Echo):
                     yield entry
+                elif entry is not None:
+                    self.first_time = min(self.first_time, entry.time)
 
     def lists(self) -> Iterator[Shown]:
         self.skipped, starts = 0, dict[str, Path]()

@@ -12,6 +12,7 @@ from rankline_contract.live import read_live
 from rankline_contract.release import CLICK, Manifest
 
 from ..store import NO_STORE, open_scan
+from ..store.base import CLOCK_SKEW_SECONDS
 from .reading import Echo, LogFiles
 from .summary import summarise
 from .tally import Question, Tally
@@ -25,17 +26,18 @@ def compare(
     manifest = Manifest.read(repository / live.entry_model / str(live.number))
     types = None if manifest.kind == CLICK else manifest.settings.event_types
     files, tally = LogFiles(logs), Tally(question, None if types is None else types.names[0])
+    tally.add_events(files.echoes())
     if manifest.kind == CLICK or store == NO_STORE:
         erased = read_erased(repository)
     else:
         scan = open_scan(store, repository)
+        # The store has years of events. Each was received after its list, whatever its own time.
+        start = (max(question.since, files.first_time) - CLOCK_SKEW_SECONDS) * 1e6
         for page in scan.pages(None):
-            # An event is received after its list, but its own time may be any.
-            recent = (event for event in page if event.received >= question.since * 1e6)
+            recent = (event for event in page if event.received >= start)
             tally.add_events(
                 Echo(e.request_id, e.time, e.item_id, e.type) for e in recent if e.request_id
             )
         erased = scan.erased
-    tally.add_events(files.echoes())
     tally.add_lists(files.lists(), erased)
     return summarise(tally) | {"lines_skipped": files.skipped}
