@@ -18,6 +18,7 @@ from rankline_contract.release import Release
 from rankline_server.access import Keys
 from rankline_server.changes import Changes
 from rankline_server.console import items, routes, search, shelf
+from rankline_server.engines import LocalEngine
 from rankline_server.logs import Log
 from rankline_server.overload import Overloaded
 
@@ -125,6 +126,23 @@ def test_opened_releases_are_bounded_checked_and_closed(shop, tmp_path, monkeypa
 
     asyncio.run(asyncio.wait_for(scenario(), 90))
     assert sys.getswitchinterval() == usual
+
+
+def test_a_release_that_is_pruned_while_it_opens_is_not_called_damaged(shop, tmp_path, monkeypatch):
+    repository = shutil.copytree(shop.repository, tmp_path / "models")
+
+    def pruned_first(release):
+        for folder in (repository / "recommend/3", *repository.glob("r3_*")):
+            shutil.rmtree(folder)
+        return LocalEngine(release)
+
+    async def use():
+        async with shelf.Shelf(Changes(None, Log())).lend(Release.live(repository), 3):
+            pass
+
+    monkeypatch.setattr(shelf, "LocalEngine", pruned_first)
+    with pytest.raises(HTTPException, match=r"404: .* pruned"):
+        asyncio.run(use())
 
 
 def test_waiting_requests_cannot_fill_the_gate():

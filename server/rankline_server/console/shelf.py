@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
 from rankline_contract.errors import RanklineError
-from rankline_contract.release import MANIFEST_FILE, Manifest, Release
+from rankline_contract.release import Manifest, Release
 
 from ..background import in_thread
 from ..changes import Changes
@@ -48,12 +49,17 @@ class Shelf:
     @asynccontextmanager
     async def lend(self, sibling: Release, number: int) -> AsyncIterator[Source]:
         """`sibling` is any release of the repository."""
+        folder = sibling.repository / sibling.manifest.entry_model / str(number)
         async with self._turn:
             try:
-                opened = await self._current(sibling, number)
+                opened = await self._current(sibling, folder, number)
                 # A snapshot that stayed mapped would keep an erased user's bytes on disk.
                 queries = await _aside(QueryMaker, opened.release, self._changes.erased)
             except RanklineError as error:
+                # Asked only now, since a prune may take the release while it is being opened.
+                if not await in_thread(folder.exists):
+                    detail = f"The repository has no release {number}. It may have been pruned."
+                    raise HTTPException(404, detail) from None
                 raise HTTPException(409, str(error)) from None
             await self._changes.catch_up()
             serial, changes = self._changes.items_after(opened.changes_applied)
@@ -61,10 +67,10 @@ class Shelf:
             opened.changes_applied = serial
             yield Source(opened.release, queries, partial(_aside, opened.engine.run_now), "console")
 
-    async def _current(self, sibling: Release, number: int) -> _Opened:
+    async def _current(self, sibling: Release, folder: Path, number: int) -> _Opened:
         """A release whose files were changed or pruned is not answered from memory."""
         opened = self.opened.pop(number, None)
-        stamp = await _aside(_stamp, sibling, number)
+        stamp = await _aside(lambda: release_stamp(sibling.repository, Manifest.read(folder)))
         if opened is None or opened.stamp != stamp:
             # First, so that there are never more in memory than is allowed.
             opened = None
@@ -89,13 +95,6 @@ class Shelf:
 async def _aside(function: Callable[..., Any], *arguments: Any) -> Any:
     with short_turns():
         return await in_thread(function, *arguments)
-
-
-def _stamp(sibling: Release, number: int) -> str:
-    folder = sibling.repository / sibling.manifest.entry_model / str(number)
-    if not (folder / MANIFEST_FILE).exists():
-        raise HTTPException(404, f"The repository has no release {number}.")
-    return release_stamp(sibling.repository, Manifest.read(folder))
 
 
 def _open(sibling: Release, number: int, stamp: str) -> _Opened:
