@@ -20,7 +20,7 @@ import orjson
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.history import user_digest
-from rankline_contract.live import SLOTS, Ranges
+from rankline_contract.live import Ranges, Variant
 
 from .logs import Log
 from .splitting import Visitor, text_of
@@ -50,7 +50,7 @@ class Split(NamedTuple):
         owned = {name: sorted(ranges) for name, ranges in sorted(slots.items()) if ranges}
         if not owned:
             return cls(None, None, {})
-        shares = {name: sum(b - a for a, b in ranges) / SLOTS for name, ranges in owned.items()}
+        shares = {name: Variant(slots=slots[name]).share for name in owned}
         return cls(hashlib.sha256(orjson.dumps([salt, owned])).hexdigest()[:8], salt, shares)
 
 
@@ -190,8 +190,10 @@ class ShownLog:
                 self._bytes_taken += len(chunk)
 
     def _append(self, path: Path, chunk: bytes) -> None:
-        """The file is opened each time, so it can be moved or deleted at any moment."""
+        """The file is opened each time, so it or its daily folder can be moved at any moment."""
         try:
+            if self._daily:
+                self._path.mkdir(exist_ok=True)
             with open(path, "a+b", buffering=0, opener=_private) as file:
                 # A file system without locks still appends each write whole.
                 with suppress(OSError):

@@ -100,3 +100,11 @@ def test_an_unfit_path_is_refused_at_the_start(tmp_path, monkeypatch, given, cau
     with pytest.raises(ConfigError, match=cause):
         prepare_shown_log(given)
     assert Path("events.csv").read_text() == "user,item\n"
+
+
+def test_a_folder_that_was_moved_away_is_made_again(start, line, tmp_path):
+    log = start(folder := prepare_shown_log(f"{tmp_path}/shown/"))
+    folder.rename(tmp_path / "last-test")
+    log.add(0, line("a"))
+    log.stop()
+    assert ids_in(folder / "1970-01-01.jsonl") == ["a"]
