@@ -62,7 +62,7 @@ class Live:
     def shares(self) -> dict[str, float]:
         """The share of each variant, `live` first."""
         named = {name: variant.share for name, variant in self.variants.items()}
-        return {LIVE: round(1 - sum(named.values()), 9)} | named
+        return {LIVE: share_left(named)} | named
 
     def listing(self) -> list[dict[str, Any]]:
         """The variants as the commands and the gateway show them, `live` first."""
@@ -122,6 +122,11 @@ def check_variant_name(name: str) -> None:
 def check_salt(salt: str) -> None:
     if not _SALT.fullmatch(salt):
         raise ConfigError("A salt has 1 to 64 printable ASCII characters, and no spaces.")
+
+
+def share_left(named: Mapping[str, float]) -> float:
+    """What these shares leave to `live`."""
+    return max(SLOTS - round(sum(named.values()) * SLOTS), 0) / SLOTS
 
 
 def owners_of(slots: Mapping[str, Iterable[tuple[int, int]]]) -> list[str]:

@@ -59,7 +59,7 @@ def export(
     state, step = "now live", "serve"
     if not promote:
         state, step = "not yet live", f"releases promote {number}"
-    elif variant is not None:
+    elif variant not in (None, "live"):
         state, step = f"now variant {variant}", "variants list"
     typer.echo(f"Published release {number}, {state}.")
     tell(f"Next: rankline {step} --repository {shlex.quote(str(repository))}")

@@ -100,6 +100,12 @@ def test_variants_survive_exports_promotions_and_rollbacks(run, root):
     assert read_live(root).variants["canary"].slots == first.variants["canary"].slots
 
 
+def test_shares_that_add_up_to_one_leave_live_exactly_none(run):
+    for name, share in zip("abc", (0.33, 0.56, 0.11), strict=True):
+        said = run(f"variants set {name} --release live --share {share}")
+    assert " 0%" in said and "-0" not in said
+
+
 @pytest.mark.parametrize("lifting", ["releases resume", "releases promote 3"])
 def test_a_rollback_holds_until_it_is_lifted(run, root, lifting):
     repository = Repository.at(root)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.errors import ConfigError, DataError
-from rankline_contract.live import LIVE
+from rankline_contract.live import LIVE, share_left
 
 from ..shown_log import NAMED, NO_ID, NOT_LOADED
 from .intervals import Rate, chance_of_counts, clustered_rate, difference
@@ -78,8 +78,7 @@ def _chosen(tally: Tally) -> Period:
 
 
 def _shares(period: Period) -> dict[str, float]:
-    named = period.split.shares
-    return {LIVE: max(0.0, round(1 - sum(named.values()), 9))} | named
+    return {LIVE: share_left(period.split.shares)} | period.split.shares
 
 
 def _described(period: Period) -> dict[str, Any]:
