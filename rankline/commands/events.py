@@ -85,7 +85,8 @@ def epoch_seconds(text: str, option: str = "--since") -> int:
 
 def _usual_type(repository: Path) -> str | None:
     """What the live release takes an event without a type for."""
-    from rankline_contract.release import CLICK, Manifest, read_live
+    from rankline_contract.live import read_live
+    from rankline_contract.release import CLICK, Manifest
 
     if not repository.is_dir():
         raise StorageError(f"{repository} is not a folder. Give --repository as for `serve`.")

@@ -191,7 +191,7 @@ class Gateway(FastAPI):
                 if route.read is not None:
                     visitor = call.request = route.read(call)
                     traffic = runtime.releases.traffic
-                    if traffic.shares or visitor.variant is not None:
+                    if traffic.slots or visitor.variant is not None:
                         loaded = _choose(call, visitor, traffic)
                 with loaded:
                     served = loaded.state

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.history import read_erased
-from rankline_contract.release import CLICK, ENTRY_MODELS, read_live
+from rankline_contract.live import read_live
+from rankline_contract.release import CLICK, ENTRY_MODELS
 
 from .ledger import gauges_file
 from .shown_log import prepare_shown_log

@@ -48,7 +48,7 @@ def wanted_by(visitor: Visitor, traffic: Traffic) -> str:
     name = visitor.variant
     if name is None:
         return variant_of(traffic, visitor.user_id, visitor.session_id)
-    if name != LIVE and name not in traffic.shares:
-        known = ", ".join([LIVE, *traffic.shares])
+    if name != LIVE and name not in traffic.slots:
+        known = ", ".join([LIVE, *traffic.slots])
         raise RequestError(f"There is no variant {name[:80]!r}. The variants are: {known}.")
     return name

@@ -13,12 +13,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.errors import RanklineError, ServingError
-from rankline_contract.live import LIVE, Ranges, Variant
+from rankline_contract.live import LIVE, Ranges
 from rankline_contract.release import Manifest, Release
 
 from .engines import TRITON_SECONDS, Engine, LocalEngine, TritonEngine, short_turns
@@ -74,10 +73,6 @@ class Traffic:
     salt: str = ""
     slots: dict[str, Ranges] = field(default_factory=dict)
     """Of the named variants, loaded or not."""
-
-    @cached_property
-    def shares(self) -> dict[str, float]:
-        return {name: Variant(slots=ranges).share for name, ranges in self.slots.items()}
 
 
 class Releases:
