@@ -13,8 +13,6 @@ from rankline_server.store import (
     open_scan,
     open_store,
     prepare_store,
-    stored_erasures,
-    stored_events,
 )
 from rankline_server.store.base import SCAN_PAGE, NewEvent, fingerprint
 from rankline_training.reading import read_events
@@ -56,7 +54,7 @@ def test_a_scan_has_every_event_but_those_of_expired_sessions(write, store_addre
     time.sleep(0.01)
     kept += events_of(None, fingerprint("visit").hex(), [30_000])
     for since in (None, 3_000):
-        pages = list(stored_events(store_address, tmp_path, since))
+        pages = list(open_scan(store_address, tmp_path).pages(since))
         found = sorted((event for page in pages for event in page), key=lambda e: e.received)
         assert found == [event for event in kept if event.time >= (since or 0)]
         assert max(map(len, pages)) <= SCAN_PAGE
@@ -69,7 +67,7 @@ def test_writes_during_a_scan_neither_repeat_nor_hide_an_event(
     for n in range(3):
         write("add", events_of(None, f"s{n}", range(20 * n, 20 * n + 10)))
         write("add", events_of(f"u{n}", None, range(20 * n + 10, 20 * n + 20)))
-    pages = stored_events(store_address, tmp_path)
+    pages = open_scan(store_address, tmp_path).pages()
     found = [event for _ in range(pages_before) for event in next(pages)]
     for n in range(3):
         write("add", [*events_of(f"u{n}", f"s{n}", range(-20 * n - 9, -20 * n))])
@@ -112,8 +110,8 @@ def test_a_restored_store_does_not_bring_an_erased_user_back(write, store_addres
     write("erase", "other", tombstone("other", 7))
     erased = {user_digest("u"): 1_300}
     (tmp_path / "erased.json").write_text(json.dumps(erased_to_json(erased)))
-    assert list(stored_events(store_address, tmp_path)) == [[after]]
-    assert stored_erasures(store_address, tmp_path) == erased | {user_digest("other"): 7}
+    assert list(open_scan(store_address, tmp_path).pages()) == [[after]]
+    assert open_scan(store_address, tmp_path).tombstones() == erased | {user_digest("other"): 7}
 
 
 def test_a_missing_store_is_explained_and_not_made(store_address, tmp_path, command, monkeypatch):

@@ -71,18 +71,6 @@ def open_scan(store_option: str | None, repository: Path) -> Scan:
     return Scan(store, lambda: read_erased(repository))
 
 
-def stored_events(
-    store_option: str | None, repository: Path, since: int | None = None
-) -> Iterator[list[NewEvent]]:
-    """`Store.scan` for a command, less the users that the repository's erased.json names."""
-    return open_scan(store_option, repository).pages(since)
-
-
-def stored_erasures(store_option: str | None, repository: Path) -> dict[int, int]:
-    """The tombstones of the store and of the repository, without reading any event."""
-    return open_scan(store_option, repository).tombstones()
-
-
 def _file(address: str) -> Path:
     scheme, is_url, rest = address.partition("://")
     if is_url and scheme != "sqlite":
