@@ -67,7 +67,7 @@ def test_writes_during_a_scan_neither_repeat_nor_hide_an_event(
     for n in range(3):
         write("add", events_of(None, f"s{n}", range(20 * n, 20 * n + 10)))
         write("add", events_of(f"u{n}", None, range(20 * n + 10, 20 * n + 20)))
-    pages = open_scan(store_address, tmp_path).pages()
+    pages = open_scan(store_address, tmp_path).pages(None)
     found = [event for _ in range(pages_before) for event in next(pages)]
     for n in range(3):
         write("add", [*events_of(f"u{n}", f"s{n}", range(-20 * n - 9, -20 * n))])
@@ -110,7 +110,7 @@ def test_a_restored_store_does_not_bring_an_erased_user_back(write, store_addres
     write("erase", "other", tombstone("other", 7))
     erased = {user_digest("u"): 1_300}
     (tmp_path / "erased.json").write_text(json.dumps(erased_to_json(erased)))
-    assert list(open_scan(store_address, tmp_path).pages()) == [[after]]
+    assert list(open_scan(store_address, tmp_path).pages(None)) == [[after]]
     assert open_scan(store_address, tmp_path).tombstones() == erased | {user_digest("other"): 7}
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.history import read_erased
 
-from .base import NewEvent, Store
+from .base import Store
 from .scanning import Scan
 
 NO_STORE = "none"
