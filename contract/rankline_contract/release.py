@@ -25,6 +25,8 @@ FORMAT_VERSION = 3
 PLAIN_FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
+# What the promotion gate found, as text, and its mark on each clear fall.
+GATE_FILE, GATE_MARK = "gate.txt", "<- fell"
 RECOMMENDER, CLICK = "recommender", "click"
 ENTRY_MODEL = "recommend"
 ENTRY_MODELS = {RECOMMENDER: ENTRY_MODEL, CLICK: "score"}

@@ -62,4 +62,5 @@ def export(
     elif variant not in (None, "live"):
         state, step = f"now variant {variant}", "variants list"
     typer.echo(f"Published release {number}, {state}.")
-    tell(f"Next: rankline {step} --repository {shlex.quote(str(repository))}")
+    unless = ", unless a server is running" if step == "serve" and number > 1 else ""
+    tell(f"Next{unless}: rankline {step} --repository {shlex.quote(str(repository))}")

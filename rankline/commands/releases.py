@@ -49,7 +49,7 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    from rankline_contract.release import Manifest
+    from rankline_contract.release import GATE_FILE, GATE_MARK, Manifest
 
     try:
         manifest = Manifest.read(folder)
@@ -57,6 +57,8 @@ def _describe(folder: Path) -> dict[str, Any]:
         return {"created": "", "format": "", "stages": [], "error": str(error)}
     stages = list(manifest.tensor_models)
     found = {"created": manifest.created, "format": manifest.model_format, "stages": stages}
+    if (gate := folder / GATE_FILE).exists() and GATE_MARK.encode() in gate.read_bytes():
+        found["gate"] = f"failed the gate: see {gate}"
     chain = list(map(str, getattr(manifest.settings, "table_releases", ())))
     return found | ({"table_releases": chain} if chain else {})
 
@@ -75,7 +77,11 @@ def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
         for each in variants
         if each["release"] == row["release"]
     ]
-    return f"{', '.join(uses)} {row.get('error', '')}"
+    return (
+        f"{', '.join(uses)} {row.get('error', '')}"
+        if uses
+        else row.get("error") or row.get("gate", "")
+    )
 
 
 @releases.command()

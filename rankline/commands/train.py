@@ -52,6 +52,7 @@ def train(
 
         raise typer.Exit(launch(nproc, sys.argv[1:]))
 
+    from rankline_contract.live import LIVE_FILE
     from rankline_training.recipe_files import parse_overrides
     from rankline_training.run_record import REPORT_FILE
 
@@ -71,4 +72,6 @@ def train(
         return
     typer.echo(report_text(_api.evaluate(out)))
     tell(f"\nReport: {out / REPORT_FILE}")
-    tell(f"Next: rankline export {shlex.quote(str(out))} --repository model_repository")
+    is_repository = warm_start is not None and (warm_start / LIVE_FILE).exists()
+    repository = str(warm_start) if is_repository else "model_repository"
+    tell("Next: " + shlex.join(["rankline", "export", str(out), "--repository", repository]))

@@ -124,6 +124,7 @@ def test_a_spoiled_retrain_does_not_go_live(
     assert "Published release 2, and did not promote it" in ended.stderr and reason in ended.stderr
     assert reason in (live / "recommend/2/gate.txt").read_text()
     assert read_live(live).number == 1
+    assert "failed the gate" in command("releases", "list", "--repository", live).stdout
 
 
 def test_a_warm_start_on_shuffled_events_needs_force(live, days, train, tmp_path):
@@ -237,10 +238,12 @@ def test_a_click_model_is_gated_too(click_log, tmp_path):
         run = rankline.train(log, tmp_path / name, quiet=True, **options)
         return rankline.export(run, tmp_path / "repository", quiet=True)
 
-    export("first", click_log(), settings={"holdout.test": 0.3})
+    export("first", click_log(), recipe="dlrm-dynamic", settings={"holdout.test": 0.3, "epochs": 3})
     with pytest.raises(rankline.NotPromotedError, match="Rows fell by 75%"):
-        export("short", click_log(1500))
+        export("short", click_log(1500), settings={"epochs": 1})
     noise = click_log(3000, seed=1).with_columns(pl.col("click").shuffle(seed=0))
     with pytest.raises(rankline.NotPromotedError, match="AUC"):
         export("noise", noise, warm_start=tmp_path / "repository")
+    delta = json.loads((tmp_path / "repository/score/3/manifest.json").read_text())
+    assert delta["settings"]["table_releases"] == [1, 3]
     assert export("next", click_log(3000, seed=1), warm_start=tmp_path / "repository") == 4

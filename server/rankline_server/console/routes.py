@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
 from rankline_contract.mapping import StoredEvent
-from rankline_contract.release import RECOMMENDER, Release
+from rankline_contract.release import GATE_FILE, RECOMMENDER, Release
 
 from ..background import in_thread
 from ..engines import LocalEngine
@@ -30,7 +30,6 @@ from .shelf import Shelf
 # Requests that wait for a release to open count in the gate, and must never be what fills it.
 MOST_REQUESTS = ALWAYS_ROOM_FOR // 2
 _MAX_BYTES = 64 << 10
-_GATE_FILE = "gate.txt"
 
 Handler = Callable[[Served, Call], Awaitable[dict[str, Any]]]
 
@@ -157,7 +156,7 @@ class ConsoleRoutes:
 
 def _gate_findings(release: Release) -> str | None:
     """What export wrote down when it compared this release with the one that was live."""
-    path = release.repository / release.manifest.entry_model / release.name / _GATE_FILE
+    path = release.repository / release.manifest.entry_model / release.name / GATE_FILE
     try:
         with path.open(encoding="utf-8", errors="replace") as file:
             return file.read(_MAX_BYTES)

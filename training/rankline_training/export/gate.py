@@ -29,14 +29,18 @@ _CASES_AT_ONCE = 512
 _MOSTLY = 0.8
 
 
-def compare(live: Release, new: Release, log: RunLog | None) -> list[Finding]:
-    """`log` is that of the new release's run, if it is a recommender."""
-    before, now = _provenance(live), _provenance(new)
+def compare_click_models(live: Release, now: Provenance) -> list[Finding]:
+    before = _provenance(live)
     found = list(rules.volume(before, now))
-    if new.kind == CLICK or log is None:
-        if before.test and now.test:
-            found.append(rules.own_tests("AUC", before.test, now.test, True, floor=0.5))
-        return found
+    if before.test and now.test:
+        found.append(rules.own_tests("AUC", before.test, now.test, True, floor=0.5))
+    return found
+
+
+def compare(live: Release, now: Provenance, new: Release, log: RunLog) -> list[Finding]:
+    """The last three describe the staged recommender."""
+    before = _provenance(live)
+    found = list(rules.volume(before, now))
     offered = live.pipeline.catalogue.offered, new.pipeline.catalogue.offered
     advice = "Are the log and the item file complete?"
     found.append(rules.counted("Recommendable items", *offered, rules.CATALOGUE, advice))

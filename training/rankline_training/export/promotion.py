@@ -6,14 +6,13 @@ from collections.abc import Callable
 
 from rankline_contract.errors import NotPromotedError, StorageError
 from rankline_contract.files import write_text
-from rankline_contract.release import Release
+from rankline_contract.release import GATE_FILE, GATE_MARK, Release
 
 from ..run import Run
 from .findings import Finding
-from .gate import compare
+from .gate import compare, compare_click_models
+from .provenance import Provenance
 from .repository import Repository
-
-VERDICT_FILE = "gate.txt"
 
 
 def judge(
@@ -25,13 +24,16 @@ def judge(
     say: Callable[[str], None],
 ) -> list[str]:
     """Compare the staged release with the one that it would replace, and return its clear falls."""
-    log = None if run is None else run.log()
+    now = Provenance.read_from(staged.folder(number))
+    assert now is not None
+    # A click model's record is enough, and a delta cannot be opened apart from its base.
+    new = run and (Release(staged.root, staged.entry_model, number, check=False), run.log())
     try:
         rival = repository.release_of(variant) or repository.release_of(None)
         if rival is None:
             return []
         live = Release(repository.root, repository.entry_model, rival)
-        findings = compare(live, Release(staged.root, staged.entry_model, number, check=False), log)
+        findings = compare_click_models(live, now) if new is None else compare(live, now, *new)
     except StorageError as error:
         # A new export is how a damaged release is replaced.
         say(f"There is nothing to compare the new release with. {error}")
@@ -39,7 +41,7 @@ def judge(
     falls = [finding.fall for finding in findings if finding.fall]
     table = _table(Finding("", f"Release {rival}", f"Release {number}"), *findings)
     say(table)
-    write_text(staged.folder(number) / VERDICT_FILE, "\n".join([table, *falls, ""]))
+    write_text(staged.folder(number) / GATE_FILE, "\n".join([table, *falls, ""]))
     return falls
 
 
@@ -58,7 +60,7 @@ def promote(repository: Repository, number: int, variant: str | None, falls: lis
 def _table(*rows: Finding) -> str:
     width = max(len(row.name) for row in rows)
     lines = (
-        f"{row.name:<{width}}  {row.live:>12}  {row.new:>12}{'  <- fell' if row.fall else ''}"
+        f"{row.name:<{width}}  {row.live:>12}  {row.new:>12}  {GATE_MARK if row.fall else ''}"
         for row in rows
     )
-    return "\n".join(lines)
+    return "\n".join(line.rstrip() for line in lines)

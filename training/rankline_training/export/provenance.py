@@ -87,6 +87,10 @@ def live_run(repository: Path) -> Path | None:
     """The run behind the live release. None if `repository` is not one."""
     if (repository / RUN_FILE).exists():
         return None
+    if not repository.exists():
+        raise StorageError(
+            f"--warm-start takes a run or a repository, and there is no {repository}."
+        )
     advice = "Give --warm-start the run's folder, or train without it."
     if (live := read_live(repository)) is None:
         if any(repository.glob(f"*/*/{MANIFEST_FILE}")):
