@@ -27,7 +27,9 @@ def judge(
     now = Provenance.read_from(staged.folder(number))
     assert now is not None
     # A click model's record is enough, and a delta cannot be opened apart from its base.
-    new = run and (Release(staged.root, staged.entry_model, number, check=False), run.log())
+    new = None
+    if run is not None:
+        new = Release(staged.root, staged.entry_model, number, check=False), run.log()
     try:
         rival = repository.release_of(variant) or repository.release_of(None)
         if rival is None:
