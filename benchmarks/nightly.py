@@ -24,7 +24,7 @@ from rankline.commands.demo import DATA as BUNDLED
 from rankline_training.metrics import ndcg_of_each
 from rankline_training.reading import read_events
 
-from .servers import HEADERS, READ_KEY, Server, rankline_server
+from .servers import HEADERS, WRITE_KEY, Server, rankline_server
 
 WEEK = 7 * 86_400
 _FILES = "--items", BUNDLED / "items.csv.xz", "--users", BUNDLED / "users.csv.xz"
@@ -144,7 +144,7 @@ def replay(folder: Path, weeks: int, engine: str) -> dict[str, Any]:
     with (
         rankline_server(served, engine) as server,
         steady_requests(server, past["user"].unique().sort().to_list()) as replies,
-        rankline.Client(server.url, api_key=READ_KEY) as client,
+        rankline.Client(server.url, api_key=WRITE_KEY) as client,
     ):
         for step in range(weeks):
             week = log.filter((pl.col("time") - start) // WEEK == step)

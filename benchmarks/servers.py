@@ -18,14 +18,14 @@ from typing import Any
 import httpx
 import psutil
 
-from rankline_server.options import READ_KEYS_VARIABLE
+from rankline_server.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE
 from rankline_server.ports import LOOPBACK, free_port
 
 from .baseline_servers import SETTINGS_VARIABLE
 
 _START_SECONDS = 120
-READ_KEY = secrets.token_hex(16)
-HEADERS = {"Authorization": f"Bearer {READ_KEY}"}
+_READ_KEY, WRITE_KEY = secrets.token_hex(16), secrets.token_hex(16)
+HEADERS = {"Authorization": f"Bearer {_READ_KEY}"}
 """Rankline checks the key. The baselines are sent it too, and do not."""
 
 
@@ -51,9 +51,8 @@ def rankline_server(repository: Path, engine: str, workers: int = 1) -> Iterator
     command = ["rankline", "serve", "--repository", repository, "--engine", engine, "--port", port]
     command += ["--workers", workers, "--triton-grpc-port", grpc_port]
     triton_url = f"{LOOPBACK}:{grpc_port}" if engine == "triton" else None
-    with _running(
-        command, port, "/health/ready", {READ_KEYS_VARIABLE: READ_KEY}, triton_url
-    ) as server:
+    keys = {READ_KEYS_VARIABLE: _READ_KEY, WRITE_KEYS_VARIABLE: WRITE_KEY}
+    with _running(command, port, "/health/ready", keys, triton_url) as server:
         # The other workers may be a moment behind the first.
         time.sleep(workers - 1)
         yield server
