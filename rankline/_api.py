@@ -23,13 +23,15 @@ def train(
     columns: Columns | None = None,
     resume: bool = False,
     warm_start: str | Path | None = None,
+    afresh: bool = False,
     quiet: bool = False,
 ) -> Path:
     """Train on an event log or on labelled rows, and return `out`, the folder of the run.
 
     `data`, `items` and `users` are paths, or pandas or Polars DataFrames. `settings` changes the
     recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`. `warm_start` is an earlier
-    run, or a repository to continue the run of its live release.
+    run, or a repository to continue the run of its live release. With `afresh`, only its events,
+    attributes and recipe are taken, and the models are new.
     """
     from rankline_training.export.provenance import live_run
     from rankline_training.jobs import choose_recipe
@@ -37,6 +39,8 @@ def train(
     from rankline_training.reading import Columns
     from rankline_training.recipe import Recipe
 
+    if afresh and warm_start is None:
+        raise ConfigError("--afresh goes with --warm-start. Without that, every model is new.")
     folder, given = Path(out), None if warm_start is None else Path(warm_start)
     earlier = given and (live_run(given) or given)
     columns = columns or Columns()
@@ -47,9 +51,14 @@ def train(
         from rankline_contract.history import read_erased
         from rankline_training import training
 
-        erased = read_erased(given) if given and given != earlier else {}
-        training.train(data, folder, chosen, items=items, users=users, erased=erased, **common)
+        common["erased"] = read_erased(given) if given and given != earlier else {}
+        training.train(data, folder, chosen, items=items, users=users, afresh=afresh, **common)
         return folder
+    if afresh:
+        raise ConfigError(
+            "A click model's run keeps no rows, so --afresh has none to train on. Give all the "
+            "rows, and leave out --warm-start."
+        )
     if items is not None or users is not None:
         raise ConfigError(
             "--items and --users go with an event log. For a click model, join their columns to "

@@ -44,6 +44,12 @@ def train(
             metavar="RUN", help="Continue this run, or a repository's live one, on new data."
         ),
     ] = None,
+    afresh: Annotated[
+        bool,
+        typer.Option(
+            "--afresh", help="With --warm-start: train new models on its events and these."
+        ),
+    ] = False,
     nproc: Annotated[int, typer.Option(min=1, help="Train on this many processes.")] = 1,
 ) -> None:
     """Train a recommender or a click model, and test it beside simple baselines."""
@@ -67,6 +73,7 @@ def train(
         columns=columns,
         resume=resume,
         warm_start=warm_start,
+        afresh=afresh,
     )
     if os.environ.get("RANK", "0") != "0":
         return

@@ -247,3 +247,5 @@ def test_a_click_model_is_gated_too(click_log, tmp_path):
     delta = json.loads((tmp_path / "repository/score/3/manifest.json").read_text())
     assert delta["settings"]["table_releases"] == [1, 3]
     assert export("next", click_log(3000, seed=1), warm_start=tmp_path / "repository") == 4
+    with pytest.raises(rankline.RanklineError, match="keeps no rows"):
+        export("afresh", noise, warm_start=tmp_path / "repository", afresh=True)

@@ -23,11 +23,11 @@ NEW = pl.DataFrame(
 )
 
 
-def continued(archive, folder, earlier):
+def continued(archive, folder, earlier, **more):
     with tarfile.open(FORMATS / archive) as opened:
         opened.extractall(folder, filter="data")
     options = {"columns": rankline.Columns(event="do"), "warm_start": folder / earlier}
-    return rankline.train(NEW, folder / "next", quiet=True, **options)
+    return rankline.train(NEW, folder / "next", quiet=True, **options, **more)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,12 @@ def test_a_stored_run_is_continued_and_passes_the_gate(archive, earlier, tmp_pat
     assert "640" in findings and ("own test" in findings) == (archive == CURRENT)
 
 
-def test_a_run_that_recorded_no_attribute_codes_says_so(tmp_path):
-    with pytest.raises(rankline.RanklineError, match="Train once without --warm-start"):
-        continued("run1-release1-history1.tar.xz", tmp_path, "run")
+def test_a_run_that_recorded_no_attribute_codes_can_be_followed_afresh(tmp_path):
+    old = "run1-release1-history1.tar.xz", tmp_path, "run"
+    with pytest.raises(rankline.RanklineError, match="Add --afresh this once, with --items"):
+        continued(*old)
+    with pytest.raises(rankline.RanklineError, match="Give --items"):
+        continued(*old, afresh=True)
+    items = pl.DataFrame({"item": ["i3", "i4"], "colour": "red"})
+    run = continued(*old, afresh=True, items=items, settings={"retrieval.epochs": 1})
+    assert Run.open(run).record["data"]["events"] == 640 + NEW.height

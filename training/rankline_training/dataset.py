@@ -136,7 +136,8 @@ def build_dataset(
 ) -> Dataset:
     """A model that knows items `by_content` also gets their words, and items with no events."""
     data = arranged(frame, (), _event_types(frame, events))
-    require_shared_ids(data, item_table, user_table)
+    require_shared_ids("item", item_table, data.item_ids)
+    require_shared_ids("user", user_table, data.user_ids)
     item_ids = data.item_ids
     if by_content and item_table is not None:
         item_ids = list(dict.fromkeys(item_ids + item_table.ids))
@@ -181,16 +182,12 @@ def arranged(
     )
 
 
-def require_shared_ids(
-    data: Dataset, item_table: AttributeTable | None, user_table: AttributeTable | None
-) -> None:
-    files = ("item", item_table, data.item_ids), ("user", user_table, data.user_ids)
-    for role, table, ids in files:
-        if table is not None and set(table.ids).isdisjoint(ids):
-            raise DataError(
-                f"No id in the {role} file occurs in the log: it has ids such as {table.ids[:3]}, "
-                f"and the log has {ids[:3]}. Check that it is the right file."
-            )
+def require_shared_ids(role: str, table: AttributeTable | None, logged: list[str]) -> None:
+    if table is not None and set(table.ids).isdisjoint(logged):
+        raise DataError(
+            f"No id in the {role} file occurs in the log: it has ids such as {table.ids[:3]}, "
+            f"and the log has {logged[:3]}. Check that it is the right file."
+        )
 
 
 def _numbered(column: pl.Series, first: Sequence[str] = ()) -> tuple[list[str], np.ndarray]:

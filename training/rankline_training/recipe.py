@@ -32,6 +32,7 @@ class Split(Section):
 class Events(Section):
     targets: list[str] | None = None
     seen: list[str] | None = None
+    days: Count | None = None
 
 
 class Loss(Section):

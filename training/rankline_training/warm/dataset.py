@@ -1,4 +1,4 @@
-"""The dataset of a warm start, numbered and coded as the earlier run's was."""
+"""The dataset of a run that follows another, whose attributes it takes over."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from rankline_contract.history import Erased, user_digest
 from rankline_contract.settings import EventTypes
 
 from ..attributes import CODES_FILE, USER_CODES_FILE, Attributes, Field, encode_with, read_fields
-from ..dataset import Dataset, arranged, check_event_types, require_shared_ids
+from ..dataset import Dataset, arranged, build_dataset, check_event_types, require_shared_ids
 from ..item_file import stored_table
 from ..merging import merged
 from ..reading import AttributeTable
+from ..recipe import Recipe
 from ..run import Run
 
 
@@ -29,9 +30,10 @@ def continue_dataset(
     erased: Erased,
     by_content: bool,
 ) -> Dataset:
-    """New items and types come after the known ones, whose indices stay."""
+    """Coded as the earlier run's was. New items and types come after the known ones."""
     data = arranged(frame, earlier.item_ids, _grown_types(earlier.event_types, frame))
-    require_shared_ids(data, item_table, user_table)
+    require_shared_ids("item", item_table, data.item_ids)
+    require_shared_ids("user", user_table, data.user_ids)
     item_ids = data.item_ids
     if by_content and item_table is not None:
         item_ids = list(dict.fromkeys(item_ids + item_table.ids))
@@ -48,6 +50,31 @@ def continue_dataset(
     )
 
 
+def renew_dataset(
+    parent: Run,
+    earlier: Dataset,
+    frame: pl.DataFrame,
+    item_table: AttributeTable | None,
+    user_table: AttributeTable | None,
+    erased: Erased,
+    recipe: Recipe,
+) -> Dataset:
+    """Numbered and coded anew. Without a user file, users have only the earlier run's codes."""
+    logged = frame["item"].unique(maintain_order=True).to_list()
+    require_shared_ids("item", item_table, logged)
+    if stored := stored_table(Catalogue.open(parent.folder)):
+        # The file may lack withdrawn items, whose attributes still describe histories.
+        listed = item_table or stored
+        item_table = merged(stored, listed, list(dict.fromkeys(logged + listed.ids)))
+    elif item_table is None and _has_unrecorded_codes(parent, "item", CODES_FILE):
+        raise ConfigError(f"{parent.folder} did not keep its item file's values. Give --items.")
+    data = build_dataset(frame, item_table, user_table, recipe.events, recipe.retrieval.by_content)
+    if user_table is not None:
+        return data
+    users = _user_attributes(parent, earlier, data.user_ids, None, erased)
+    return replace(data, user_attributes=users)
+
+
 def _grown_types(known: EventTypes | None, frame: pl.DataFrame) -> EventTypes | None:
     """A new type informs the models, and is neither predicted nor counted as seen."""
     if known is None:
@@ -59,16 +86,18 @@ def _grown_types(known: EventTypes | None, frame: pl.DataFrame) -> EventTypes | 
 
 
 def _fields(parent: Run, role: str, file: str) -> list[Field]:
-    if file in parent.record["checksums"]:
-        return read_fields(parent.folder / file)
-    models = parent.record["models"].values()
-    if any(model["arguments"].get(f"{role}_codes", 1) > 1 for model in models):
+    if _has_unrecorded_codes(parent, role, file):
         raise ConfigError(
             f"{parent.folder} is from a Rankline that did not record how {role} attributes are "
-            f"coded. {'Leave out --users, or train' if role == 'user' else 'Train'} once without "
-            "--warm-start."
+            f"coded. Add --afresh this once, with --{role}s."
         )
-    return []
+    return read_fields(parent.folder / file) if file in parent.record["checksums"] else []
+
+
+def _has_unrecorded_codes(parent: Run, role: str, file: str) -> bool:
+    models = parent.record["models"].values()
+    has_codes = any(model["arguments"].get(f"{role}_codes", 1) > 1 for model in models)
+    return has_codes and file not in parent.record["checksums"]
 
 
 def _user_attributes(
@@ -87,4 +116,5 @@ def _user_attributes(
         listed = set(table.ids)
         rows = [row for row, user in enumerate(ids) if user in listed]
         codes[rows] = encode_with(fields, table, [ids[row] for row in rows]).codes
-    return Attributes(codes, known.size, fields)
+    # The log knows only the codes that some user has.
+    return Attributes(codes, max(known.size, 1 + sum(field.size for field in fields)), fields)

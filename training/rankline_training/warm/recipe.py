@@ -42,7 +42,7 @@ def continued(asked: Recipe, parent: Run) -> Recipe:
     if recipe.ranker is not None and earlier.ranker is None:
         raise ConfigError(
             f"A warm start cannot add a ranker, and {parent.folder} has none. Leave it out, or "
-            "train without --warm-start."
+            "add --afresh."
         )
     for section, names in _SHAPE.items():
         before, now = (_section(each, section) for each in (earlier, recipe))
@@ -51,7 +51,7 @@ def continued(asked: Recipe, parent: Run) -> Recipe:
                 raise ConfigError(
                     f"A warm start keeps the model's shape, but {section}.{name} is "
                     f"{getattr(before, name)} in {parent.folder} and {getattr(now, name)} now. "
-                    "Leave out --recipe and that setting, or train without --warm-start."
+                    "Leave out --recipe and that setting, or add --afresh."
                 )
     return recipe
 
