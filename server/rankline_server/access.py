@@ -36,8 +36,12 @@ class Keys:
     def check_write(self, headers: Headers) -> None:
         if not self.guard_writes:
             # Any web page could otherwise post events through the browser of a local user.
-            if (b"sec-fetch-site", b"cross-site") in headers:
-                raise HTTPException(403, "A page of another site cannot write without an API key.")
+            if _may_be_from_another_site(dict(headers)):
+                raise HTTPException(
+                    403,
+                    "Without API keys, a page may write only to its own site, over HTTPS or at "
+                    f"localhost or an IP address. Set {WRITE_KEYS_VARIABLE}.",
+                )
         elif not _is_among(self._known_key(headers), self._write):
             raise HTTPException(
                 403, f"This API key may only read. Writing takes one of {WRITE_KEYS_VARIABLE}."
@@ -87,6 +91,16 @@ def _is_among(key: bytes, known: list[bytes]) -> bool:
         # The time follows the length of the second argument, which the caller knows anyway.
         found |= hmac.compare_digest(each, key)
     return found
+
+
+def _may_be_from_another_site(sent: dict[bytes, bytes]) -> bool:
+    if b"sec-fetch-site" in sent:
+        return sent[b"sec-fetch-site"] == b"cross-site"
+    # Browsers send that only over HTTPS and to localhost, but always name a write's origin.
+    if b"origin" not in sent:
+        return False
+    host = sent.get(b"host", b"")
+    return sent[b"origin"] != b"http://" + host or not _is_address(host.decode("latin-1"))
 
 
 def _is_address(host: str) -> bool:

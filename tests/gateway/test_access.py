@@ -78,9 +78,23 @@ def test_read_keys_alone_close_writes_and_write_keys_alone_leave_reads_open():
             keys.check_write(headers)
 
 
-def test_without_keys_another_site_s_page_cannot_write(shop):
-    headers = {"sec-fetch-site": "cross-site"}
-    assert shop.http.post("/v1/events", json={"events": []}, headers=headers).status_code == 403
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"sec-fetch-site": "cross-site"}, 403),
+        ({"host": "10.0.0.5:8080", "origin": "http://other.test"}, 403),
+        ({"host": "10.0.0.5:8080", "origin": "null"}, 403),
+        ({"host": "rebound.test:8080", "origin": "http://rebound.test:8080"}, 403),
+        ({"host": "10.0.0.5:8080", "origin": "http://10.0.0.5:8080"}, 200),
+        (
+            {"host": "shop.test", "origin": "https://shop.test", "sec-fetch-site": "same-origin"},
+            200,
+        ),
+        ({"host": "shop.test"}, 200),
+    ],
+)
+def test_without_keys_another_site_s_page_cannot_write(shop, headers, status):
+    assert shop.http.post("/v1/events", json={"events": []}, headers=headers).status_code == status
 
 
 @pytest.mark.parametrize(
