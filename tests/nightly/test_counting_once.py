@@ -62,6 +62,13 @@ def test_without_times_a_log_that_grew_adds_only_its_tail(events, cut):
 
 
 @quick
+@given(EVENTS, st.integers(1, 25), st.booleans())
+def test_without_times_a_history_that_recurs_is_still_new(events, cut, is_dump):
+    log = frame(events).drop("time")
+    assert fresh(join(log[:cut], log, is_dump=is_dump)) == log[cut:].rows()
+
+
+@quick
 @given(EVENTS, st.data(), st.sampled_from(["last-basket", "last-item"]))
 def test_lessons_and_the_test_hold_nothing_that_the_earlier_run_learned(events, draws, method):
     flags = draws.draw(st.lists(st.booleans(), min_size=len(events), max_size=len(events)))

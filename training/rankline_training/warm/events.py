@@ -147,7 +147,11 @@ def _apart_by_order(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
     pairs = new.group_by("user").agg(_ROW, given=key).join(logged, "user")
     held, stale, from_the_start, total = [], [], 0, 0
     for rows, given, known in pairs.select(_ROW, "given", "logged").iter_rows():
-        held += rows[: held_at_the_end(np.array(known, np.uint64), np.array(given, np.uint64))]
+        # A short history may recur later in the file, which would pass for its place there.
+        if given[: len(known)] == known:
+            held += rows[: len(known)]
+        else:
+            held += rows[: held_at_the_end(np.array(known, np.uint64), np.array(given, np.uint64))]
         shared, total = min(len(given), len(known)), total + len(given)
         if given[:shared] == known[:shared]:
             stale += rows[:shared]
