@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankline_contract.errors import DataError
@@ -146,3 +146,40 @@ def test_the_news_is_judged_by_the_popularity_of_its_own_time():
     data = build_dataset(frame(rows, fresh=pl.col("item") == "b"))
     moments = popularity_table(replace(data, item_ids=[""] * 250_000))["moments"]
     assert len(moments) <= 9 and 1000 in moments and 1004 in moments
+
+
+ACTS = st.tuples(
+    st.sampled_from(["buy", "buy", "browse", "browse", "login", "expire", "night", "night"]),
+    st.sampled_from("uv"),
+    st.sampled_from("ab"),
+    st.sampled_from([0, 1, 30, DAY]),
+)
+
+
+@quick
+@given(st.lists(ACTS, min_size=10, max_size=40))
+@example([(act, "u", "a", 0) for act in ("browse", "night", "login", "browse")])
+def test_over_many_nights_each_dumped_event_is_learned_once(acts):
+    now, visits, stored, dumped, learned = 10 * DAY + 7, dict.fromkeys("uv", 0), {}, {}, Counter()
+    log = frame([("first", "a", 1)], anonymous=False)
+    for serial, (act, user, item, wait) in enumerate([*acts, ("night", "u", "a", 0)]):
+        session, now = f"session:{user}{visits[user]}", now + wait
+        if act in ("buy", "browse"):
+            stored[serial] = user if act == "buy" else session, item, now
+        elif act == "login":
+            stored = {n: (user, *e[1:]) if e[0] == session else e for n, e in stored.items()}
+        elif act == "expire":
+            stored = {n: event for n, event in stored.items() if event[0] != session}
+            visits[user] += 1
+        elif stored:
+            dump = frame([*stored.values()], anonymous=pl.col("user").str.starts_with("session"))
+            whole = join(log, dump, is_dump=True)
+            learned += Counter(event[1:] for event in fresh(whole))
+            log, dumped, now = whole.drop("fresh"), dumped | stored, now + 1
+
+    def counted(events):
+        """Of two sessions with the same item in the same second, either may have logged in."""
+        return Counter((name.partition(":")[0], *rest) for name, *rest in events)
+
+    assert counted(log.select(*SCHEMA).rows()) == counted([("first", "a", 1), *dumped.values()])
+    assert learned == Counter(event[1:] for event in dumped.values())

@@ -87,7 +87,9 @@ def _apart_by_time(
     newest = old.select(pl.max("time")).item() or 0
     reach = (DAY - 1 if newest % DAY == 0 else CLOCK_SLACK) if is_dump else 0
     early = pl.col("time") <= newest + reach
-    new = _less(new, _held_nearly(unpaired_old, new.filter(early), what))
+    # Sessions are named alike only in dumps, which share one clock.
+    of_users = unpaired_old.filter(~pl.col("anonymous")) if is_dump else unpaired_old
+    new = _less(new, _held_nearly(of_users, new.filter(early), what))
     if is_dump:
         # A session's events come back under its user after a login, or under the hash of its id.
         sessions, keys = unpaired_old.filter("anonymous"), [*what, "time"]
