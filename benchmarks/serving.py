@@ -186,7 +186,7 @@ def show(results: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="an event log, or a run that this recipe trained earlier")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path, default=Path("build/serving.json"))
     options = parser.parse_args()
     options.out.parent.mkdir(parents=True, exist_ok=True)
