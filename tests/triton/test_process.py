@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -231,6 +232,20 @@ def test_a_model_that_cannot_load_is_explained(models, tmp_path, scratch, old, n
     assert len(str(failure.value).splitlines()) <= 4
     assert "rankline-triton-" not in str(failure.value)
     assert not triton.running
+
+
+def test_a_failed_warmup_is_logged_without_tritons_help(models, tmp_path, scratch):
+    models.add_onnx_sums(tmp_path, "m", lambda config: config.replace("[1] zero_", "[1] random_"))
+    triton = TritonProcess(tmp_path, ["m"])
+    with pytest.raises(ServingError):
+        triton.start()
+    assert re.search(r"The warmup of 'm' failed: .* out of data bounds", triton.log_tail(100))
+
+
+def test_a_crash_at_start_names_its_signal(models, tmp_path, scratch):
+    models.add_echo(tmp_path, source="import os\nos.kill(os.getppid(), 9)\n")
+    with pytest.raises(ServingError, match=r"could not start \(Killed\)"):
+        TritonProcess(tmp_path, ["echo"]).start()
 
 
 def test_a_model_with_no_version(models, tmp_path, scratch):

@@ -17,6 +17,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+SIGNALLED = 128
+"""If a signal ends Triton, the keeper exits with this plus the signal's number."""
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OWNER_CHECK_SECONDS = 1.0
@@ -75,4 +78,4 @@ if __name__ == "__main__":
         code = keep(int(sys.argv[1]), sys.argv[3:])
     finally:
         remove_files(Path(sys.argv[2]))
-    sys.exit(code if code >= 0 else 128 - code)
+    sys.exit(code if code >= 0 else SIGNALLED - code)

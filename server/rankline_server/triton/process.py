@@ -39,6 +39,7 @@ _LOAD_FAILED = re.compile(r"^E\d{4} .*\] \"?(failed to load |Poll failed )", re.
 _ERROR_LINE = re.compile(
     r"^(?:(?:E\d{4}|\[libprotobuf ERROR) .*?\] |error: )\"?(.*?)\"?$", re.MULTILINE
 )
+_WARMUP_FAILED = re.compile(r"The warmup of '.*' failed: .*")
 _CONTROLS = "model-repository,shared-memory,trace,logging"
 _NO_GPU = re.compile("cuda|pinned", re.IGNORECASE)
 
@@ -231,12 +232,16 @@ class TritonProcess:
             connection.close()
 
     def _failure(self, summary: str) -> ServingError:
-        errors = [line for line in _ERROR_LINE.findall(self._read_log()) if not _NO_GPU.match(line)]
+        log = self._read_log()
+        errors = [line for line in _ERROR_LINE.findall(log) if not _NO_GPU.match(line)]
+        errors = errors or _WARMUP_FAILED.findall(log)
         # The log escapes line breaks, and a Python traceback follows "At:".
         causes = [line.partition(r"\n\nAt:")[0].replace(r"\n", "\n") for line in errors]
         detail = "\n".join(dict.fromkeys(causes)) or self.log_tail(10)
         if self._workspace is not None:
             detail = detail.replace(str(self._workspace / "models"), str(self._repository))
+        if self._keeper is not None and (code := self._keeper.poll() or 0) > keeper.SIGNALLED:
+            summary += f" ({signal.strsignal(code - keeper.SIGNALLED)})"
         return ServingError(f"{summary}:\n{detail}")
 
     def _read_log(self) -> str:

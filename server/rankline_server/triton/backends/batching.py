@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -66,14 +67,20 @@ class Backend(ABC):
             self._session = self.open(self._config)
         except RanklineError as error:
             raise self._triton.TritonModelException(str(error)) from None
+        self._name = arguments["model_name"]
+        self._warmup_is_next = self._config.has_warmup
         # A full collection over the imported libraries would stall a batch for milliseconds.
         gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         response, tensor = self._triton.InferenceResponse, self._triton.Tensor
         inputs = [{part.name(): part.as_numpy() for part in each.inputs()} for each in requests]
+        is_warmup, self._warmup_is_next = self._warmup_is_next, False
         try:
             answers = run_batch(self._session, self._config, inputs)
         except Exception as error:  # Raising would write a traceback to the log for every batch.
+            if is_warmup:
+                # Triton can crash on a failed warm-up before it has logged the reason.
+                print(f"The warmup of '{self._name}' failed: {error}", file=sys.stderr, flush=True)
             return [response([], self._triton.TritonError(str(error))) for _ in requests]
         return [response([tensor(*output) for output in answer.items()]) for answer in answers]

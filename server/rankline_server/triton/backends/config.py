@@ -42,6 +42,7 @@ class ModelConfig:
     inputs: list[TensorConfig]
     outputs: list[TensorConfig]
     parameters: dict[str, str]
+    has_warmup: bool = False
 
     @classmethod
     def from_arguments(cls, arguments: dict[str, str], default_file: str) -> ModelConfig:
@@ -59,6 +60,7 @@ class ModelConfig:
             [TensorConfig.from_json(entry) for entry in config["input"]],
             [TensorConfig.from_json(entry) for entry in config["output"]],
             {key: value["string_value"] for key, value in config.get("parameters", {}).items()},
+            bool(config.get("model_warmup")),
         )
 
     def count(self, parameter: str) -> int:
