@@ -47,8 +47,11 @@ def serve(
     triton_url: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Use this Triton; start none.")
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The gateway's address.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The gateway's port; 0 for any free one.")] = 8080,
+    triton_grpc_host: Annotated[
+        str, typer.Option(help="Triton's address, whatever --host is. gRPC takes no API key.")
+    ] = "127.0.0.1",
     triton_grpc_port: Annotated[int, typer.Option(help="Triton's port; 0 for any.")] = 8001,
     workers: Annotated[int, typer.Option(min=1, help="Gateway processes.")] = 1,
     store: Annotated[
@@ -67,6 +70,9 @@ def serve(
     deadline: Annotated[float, _seconds("Refuse a request that has waited this long.")] = 5.0,
     triton_timeout: Annotated[float, _seconds("For one call to Triton.")] = 2.0,
     client_timeout: Annotated[float, _seconds("For a client to send or take a message.")] = 10.0,
+    idle_timeout: Annotated[
+        float, _seconds("Close a connection that has been idle. Set it above your proxy's own.")
+    ] = 75.0,
     max_connections: Annotated[int, typer.Option(min=1, help="For each worker.")] = 4096,
     log: Annotated[
         Logged, typer.Option(help="Which requests get a JSON line on standard error.")
@@ -95,6 +101,7 @@ def serve(
             triton_url,
             host,
             port,
+            triton_grpc_host,
             triton_grpc_port,
             workers,
             triton_seconds=triton_timeout,
@@ -106,6 +113,7 @@ def serve(
                 queue_seconds=max_wait,
                 deadline_seconds=deadline,
                 client_seconds=client_timeout,
+                idle_seconds=idle_timeout,
                 max_connections=max_connections,
                 log=log.value,
                 slow_seconds=slow,

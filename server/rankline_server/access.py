@@ -47,6 +47,13 @@ class Keys:
                 403, f"This API key may only read. Writing takes one of {WRITE_KEYS_VARIABLE}."
             )
 
+    def may_write(self, headers: Headers) -> bool:
+        try:
+            self.check_write(headers)
+        except HTTPException:
+            return False
+        return True
+
     def refusal_of_private(self, headers: Headers) -> str | None:
         """Why this caller may not see customers and their histories. None if they may."""
         if not self.guard_writes:

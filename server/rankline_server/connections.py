@@ -17,7 +17,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from .problems import MEDIA_TYPE, RETRY_SOON, Failure
 
 MAX_HEAD_BYTES = 64 << 10
-IDLE_SECONDS = 75.0
 _MOST_PIPELINED = 1_024
 _OTHER_FILES = 256
 # When the server stops, a request may be on its way over a connection that looks idle.
@@ -30,9 +29,11 @@ _MALFORMED = Failure(400, "This is not valid HTTP/1.1. An id in a path must be p
 class Connections:
     """Those of one worker."""
 
-    def __init__(self, most: int, client_seconds: float, on_drop: Callable[[str], None]) -> None:
+    def __init__(
+        self, most: int, client_seconds: float, idle_seconds: float, on_drop: Callable[[str], None]
+    ) -> None:
         self._most = _within_file_limit(most)
-        self.client_seconds, self.on_drop = client_seconds, on_drop
+        self.client_seconds, self.idle_seconds, self.on_drop = client_seconds, idle_seconds, on_drop
         self.open: set[Connection] = set()
         self.arriving = self.stopping = False
         self.protocol = type(Connection.__name__, (Connection,), {"group": self})
@@ -165,7 +166,7 @@ class Connection(HttpToolsProtocol):
             detail = f"A request must arrive within {group.client_seconds:g} s."
             self.drop("slow", Failure(408, detail))
         elif not (self.receiving or self.unanswered or unsent) and waited > (
-            _LAST_CALL_SECONDS if group.stopping else IDLE_SECONDS
+            _LAST_CALL_SECONDS if group.stopping else group.idle_seconds
         ):
             self._wire.close()
 

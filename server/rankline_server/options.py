@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from rankline_contract.live import read_live
 from rankline_contract.release import CLICK, ENTRY_MODELS
 
 from .ledger import gauges_file
+from .ports import is_loopback
 from .shown_log import prepare_shown_log
 from .store import NO_STORE, prepare_store
 
@@ -37,6 +37,8 @@ class GatewayOptions:
     """A request that has waited this long is refused, not run."""
     client_seconds: float = 10.0
     """For a client to send a request, or to take its reply."""
+    idle_seconds: float = 75.0
+    """A connection with no request is closed after this long."""
     max_connections: int = 4096
     log: str = "problems"
     """Which requests are logged: "none", "problems" or "all"."""
@@ -87,17 +89,10 @@ def worker_died(options: GatewayOptions, pid: int) -> None:
 
 
 def _warn_if_exposed(options: GatewayOptions, host: str, say: Callable[[str], None]) -> None:
-    if options.read_keys or _is_loopback(host):
+    if options.read_keys or is_loopback(host):
         return
     allowed, variables = "read recommendations", READ_KEYS_VARIABLE
     if not options.write_keys:
         allowed += ", post events, change items and erase users"
         variables += f" and {WRITE_KEYS_VARIABLE}"
     say(f"Warning: anyone who can reach {host} may {allowed}, with no API key. Set {variables}.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import ipaddress
 import socket
 
 from rankline_contract.errors import ServingError
@@ -18,7 +19,7 @@ def free_port() -> int:
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """Open a listening socket. `flag` is the command-line option that sets the port."""
+    """Open a listening socket. `flag` is the option for the port, named like that for the host."""
     if not 0 <= port <= 65535:
         raise ServingError(f"{port} is not a port. Pass {flag} a number from 1 to 65535.")
     try:
@@ -28,7 +29,8 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         # asyncio sets TCP_NODELAY only where the socket names its protocol.
         listener = socket.socket(family, kind, protocol)
     except (OSError, UnicodeError) as error:
-        raise ServingError(f"Cannot listen on {host!r}: {error}. Change --host.") from error
+        advice = f"Change {_host_flag(flag)}."
+        raise ServingError(f"Cannot listen on {host!r}: {error}. {advice}") from error
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -54,6 +56,17 @@ def reachable(host: str) -> str:
     return {"0.0.0.0": LOOPBACK, "[::]": "[::1]"}.get(bracketed(host), bracketed(host))
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _host_flag(port_flag: str) -> str:
+    return port_flag.replace("port", "host")
+
+
 def _explain(error: OSError, host: str, port: int, flag: str) -> str:
     if error.errno == errno.EADDRINUSE:
         return (
@@ -61,5 +74,5 @@ def _explain(error: OSError, host: str, port: int, flag: str) -> str:
             f"choose another port with {flag}."
         )
     if error.errno == errno.EADDRNOTAVAIL:
-        return f"{host} is not an address of this machine. Change --host."
+        return f"{host} is not an address of this machine. Change {_host_flag(flag)}."
     return f"Cannot listen on port {port} of {host}: {error.strerror}. Choose another with {flag}."

@@ -60,7 +60,7 @@ class _Rows(NamedTuple):
 class ReadRoutes:
     def __init__(self, runtime: Runtime) -> None:
         self._store, self._changes = runtime.store, runtime.changes
-        self._shown = runtime.shown
+        self._shown, self._keys = runtime.shown, runtime.keys
 
     def routes(self) -> list[Route]:
         def listing(stage: str, body: type[Context], summary: str) -> Route:
@@ -109,7 +109,7 @@ class ReadRoutes:
             started = monotonic()
             if started > changes.trusted_until:
                 await changes.catch_up()
-            stored = await self._stored_events(request, degraded)
+            stored = await self._stored_events(call, degraded)
             served.observe_store(waited := monotonic() - started)
         if served.changes_applied != changes.serial:
             served.apply_changes()
@@ -130,7 +130,8 @@ class ReadRoutes:
         served.meter.listed(path, answer.source, ids, len(answer.unknown_items))
         return self._reply(path, served, call, answer, degraded)
 
-    async def _stored_events(self, request: Context, degraded: list[str]) -> list[StoredEvent]:
+    async def _stored_events(self, call: Call, degraded: list[str]) -> list[StoredEvent]:
+        request: Context = call.request
         user, session = text_of(request.user_id), text_of(request.session_id)
         wanted = request.history is None
         # With its own history a request needs the store only to note a login.
@@ -143,7 +144,7 @@ class ReadRoutes:
         except StoreError:
             degraded += ["events"] if wanted else []
             return []
-        if user and of_session:
+        if user and of_session and self._keys.may_write(call.scope["headers"]):
             # The answer is right either way, and the next request with both ids tries again.
             merging = asyncio.ensure_future(self._store.merge(session, user))
             merging.add_done_callback(lambda task: task.cancelled() or task.exception())

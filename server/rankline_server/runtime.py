@@ -41,6 +41,7 @@ class Runtime:
         self.connections = Connections(
             options.max_connections,
             options.client_seconds,
+            options.idle_seconds,
             lambda reason: self.served.meter.count("connections_dropped", reason),
         )
         self.store = open_store(options.store, options.session_seconds)

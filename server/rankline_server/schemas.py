@@ -70,7 +70,9 @@ class Rules(BaseModel):
 class Context(Rules):
     user_id: Id | None = Field(None, description="Uses this user's logged and posted events.")
     session_id: Id | None = Field(
-        None, description="Uses this visitor's posted events. With user_id, they become the user's."
+        None,
+        description="Uses this visitor's posted events. With user_id, and from a caller that may "
+        "write, they become the user's.",
     )
     history: list[Annotated[str | Event | int, _IN_ORDER]] | None = Field(
         None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."

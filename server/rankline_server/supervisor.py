@@ -26,7 +26,7 @@ from .candidates import check
 from .engines import TRITON_SECONDS
 from .options import GatewayOptions, gateway_resources
 from .pool import Pool
-from .ports import LOOPBACK, free_port, listen, reachable, require_free
+from .ports import LOOPBACK, free_port, is_loopback, listen, reachable, require_free
 from .rollout import Rollout
 from .switching import Assignment
 from .triton import KEY_VARIABLE, install
@@ -51,6 +51,8 @@ class Options:
     triton_url: str | None = None
     host: str = LOOPBACK
     port: int = 8080
+    triton_grpc_host: str = LOOPBACK
+    """It does not follow `host`, since API keys do not cover gRPC."""
     triton_grpc_port: int = 8001
     workers: int = 1
     triton_seconds: float = TRITON_SECONDS
@@ -86,9 +88,7 @@ class Supervisor:
             listener = undo.enter_context(listen(options.host, options.port, "--port"))
             self.url = f"http://{host}:{listener.getsockname()[1]}"
             if self.owns_triton:
-                self._grpc_port = options.triton_grpc_port or free_port()
-                require_free(options.host, self._grpc_port, "--triton-grpc-port")
-                self.triton_url = f"{host}:{self._grpc_port}"
+                self._choose_grpc_address()
             gateway = undo.enter_context(
                 gateway_resources(options.gateway, options.repository, options.host, self._say)
             )
@@ -122,6 +122,17 @@ class Supervisor:
         self._say("Engine: local, since the triton-server extra is not installed.")
         return "local"
 
+    def _choose_grpc_address(self) -> None:
+        host = self._options.triton_grpc_host
+        self._grpc_port = self._options.triton_grpc_port or free_port()
+        require_free(host, self._grpc_port, "--triton-grpc-port")
+        self.triton_url = f"{reachable(host)}:{self._grpc_port}"
+        if not is_loopback(host):
+            self._say(
+                f"Warning: anyone who can reach {host} may call the models over gRPC, which API "
+                "keys do not cover. Let only your own servers reach that port."
+            )
+
     def _run(self, job: Job, listener: socket.socket) -> None:
         try:
             asyncio.run(self._supervise(job, listener))
@@ -141,7 +152,7 @@ class Supervisor:
                 from .triton.managed import ManagedTriton
 
                 process = TritonProcess(
-                    options.repository, [], host=options.host, grpc_port=self._grpc_port
+                    options.repository, [], host=options.triton_grpc_host, grpc_port=self._grpc_port
                 )
                 hosting = self._hosting(process.key, pool)
                 triton = ManagedTriton(process, hosting, self._say, pool.note)

@@ -63,7 +63,6 @@ def _serve(job: Job, listener: socket.socket, supervisor: socket.socket) -> None
         proxy_headers=False,
         server_header=False,
         ws="none",
-        timeout_keep_alive=75,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     config.load()

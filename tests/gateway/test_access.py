@@ -7,6 +7,7 @@ from rankline_contract.errors import ConfigError
 from rankline_server.access import Keys
 from rankline_server.options import GatewayOptions, gateway_resources, keys_in
 
+ITEMS = {f"i{number}" for number in range(20)}
 READS = [("POST", "/v1/recommend"), ("GET", "/v1/items/i1/similar"), ("GET", "/v1/releases")]
 READS += [("GET", "/metrics")]
 WRITES = [("POST", "/v1/events"), ("PUT", "/v1/items"), ("DELETE", "/v1/users/nobody")]
@@ -118,3 +119,33 @@ def test_keys_that_could_never_match_are_refused(monkeypatch, text):
     monkeypatch.setenv("KEYS", text)
     with pytest.raises(ConfigError, match="KEYS takes"):
         keys_in("KEYS")
+
+
+def test_only_a_caller_that_may_write_moves_a_session(guarded, shop):
+    def seen(started, headers, route="recommend", **body):
+        body |= {"candidates": sorted(ITEMS)} if route == "rank" else {"k": 20}
+        body["exclude_seen"] = True
+        reply = started.http.post(f"/v1/{route}", json=body, headers=headers).raise_for_status()
+        return ITEMS - {item["id"] for item in reply.json()["items"]}
+
+    user, session = {"user_id": "bystander"}, {"session_id": "passing"}
+    events = [user | {"item_id": "i1"}, session | {"item_id": "i2"}]
+    for started, reader, writer in (
+        (guarded, {"x-api-key": "new-secret"}, {"x-api-key": "write-secret"}),
+        (shop, {"sec-fetch-site": "cross-site"}, {}),
+    ):
+        started.http.post("/v1/events", json={"events": events}, headers=writer).raise_for_status()
+        for route in ("recommend", "retrieve", "rank"):
+            assert seen(started, reader, route, **user, **session) == {"i1", "i2"}
+            assert seen(started, reader, route, **user, **session, history=["i3"]) == {"i3"}
+        started.http.get("/v1/items/i1/similar", params=user | session, headers=reader)
+        assert (seen(started, reader, **user), seen(started, reader, **session)) == ({"i1"}, {"i2"})
+        seen(started, writer, **user, **session, history=[])
+        assert seen(started, reader, **user) == {"i1", "i2"}
+        assert seen(started, reader, **session) == set()
+
+
+def test_where_reads_are_open_they_need_the_write_key_to_write():
+    keys = Keys([], ["w"])
+    assert keys.may_write([(b"x-api-key", b"w")])
+    assert not keys.may_write([]) and not keys.may_write([(b"x-api-key", b"other")])

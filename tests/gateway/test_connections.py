@@ -162,3 +162,9 @@ def test_large_bodies_are_bounded_together_and_leave_room_for_small_ones(gateway
             eventually(lambda: hold(1) or status_of_a_large_one() == 503)
             assert started.ask(history=["i1"])["source"] == "model"
         eventually(lambda: status_of_a_large_one() == 200)
+
+
+def test_the_idle_limit_is_an_option(gateway):
+    with gateway("--idle-timeout", "0.3") as started, started.connect() as connection:
+        connection.sendall(HEAD + BODY)
+        assert reply_on(connection)[0] == 200 and is_closed(connection)
