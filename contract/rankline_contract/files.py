@@ -14,7 +14,6 @@ from typing import Any
 
 from .errors import StorageError
 
-
 # Personal data is for its owner and group, and the umask may narrow that.
 _PRIVATE_FILE, _PRIVATE_FOLDER = 0o660, 0o770
 

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from .arrays import Arrays, map_arrays
 from .errors import StorageError
+from .event_types import EventTypes
 from .files import read_versioned_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ERASED_FILE = "erased.json"
 ERASED_FORMAT_VERSION = 1
 
 Erased = Mapping[int, int]
 """For the digest of each erased user's id, the epoch second up to which events are erased."""
+
+# Where an event's time comes from: the user's log, with or without a zone, or the gateway.
+LOGGED, LOCAL, POSTED = range(3)
+# No local time is further from UTC.
+ZONE_REACH = 14 * 3_600
+NO_ITEMS = np.empty(0, np.int32)
+_EVENT_FIELDS = ("items", "times", "types", "ids", "origins")
 
 
 @dataclass(slots=True)
@@ -30,9 +39,26 @@ class History:
     types: np.ndarray | None = None
     user_attributes: np.ndarray | None = None
     unknown_items: Sequence[str] = ()
+    disliked: np.ndarray | None = None
+    """Items that no list of this user may hold."""
+    ids: np.ndarray | None = None
+    """The identity of each event that was ever posted, and 0 for the others."""
+    origins: np.ndarray | None = None
+
+    def part(self, events: np.ndarray | slice) -> History:
+        own = {name: getattr(self, name) for name in _EVENT_FIELDS}
+        return replace(self, **{name: a[events] for name, a in own.items() if a is not None})
+
+    def positive(self, event_types: EventTypes | None) -> History:
+        """As the models read it: without removals and dislikes, the latter kept as `disliked`."""
+        if event_types is None or event_types.negative is None or self.types is None:
+            return self
+        history = self.part(~event_types.negative[self.types])
+        history.disliked = self.items[event_types.dislikes[self.types]]
+        return history
 
 
-NO_HISTORY = History(np.empty(0, np.int32))
+NO_HISTORY = History(NO_ITEMS)
 
 
 def _digest(user_id: bytes) -> int:
@@ -41,6 +67,11 @@ def _digest(user_id: bytes) -> int:
 
 def user_digest(user_id: str) -> int:
     return _digest(user_id.encode(errors="surrogatepass"))
+
+
+def session_user(session: str) -> str:
+    """The user id under which an anonymous session's events enter a run."""
+    return f"session:{session}"
 
 
 def read_erased(repository: Path) -> dict[int, int]:
@@ -64,8 +95,12 @@ def erased_to_json(erased: Erased) -> dict[str, object]:
 class Snapshot:
     """Histories from the training log. Ids are found by digest, so opening builds no table."""
 
-    def __init__(self, arrays: Arrays) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: Arrays, event_types: EventTypes | None = None) -> None:
+        self.arrays, self._event_types = arrays, event_types
+        self.per_event = {name: arrays[name] for name in _EVENT_FIELDS if name in arrays}
+        if arrays["format_version"][0] == 1:
+            # It did not record whether its times have a zone.
+            self.per_event["origins"] = np.broadcast_to(np.uint8(LOCAL), len(arrays["items"]))
 
     @classmethod
     def build(
@@ -76,6 +111,8 @@ class Snapshot:
         times: np.ndarray | None,
         types: np.ndarray | None,
         attributes: np.ndarray,
+        ids: np.ndarray | None = None,
+        origins: np.ndarray | None = None,
     ) -> Snapshot:
         encoded = [user_id.encode() for user_id in user_ids]
         digests = np.array([_digest(user_id) for user_id in encoded], np.int64)
@@ -94,14 +131,18 @@ class Snapshot:
             arrays["times"] = times.astype(np.int64)
         if types is not None:
             arrays["types"] = types.astype(np.uint8)
+        if ids is not None and ids.any():
+            arrays["ids"] = ids.astype(np.int64)
+        if origins is not None and (origins != LOGGED).any():
+            arrays["origins"] = origins.astype(np.uint8)
         return cls(arrays)
 
     @classmethod
-    def open(cls, path: Path) -> Snapshot:
+    def open(cls, path: Path, event_types: EventTypes | None = None) -> Snapshot:
         arrays = map_arrays(path)
         if "format_version" not in arrays or arrays["format_version"][0] > FORMAT_VERSION:
             raise StorageError(f"{path} is not a history snapshot that this Rankline can read.")
-        return cls(arrays)
+        return cls(arrays, event_types)
 
     def __len__(self) -> int:
         return len(self.arrays["digests"])
@@ -110,7 +151,7 @@ class Snapshot:
         return (self._id_bytes(user).decode() for user in range(len(self)))
 
     def find(self, user_id: str, erased: Erased | None = None) -> History:
-        """The user's history, less what is `erased`; an empty one if the user is unknown."""
+        """The history to serve, less what is `erased`; an empty one if the user is unknown."""
         wanted = user_id.encode(errors="surrogatepass")
         digest = _digest(wanted)
         digests = self.arrays["digests"]
@@ -119,16 +160,17 @@ class Snapshot:
             user = int(self.arrays["digest_users"][place])
             if self._id_bytes(user) == wanted:
                 history = self.at(user)
-                return _after(history, erased[digest]) if erased and digest in erased else history
+                if erased and digest in erased:
+                    history = _after(history, erased[digest])
+                return history.positive(self._event_types)
             place += 1
         return NO_HISTORY
 
     def at(self, user: int) -> History:
-        arrays = self.arrays
-        events = slice(*arrays["offsets"][user : user + 2].tolist())
-        times = arrays["times"][events] if "times" in arrays else None
-        types = arrays["types"][events] if "types" in arrays else None
-        return History(arrays["items"][events], times, types, arrays["attributes"][user])
+        """All of the user's events, as they are stored."""
+        events = slice(*self.arrays["offsets"][user : user + 2].tolist())
+        parts: dict[str, Any] = {name: array[events] for name, array in self.per_event.items()}
+        return History(**parts, user_attributes=self.arrays["attributes"][user])
 
     def to_erase(self, erased: Erased) -> dict[int, int]:
         """The users that still have erased data here, and how many events each may keep."""
@@ -144,7 +186,10 @@ class Snapshot:
         return found
 
     def without(self, erased: Erased) -> Snapshot:
-        """A user with events after the erasure keeps those. Any other goes, id and all."""
+        """A user with events after the erasure keeps those. Any other goes, id and all.
+
+        It serves for a run's log too, which has more arrays.
+        """
         arrays, changed = self.arrays, self.to_erase(erased)
         if not changed:
             return self
@@ -155,28 +200,49 @@ class Snapshot:
             events[offsets[user] : offsets[user + 1] - kept] = False
             users[user], lengths[user], attributes[user] = kept > 0, kept, 0
         by_digest = users[arrays["digest_users"]]
-        return Snapshot(
-            {
-                "format_version": arrays["format_version"],
-                "id_bytes": arrays["id_bytes"][users.repeat(id_lengths)],
-                "id_offsets": np.append(0, id_lengths[users].cumsum()),
-                "digests": arrays["digests"][by_digest],
-                "digest_users": (users.cumsum() - 1)[arrays["digest_users"][by_digest]],
-                "offsets": np.append(0, lengths[users].cumsum()),
-                "attributes": attributes[users],
-            }
-            | {name: arrays[name][events] for name in ("items", "times", "types") if name in arrays}
-        )
+        rest = {
+            "id_bytes": arrays["id_bytes"][users.repeat(id_lengths)],
+            "id_offsets": np.append(0, id_lengths[users].cumsum()),
+            "digests": arrays["digests"][by_digest],
+            "digest_users": (users.cumsum() - 1)[arrays["digest_users"][by_digest]],
+            "offsets": np.append(0, lengths[users].cumsum()),
+            "attributes": attributes[users],
+        }
+        rest |= {n: arrays[n][events] for n in (*_EVENT_FIELDS, "clock") if n in arrays}
+        if "log_version" in arrays:
+            rest |= _rest_of_log(arrays, users, events, changed, erased)
+        return Snapshot(arrays | rest, self._event_types)
 
     def _id_bytes(self, user: int) -> bytes:
         start, end = self.arrays["id_offsets"][user : user + 2].tolist()
         return self.arrays["id_bytes"][start:end].tobytes()
 
 
+def _rest_of_log(
+    log: Arrays, users: np.ndarray, events: np.ndarray, changed: Iterable[int], erased: Erased
+) -> Arrays:
+    """What a run's log holds besides histories, renumbered for the users and events that stay."""
+    place = np.append(0, events.cumsum())
+    cases = ~np.isin(log["test.users"], list(changed))
+    tombstones = dict(sorted([*map(tuple, log["erased"].tolist()), *erased.items()]))
+    return {
+        "anonymous": log["anonymous"][users],
+        "learned_ends": place[log["learned_ends"][users]],
+        "erased": np.array(list(tombstones.items()), np.int64),
+        "test.ends": place[log["test.ends"][users]],
+        "test.users": (users.cumsum() - 1)[log["test.users"][cases]],
+        "test.target_starts": place[log["test.target_starts"][cases]],
+        "test.target_ends": place[log["test.target_ends"][cases]],
+        "test.scores": log["test.scores"][cases],
+    }
+
+
 def _after(history: History, time: int) -> History:
-    """Without times, nothing shows that an event came after an erasure."""
-    if history.times is None or not len(history.times) or history.times[-1] <= time:
+    """Without times, nothing shows that an event came later. A local time may be ahead of UTC."""
+    if history.times is None:
         return NO_HISTORY
-    later = slice(int(history.times.searchsorted(time, "right")), None)
-    types = None if history.types is None else history.types[later]
-    return History(history.items[later], history.times[later], types)
+    ahead = 0 if history.origins is None else ZONE_REACH * (history.origins == LOCAL)
+    start = int((history.times <= time + ahead).nonzero()[0].max(initial=-1)) + 1
+    if start == len(history.items):
+        return NO_HISTORY
+    return replace(history.part(slice(start, None)), user_attributes=None)

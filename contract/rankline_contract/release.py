@@ -106,8 +106,9 @@ class Release:
         return self.pipeline.recommend([Query(History(np.zeros(2, np.int32)))])
 
     def open_snapshot(self) -> Snapshot:
+        event_types = self.manifest.settings.event_types
         with self._blaming():
-            return Snapshot.open(self.repository / self.manifest.history_file)
+            return Snapshot.open(self.repository / self.manifest.history_file, event_types)
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:

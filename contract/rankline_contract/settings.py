@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .event_types import EventTypes
 from .query import Query
 
 # Rows in one call to a tensor model, and so every model's `max_batch_size`.
@@ -21,17 +22,6 @@ class Gaps:
     shortest: int
     typical: int
     longest: int
-
-
-@dataclass(frozen=True)
-class EventTypes:
-    """Kinds of event. An event that names none is of the first kind, which is a target."""
-
-    names: list[str]
-    targets: list[bool]
-    """Whether the models predict each kind."""
-    seen: list[bool]
-    """Whether `exclude_seen` applies to each kind."""
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 import polars as pl
 
 from rankline_contract.errors import ConfigError, DataError
+from rankline_contract.event_types import EventTypes
 from rankline_contract.history import History, Snapshot
-from rankline_contract.settings import EventTypes
 
 from .attributes import Attributes, encode_attributes
 from .reading import AttributeTable

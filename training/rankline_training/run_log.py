@@ -10,8 +10,8 @@ import numpy as np
 
 from rankline_contract.arrays import Arrays, map_arrays
 from rankline_contract.errors import StorageError
+from rankline_contract.event_types import EventTypes
 from rankline_contract.history import Erased, Snapshot
-from rankline_contract.settings import EventTypes
 
 from .attributes import Attributes
 from .dataset import Dataset

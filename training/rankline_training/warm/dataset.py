@@ -9,8 +9,8 @@ import polars as pl
 
 from rankline_contract.catalogue import Catalogue
 from rankline_contract.errors import ConfigError
+from rankline_contract.event_types import EventTypes
 from rankline_contract.history import Erased, user_digest
-from rankline_contract.settings import EventTypes
 
 from ..attributes import CODES_FILE, USER_CODES_FILE, Attributes, Field, encode_with, read_fields
 from ..dataset import Dataset, arranged, build_dataset, check_event_types, require_shared_ids
