@@ -21,8 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/rankline demo $(ARGS)
 
-test: .venv/installed-dev build/tools/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: .venv/installed-dev $(if $(shell command -v micromamba),build/tools/installed)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -rfEs $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -44,16 +44,19 @@ benchmark: .venv/installed-dev build/rectools/installed
 	$(BIN)/python -m benchmarks.serving "$$DATA" $(ARGS)
 
 INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile
+# Triton's wheel needs glibc 2.35, and no marker in pyproject.toml can ask for that.
+NEW_GLIBC = $(shell getconf GNU_LIBC_VERSION 2>/dev/null | awk -F '[ .]' '$$2 > 2 || $$3 >= 35')
+COMMA := ,
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[triton-server]'
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.$(if $(NEW_GLIBC),[triton-server])'
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[triton-server,dev]'
+	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[dev$(if $(NEW_GLIBC),$(COMMA)triton-server)]'
 	$(BIN)/python $(INSTALL) -c constraints.txt --no-deps torchrec
 	touch $@ .venv/installed
 
@@ -63,12 +66,8 @@ build/rectools/installed:
 	build/rectools/bin/python $(INSTALL) $(shell grep '^torch==' constraints.txt) 'rectools[torch]==0.19.*'
 	touch $@
 
-# The tests run a real Redis and check the Compose files. Both come from conda-forge if absent.
+# The tests run a real Redis and check the Compose files. Those tests skip without the programs.
 build/tools/installed:
-	@if ! (command -v redis-server && command -v docker-compose) >/dev/null; then \
-		command -v micromamba >/dev/null || { \
-			echo "The tests need redis-server and docker-compose. Install them, or micromamba." >&2; \
-			exit 1; }; \
-		micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) -c conda-forge redis-server docker-compose; \
-	fi
+	@(command -v redis-server && command -v docker-compose) >/dev/null || \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" -c conda-forge redis-server docker-compose
 	mkdir -p $(@D) && touch $@
