@@ -50,7 +50,8 @@ def dump(
     check_target(out)
     start, usual_type = None if since is None else epoch_seconds(since), _usual_type(repository)
     scan = open_scan(store, repository)
-    rows = dumps.gather(scan.pages(start))
+    pages = ([(*e, getattr(e, "id", e.received)) for e in page] for page in scan.pages(start))
+    rows = dumps.gather(pages)
     void = rows["received"] < dumps.limits(rows["user_id"], scan.void)
     rows = rows.filter(~void.fill_null(False))
     if usual_type is not None:

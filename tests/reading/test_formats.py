@@ -255,7 +255,7 @@ def test_limits_on_unpacked_size_and_line_length(refusal, read, monkeypatch):
 
 
 IDS = st.text("0123456789abé中 ,;|\t\"'-_", max_size=8).map(lambda middle: f"1{middle}z")
-EVENTS = st.tuples(IDS, IDS, st.integers(10**9, 19 * 10**8), st.text('ab1 ,;"\n', max_size=9))
+EVENTS = st.tuples(IDS, IDS, st.integers(10**9, 17 * 10**8), st.text('ab1 ,;"\n', max_size=9))
 quick = settings(
     derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )

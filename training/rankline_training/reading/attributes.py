@@ -170,7 +170,7 @@ def _measurements(cells: Cells, filled: pl.Series) -> pl.Series | None:
         try:
             numbers = dates.seconds(
                 dataclasses.replace(cells, values=values.present(cells.values)), None
-            )
+            )[0]
         except DataError:
             cells.report.note(
                 f"Column {quoted(cells.name)} was not read as dates, because the order of day and "

@@ -7,13 +7,14 @@ from datetime import date
 
 import polars as pl
 
-from .report import Cells, quoted
+from .report import Cells
 
 ORDERS = {"day-first": "dmy", "month-first": "mdy", "year-first": "ymd"}
 
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH = {name[:n]: m for m, name in enumerate(_MONTHS.split(), 1) for n in (3, 4, len(name))}
 _PLAIN_ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?Z?$"
+_MYSQL_ZERO = r"^0000-00-00"
 _BASIC_ISO = r"^([0-9]{4})([0-9]{2})([0-9]{2})T([0-9]{2})([0-9]{2})([0-9]{2})"
 _PIECES = (
     r"(?i)^(?P<date>.+?)(?:(?:T|:|,?\s+(?:at\s+)?)(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
@@ -33,12 +34,16 @@ def look_like_dates(values: pl.Series) -> bool:
     )
 
 
-def seconds(cells: Cells, order: str | None) -> pl.Series:
-    """Epoch seconds, null where a value is no date. A time without a zone counts as UTC."""
-    values = cells.values
+def seconds(cells: Cells, order: str | None) -> tuple[pl.Series, pl.Series]:
+    """Epoch seconds, null where a value is no date, and whether each names its zone.
+
+    One that names none counts as UTC.
+    """
+    values = cells.values.str.replace(_MYSQL_ZERO, "0001-01-01")
     if values.str.contains(_PLAIN_ISO).all():
         plain = values.str.slice(0, 19).str.replace("T", " ", literal=True)
-        return plain.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False, cache=False).dt.epoch("s")
+        moments = plain.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False, cache=False)
+        return moments.dt.epoch("s"), values.str.ends_with("Z")
     distinct = values.unique().drop_nulls()
     pieces = _pieces(distinct)
     written = values.replace_strict(distinct, pieces["date"], default=None)
@@ -58,11 +63,8 @@ def seconds(cells: Cells, order: str | None) -> pl.Series:
     minutes = hours * 60 + number("minute") - east * (number("hours") * 60 + number("minutes"))
     clock = pieces.select(minutes * 60 + number("second")).to_series()
     zoned = pieces["utc"].is_not_null() | pieces["sign"].is_not_null()
-    if zoned.any() and not zoned.all():
-        cells.report.note(
-            f"In column {quoted(cells.name)}, only some times have a zone. The rest count as UTC."
-        )
-    return days * 86_400 + values.replace_strict(distinct, clock, default=None)
+    moments = days * 86_400 + values.replace_strict(distinct, clock, default=None)
+    return moments, values.replace_strict(distinct, zoned, default=False)
 
 
 def _pieces(values: pl.Series) -> pl.DataFrame:

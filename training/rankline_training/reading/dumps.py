@@ -1,7 +1,11 @@
-"""The file that `rankline events dump` writes. Its values are read as they stand, with no guess."""
+"""The file that `rankline events dump` writes. Its values are read as they stand, with no guess.
+
+The columns tell the version: 2 has `event_id` after those of 1.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from rankline_contract.errors import DataError, StorageError
@@ -18,7 +23,7 @@ from rankline_contract.history import Erased, erased_to_json, read_erased_file, 
 from . import sources
 from .grid import Batch
 from .names import matching
-from .report import PLACE, Report
+from .report import PLACE, Report, part_of_row
 from .writing import check_target, write_table
 
 ROLES = {
@@ -28,12 +33,16 @@ ROLES = {
     "event": "type",
     "session": "session",
 }
-COLUMNS = list(ROLES.values())
+EVENT_ID = "event_id"
+COLUMNS = [*ROLES.values(), EVENT_ID]
+# These go with a dump's rows whichever roles the user turns off.
+ID, WRITTEN_TIME = "\0id", "\0time"
 NO_EVENTS = "is a dump with no events. Check that they are posted, and the dump's --since."
 
 _TEXT = pl.exclude("time")
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
-_HEADER = re.compile(rb"(\xef\xbb\xbf)?" + ",".join(COLUMNS).encode() + rb"\r?\n")
+_HEADER = re.compile(rb"(\xef\xbb\xbf)?" + ",".join(COLUMNS[:-1]).encode() + rb"(,event_id)?\r?\n")
+_HEX_ID = "^[0-9a-f]{16}$"
 # Two ids of the greatest length come before the first time.
 _FIRST_TIME = re.compile(rb"(?s).{0,20000}?,\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ,|\s*\Z")
 _LAST_FIELDS = re.compile(rb'Z,(?:[^,"]*|"(?:[^"]|"")*"),([0-9a-f]{32})?\Z')
@@ -45,16 +54,17 @@ _STORED = {
     "time": pl.Int64,
     "received": pl.Int64,
     "type": pl.String,
+    EVENT_ID: pl.Int64,
 }
 
 
 def gather(pages: Iterable[Sequence[Sequence[Any]]]) -> pl.DataFrame:
-    """A store's events, which start with the fields of `_STORED`, by time and then by receipt."""
+    """A store's events, by time and then by receipt. Their fields start and end as `_STORED`."""
     frames = [pl.DataFrame(schema=_STORED)]
     for page in filter(None, pages):
-        frames.append(
-            pl.DataFrame(dict(zip(_STORED, zip(*page, strict=True), strict=False)), _STORED)
-        )
+        fields = list(zip(*page, strict=True))
+        columns = *fields[: len(_STORED) - 1], fields[-1]
+        frames.append(pl.DataFrame(dict(zip(_STORED, columns, strict=True)), _STORED))
     return pl.concat(frames).sort("time", "received", maintain_order=True)
 
 
@@ -62,14 +72,15 @@ def write_dump(events: pl.DataFrame, erased: Erased, path: Path) -> None:
     """The tombstones go first: old events beside new tombstones are safe, and the reverse not."""
     check_target(path)
     moments = (pl.col("time") * 1000).cast(pl.Datetime("ms", "UTC"))
-    rows = events.select(COLUMNS).with_columns(moments)
+    digits = events[EVENT_ID].to_numpy().astype(">i8").tobytes().hex(" ", 8).split()
+    rows = events.select(COLUMNS).with_columns(moments, pl.Series(EVENT_ID, digits, pl.String))
     if path.suffix.lower() == ".csv":
         # `write_table` puts an apostrophe before a formula. With one more before a text's own,
         # the reader can always take one away.
         rows = rows.with_columns(_TEXT.str.replace("^'", "''"), _time_as_text())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(tombstones_file(path), json.dumps(erased_to_json(erased)) + "\n")
+        write_text(tombstones_file(path), json.dumps(erased_to_json(erased)) + "\n", private=True)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
     write_table([rows], path)
@@ -82,10 +93,15 @@ def tombstones_file(dump: Path) -> Path:
 def has_form(frame: pl.DataFrame) -> bool:
     """Whether a typed table has a dump's columns, with their types."""
     return (
-        frame.columns == COLUMNS
+        frame.columns in (COLUMNS, COLUMNS[:-1])
         and getattr(frame.schema["time"], "time_zone", None) == "UTC"
         and set(frame.select(_TEXT).dtypes) == {pl.String}
+        and (EVENT_ID not in frame or _are_ids(frame[EVENT_ID]).all())
     )
+
+
+def _are_ids(texts: pl.Series) -> pl.Series:
+    return texts.str.contains(_HEX_ID).fill_null(False)
 
 
 def from_typed(name: str, frames: Iterator[pl.DataFrame], report: Report) -> Iterator[Batch]:
@@ -100,7 +116,7 @@ def has_header(part: sources.Part) -> bool:
 
 
 def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
-    """None for a file with a dump's header whose times are written another way."""
+    """None for a file with a dump's header whose times or ids are written another way."""
     header = _HEADER.match(content)
     if header is None or not _FIRST_TIME.match(content, header.end()):
         return None
@@ -109,19 +125,52 @@ def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
         rows = pl.read_csv(content, infer_schema=False)
     except pl.exceptions.PolarsError as error:
         raise damaged from error
-    # Polars fills a short row with nulls. A whole one ends with a session, or has a user.
-    if not content.endswith(b"\n"):
+    rows = rows.filter(pl.any_horizontal(pl.all().is_not_null()))
+    # Polars fills a short row with nulls. A whole one ends with an id or a session, or has a user.
+    if EVENT_ID in rows:
+        whole = _are_ids(rows[EVENT_ID])
+        if not whole.head(max(rows.height - 1, 1)).all():
+            return None
+        if not whole.all() or content.endswith(b","):
+            raise damaged
+    elif not content.endswith(b"\n"):
         ending = _LAST_FIELDS.search(content[-_LONGEST_ROW:])
         if ending is None or not (ending[1] or rows["user_id"][-1]):
             raise damaged
-    rows = rows.filter(pl.any_horizontal(pl.all().is_not_null()))
     rows = rows.with_columns(_TEXT.str.strip_prefix("'"))
     return _batch(name, rows, report.open_part(name, "row") + 1)
 
 
 def _batch(name: str, rows: pl.DataFrame, start: int) -> Batch:
+    if EVENT_ID not in rows:
+        rows = rows.with_columns(pl.lit(None, pl.String).alias(EVENT_ID))
     places = pl.int_range(start, start + rows.height, eager=True).alias(PLACE)
     return Batch(name, rows.with_columns(_TEXT.replace("", None), places), exact=True)
+
+
+def like(batch: Batch, first: Batch) -> Batch:
+    """`batch` with a column of ids if and only if `first` has one, so that versions can mix."""
+    if EVENT_ID not in first.names:
+        return dataclasses.replace(batch, frame=batch.frame.drop(EVENT_ID, strict=False))
+    if matching(batch.names, EVENT_ID):
+        return batch
+    frame = batch.frame.with_columns(pl.lit(None, pl.String).alias(EVENT_ID))
+    return dataclasses.replace(batch, frame=frame)
+
+
+def identities(batch: Batch) -> dict[str, pl.Series]:
+    """The columns that tell which rows are one event."""
+    nothing = pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True)
+    found = {ID: matching(batch.names, EVENT_ID), WRITTEN_TIME: matching(batch.names, "time")}
+    return {key: batch.frame[names[0]] if names else nothing for key, names in found.items()}
+
+
+def with_ids(frame: pl.DataFrame) -> pl.DataFrame:
+    """The ids as Int64. They are 0 throughout a file that lacks any, or had any spoiled."""
+    whole = pl.col(ID).str.contains(_HEX_ID).fill_null(False).all().over(part_of_row())
+    digits = frame.select(pl.when(whole).then(ID).otherwise(pl.lit("0" * 16)).str.join("")).item()
+    ids = np.frombuffer(bytes.fromhex(digits), ">i8").astype(np.int64)
+    return frame.with_columns(pl.Series(ID, ids))
 
 
 def _time_as_text() -> pl.Expr:

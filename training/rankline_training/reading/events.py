@@ -11,7 +11,7 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from . import dumps, filters, histories, times, values
+from . import dumps, filters, histories, overlap, times, values
 from .log import Log
 from .names import candidates
 from .options import INFERRED, Columns
@@ -25,7 +25,8 @@ class EventTable:
     """A log in file order.
 
     `frame` has String `user` and `item`; Int64 `time`, in epoch seconds, if the log has times;
-    String `event` with an event column; and Boolean `anonymous` with a session column.
+    String `event` with an event column; and Boolean `anonymous` with a session column. A dump also
+    has Int64 `id`, which is 0 in version 1, and its `event` is null where it names no type.
     """
 
     frame: pl.DataFrame
@@ -35,6 +36,8 @@ class EventTable:
     erased: Mapping[int, int] = field(default_factory=dict)
     """A dump's tombstones, which `frame` honours already, for the events of an earlier run."""
     is_dump: bool = False
+    local: bool = False
+    """The times are as a clock showed them, in a zone that is not known."""
 
 
 def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
@@ -75,7 +78,8 @@ def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
         span = frame.select(first_time=pl.min("time"), last_time=pl.max("time")).row(0, named=True)
         counts |= {key: (start + timedelta(seconds=at)).isoformat() for key, at in span.items()}
     if "event" in frame.columns:
-        kinds = frame.group_by("event").len().sort("len", "event", descending=[True, False])
+        kinds = frame.group_by(pl.col("event").fill_null("unknown")).len()
+        kinds = kinds.sort("len", "event", descending=[True, False])
         counts["events"] = dict(kinds.head(50).iter_rows())
     return counts
 
@@ -84,7 +88,7 @@ def _events(log: Log) -> EventTable:
     options, report = log.options, log.report
     frame = log.rows()
     if log.is_dump:
-        frame = _without_empty_roles(log, frame)
+        frame = dumps.with_ids(_without_empty_roles(log, frame))
     if "history" in frame.columns:
         frame = histories.unroll(frame, log.cells, options.history_delimiter, report)
     log.require_single_values(frame)
@@ -94,25 +98,27 @@ def _events(log: Log) -> EventTable:
         kinds = frame["event"]
         if not log.first.exact:
             kinds = values.present(kinds, words=True).str.replace(r"^([0-9]+)\.0$", "${1}")
-        if kinds.null_count():
+        if kinds.null_count() and not log.is_dump:
             report.note(f"{kinds.null_count():,} row(s) have no event type, and got 'unknown'.")
-        frame = frame.with_columns(event=kinds.fill_null("unknown"))
+            kinds = kinds.fill_null("unknown")
+        frame = frame.with_columns(event=kinds)
     frame = filters.by_value(frame, log.cells, options, report)
+    local = False
     if "time" in frame.columns:
-        frame = _timed(log, frame)
+        frame, local = _timed(log, frame)
     erased: Mapping[int, int] = {}
     if log.is_dump:
+        frame = report.drop(frame, overlap.repeated(frame), "already in another dump")
+        frame = frame.drop(dumps.WRITTEN_TIME).rename({dumps.ID: "id"})
         erased, later = dumps.tombstones(log.source, report)
         frame = report.drop(frame, dumps.erased_rows(frame, later), "erased user")
     frame = filters.by_count(frame, options, report)
     log.require_rows(frame)
     if not log.is_dump:
         _suggest_options(log, frame)
-    kept = [
-        name for name in ("user", "item", "time", "event", "anonymous") if name in frame.columns
-    ]
+    kept = [name for name in ("user", "item", "time", "event", "anonymous", "id") if name in frame]
     return EventTable(
-        frame.select(kept), log.roles, report.skipped, report.notes, erased, log.is_dump
+        frame.select(kept), log.roles, report.skipped, report.notes, erased, log.is_dump, local
     )
 
 
@@ -148,9 +154,10 @@ def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     return log.report.drop(frame, frame["item"].is_null(), "missing item")
 
 
-def _timed(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+    """With times in epoch seconds and no strays, and whether they are local."""
     if log.first.exact and not (exact := dumps.seconds(frame["time"])).null_count():
-        return frame.with_columns(time=exact)
+        return _without_strays(log, frame, times.without_strays(exact)), False
     written = times.written(frame["time"], frame.get_column("time_of_day", default=None))
     frame = frame.with_columns(time=written)
     if log.options.drop_missing_times:
@@ -162,7 +169,17 @@ def _timed(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
         "but every event needs a time. Give --drop-missing-times to leave such rows out, or "
         "--time-column none to use the order of the rows.",
     )
-    return frame.with_columns(time=times.seconds(cells, log.options.time_format))
+    # A dump is in UTC, even if another program has dropped the mark of that.
+    zone = "UTC" if log.is_dump else log.options.time_zone
+    seconds, local = times.seconds(cells, log.options.time_format, zone)
+    return _without_strays(log, frame, seconds), local
+
+
+def _without_strays(log: Log, frame: pl.DataFrame, seconds: pl.Series) -> pl.DataFrame:
+    stray = seconds.is_null()
+    if stray.any():
+        log.report.note(f"The first stray date is in {log.cells(frame, 'time').first(stray)}.")
+    return log.report.drop(frame.with_columns(time=seconds), stray, "stray date")
 
 
 def _suggest_options(log: Log, frame: pl.DataFrame) -> None:

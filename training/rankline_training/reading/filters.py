@@ -26,7 +26,7 @@ def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Repo
         return values
 
     if options.keep_events:
-        kinds = frame["event"].unique().sort().to_list()
+        kinds = frame["event"].unique().drop_nulls().sort().to_list()
         if unknown := [kind for kind in options.keep_events if kind not in kinds]:
             raise DataError(
                 f"No row has the event type {listed(unknown)}. "

@@ -23,6 +23,7 @@ class Log:
 
     def __init__(self, source: Source, options: Columns) -> None:
         times.check_format(options.time_format)
+        times.check_zone(options.time_zone)
         named = list(options.named().values())
         hints = Hints(
             expected=[name for name in named if not name.isdigit() and name.lower() != "none"],
@@ -47,6 +48,7 @@ class Log:
         return join(
             pl.DataFrame(
                 {role: batch.frame[name] for role, name in {**self.roles, PLACE: PLACE}.items()}
+                | (dumps.identities(batch) if self.is_dump else {})
             )
             for batch in self.batches()
         )

@@ -38,6 +38,7 @@ class Columns:
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    time_zone: str | None = None
 
     def __post_init__(self) -> None:
         kinds = [self.keep_events] if isinstance(self.keep_events, str) else self.keep_events

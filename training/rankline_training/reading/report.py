@@ -14,6 +14,11 @@ PLACE = "\0place"
 _ROWS_PER_PART = 1 << 40
 
 
+def part_of_row() -> pl.Expr:
+    """The number of the file that each row came from."""
+    return pl.col(PLACE) // _ROWS_PER_PART
+
+
 def quoted(text: object) -> str:
     """A user's text for a message: short, with control characters spelled out."""
     text = str(text)

@@ -135,6 +135,8 @@ def _open_part(
 
 
 def _aligned(batch: Batch, first: Batch) -> Batch:
+    if batch.exact != first.exact:
+        batch = dumps.like(batch, first)
     if batch.frame.columns == first.frame.columns:
         return batch
     own = [found[0] for name in first.names if (found := matching(batch.names, name))]

@@ -2,21 +2,46 @@
 
 from __future__ import annotations
 
+import re
+from typing import NamedTuple
+
 import polars as pl
 
 from rankline_contract.errors import ConfigError
+from rankline_contract.mapping import DAY
 
 from . import dates
 from .report import Cells, quoted
+from .strays import YEAR_1900, YEAR_2200, strays
 from .values import present
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # From 1973 to 2200. The units are a thousand apart, so a number fits at most one of them.
-_EPOCHS = (10**8, 7_258_118_400)
-_YEAR_1900 = -2_208_988_800
+_EPOCHS = (10**8, YEAR_2200)
+# 9999-12-31 in seconds, which is also a day of 1978 in milliseconds.
+_LAST_DAY = (253_402_214_400 - DAY, 253_402_300_800 + DAY)
+_ZONED_PATTERN = re.compile(r"%[:#]*z|%[s+]|(?<!%)Z$|UTC|GMT")
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _SERIAL_DAYS = (20_000, 60_000)
 _SERIAL_1970 = 25_569
+
+
+class Times(NamedTuple):
+    seconds: pl.Series
+    """Int64 epoch seconds, rounded down, and null for a stray."""
+    local: bool
+    """Whether some are as a clock showed them, in a zone that is not known."""
+
+
+def check_zone(zone: str | None) -> None:
+    try:
+        if zone is not None:
+            _from_zone(pl.Series([0]), zone or "?")
+    except pl.exceptions.PolarsError:
+        raise ConfigError(
+            f"--time-zone {quoted(zone)} is unknown. Give an IANA name, such as America/New_York, "
+            "Europe/Berlin or UTC."
+        ) from None
 
 
 def check_format(time_format: str | None) -> None:
@@ -34,7 +59,7 @@ def look_like_times(values: pl.Series) -> bool:
     numbers = _numbers(sample)
     if numbers.null_count() or not len(sample):
         return dates.look_like_dates(sample)
-    return any(_fit(numbers, unit).all() for unit in _PER_SECOND)
+    return any((_fit(numbers, unit) | _are_strays(numbers, unit)).all() for unit in _PER_SECOND)
 
 
 def written(values: pl.Series, time_of_day: pl.Series | None) -> pl.Series:
@@ -46,28 +71,73 @@ def written(values: pl.Series, time_of_day: pl.Series | None) -> pl.Series:
     return present(values).str.replace(r"[ T]00:00:00(\.0+)?$", "") + " " + clock
 
 
-def seconds(cells: Cells, time_format: str | None) -> pl.Series:
-    """Int64 epoch seconds, rounded down. The cells are trimmed, and none is null."""
+def seconds(cells: Cells, time_format: str | None, zone: str | None = None) -> Times:
+    """The cells are trimmed, and none is null. `zone` is that of the times that name none."""
+    result, zoned = _as_written(cells, time_format)
+    beyond = ~result.is_between(YEAR_1900, YEAR_2200)
+    if result.filter(beyond).n_unique() > result.filter(~beyond).n_unique() / 2 + 1 or beyond.all():
+        cells.refuse(
+            beyond,
+            "which is not between the years 1900 and 2200. Correct it, or check --time-format.",
+        )
+    result = without_strays(result)
+    unzoned = result.is_not_null() & ~zoned
+    column = f"column {quoted(cells.name)}"
+    if not unzoned.any():
+        return Times(result, False)
+    if zone is None:
+        if zoned.any():
+            cells.report.note(f"In {column}, only some times have a zone. The rest count as UTC.")
+        return Times(result, True)
+    if not (result % DAY).cast(pl.Boolean).any():
+        # Matching with posted events knows a whole day by its midnight.
+        cells.report.note(f"The dates in {column} have no time of day for --time-zone to move.")
+        return Times(result, True)
+    return Times(_from_zone(result, zone).zip_with(unzoned, result), False)
+
+
+def without_strays(moments: pl.Series) -> pl.Series:
+    stray = pl.Series(strays(moments.to_numpy()))
+    return moments.set(stray, None) if stray.any() else moments
+
+
+def _from_zone(clocks: pl.Series, zone: str) -> pl.Series:
+    """An hour that a change of clocks repeats or skips has the offset from before the change."""
+
+    def in_utc(shown: pl.Series) -> pl.Series:
+        moments = (shown * 1000).cast(pl.Datetime("ms"))
+        moments = moments.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+        return moments.dt.epoch("s")
+
+    result = in_utc(clocks)
+    if result.null_count() > clocks.null_count():
+        result = result.fill_null(in_utc(clocks - DAY) + DAY)
+    return result
+
+
+def _as_written(cells: Cells, time_format: str | None) -> tuple[pl.Series, pl.Series]:
+    """Seconds, as if a time with no zone were in UTC, and whether each has a zone."""
+
+    def everywhere(zoned: bool) -> pl.Series:
+        return pl.repeat(zoned, len(cells.values), eager=True)
+
     if time_format and "%" in time_format:
         result = _by_pattern(cells.values, time_format)
         cells.refuse(result.is_null(), f"which does not fit --time-format {quoted(time_format)}.")
+        return result, everywhere(bool(_ZONED_PATTERN.search(time_format)))
+    numbers = _numbers(cells.values)
+    if time_format in (*_PER_SECOND, "excel") or numbers.count() > len(numbers) / 2:
+        cells.refuse(numbers.is_null(), "where a number is expected. Correct the row.")
+        result, is_epoch = _from_numbers(cells, numbers, time_format)
+        zoned = everywhere(is_epoch)
     else:
-        numbers = _numbers(cells.values)
-        if time_format in (*_PER_SECOND, "excel") or numbers.count() > len(numbers) / 2:
-            cells.refuse(numbers.is_null(), "where a number is expected. Correct the row.")
-            result = _from_numbers(cells, numbers, time_format)
-        else:
-            result = dates.seconds(cells, time_format)
-        cells.refuse(
-            result.is_null(),
-            "which is not a time that Rankline can read. Correct it, give a pattern such as "
-            "--time-format '%d.%m.%Y %H:%M', or choose another --time-column.",
-        )
+        result, zoned = dates.seconds(cells, time_format)
     cells.refuse(
-        ~result.is_between(_YEAR_1900, _EPOCHS[1]),
-        "which is not between the years 1900 and 2200. Correct it, or check --time-format.",
+        result.is_null(),
+        "which is not a time that Rankline can read. Correct it, give a pattern such as "
+        "--time-format '%d.%m.%Y %H:%M', or choose another --time-column.",
     )
-    return result
+    return result, zoned
 
 
 def _numbers(values: pl.Series) -> pl.Series:
@@ -84,6 +154,15 @@ def _fit(numbers: pl.Series, unit: str) -> pl.Series:
     return (numbers // _PER_SECOND[unit]).is_between(*_EPOCHS)
 
 
+def _are_strays(numbers: pl.Series, unit: str) -> pl.Series:
+    """An epoch time in another unit is a mistake to correct, and no stray."""
+    moments = (numbers // _PER_SECOND[unit]).cast(pl.Float64)
+    found = pl.Series(strays(moments.to_numpy())) & moments.is_finite()
+    for other in _PER_SECOND.keys() - {unit}:
+        found &= ~_fit(numbers, other) | moments.is_between(*_LAST_DAY)
+    return found
+
+
 def _by_pattern(values: pl.Series, pattern: str) -> pl.Series:
     if "%H" in pattern and "%M" not in pattern:
         values, pattern = values + " 00", pattern + " %M"
@@ -96,30 +175,37 @@ def _by_pattern(values: pl.Series, pattern: str) -> pl.Series:
     return parsed.dt.epoch("us") // 10**6
 
 
-def _from_numbers(cells: Cells, numbers: pl.Series, unit: str | None) -> pl.Series:
+def _from_numbers(cells: Cells, numbers: pl.Series, unit: str | None) -> tuple[pl.Series, bool]:
+    """Seconds, and whether they were counted from the epoch, which needs no zone."""
     if unit not in (*_PER_SECOND, "excel"):
         if (compact := _compact_dates(cells)) is not None:
-            return compact
+            return compact, False
         unit = _find_unit(cells, numbers)
     if unit == "excel":
-        return ((numbers - _SERIAL_1970) * 86_400).round().cast(pl.Int64, strict=False)
+        return ((numbers - _SERIAL_1970) * 86_400).round().cast(pl.Int64, strict=False), False
     if numbers.dtype.is_float():
         short = cells.values.str.contains(r"^[0-9]([.,][0-9]{0,5})?[eE]\+(09|9|1[0-9])$")
         if short.all():
             cells.refuse(
                 short, "a time that a spreadsheet has rounded. Export it with every digit."
             )
-    return (numbers // _PER_SECOND[str(unit)]).cast(pl.Int64, strict=False)
+    return (numbers // _PER_SECOND[str(unit)]).cast(pl.Int64, strict=False), True
 
 
 def _compact_dates(cells: Cells) -> pl.Series | None:
     """20240131 and its longer forms, which would otherwise pass for epoch times."""
     digits = cells.values.str.strip_suffix(".0")
-    pattern = _COMPACT.get(len(digits[0]))
-    if (
-        pattern is None
-        or not digits.str.contains(r"^(19[7-9]|20[0-9])[0-9][01][0-9][0-3][0-9]+$").all()
+    usual = digits.str.contains(r"^(19[7-9]|20[0-9])[0-9][01][0-9][0-3][0-9]+$")
+    if usual.sum() <= len(digits) / 2 or not (
+        pattern := _COMPACT.get(len(digits.filter(usual)[0]))
     ):
+        return None
+    # As a number, a placeholder such as 00010101 has lost its first zeros.
+    width = len(digits.filter(usual)[0])
+    digits = digits.str.zfill(width).str.replace("^0{8}", "00010101")
+    if not (
+        usual | digits.str.contains(r"^(0001|1[6-9][0-9]{2}|[2-9][0-9]{3})(0101|123[01])")
+    ).all():
         return None
     cells.report.note(f"Column {quoted(cells.name)} was read as dates of the form {pattern}.")
     return _by_pattern(digits, pattern)
@@ -129,16 +215,20 @@ def _find_unit(cells: Cells, numbers: pl.Series) -> str:
     column = f"Column {quoted(cells.name)}"
     fits = {unit: _fit(numbers, unit) for unit in _PER_SECOND}
     unit = max(fits, key=lambda name: fits[name].sum())
-    if fits[unit].any() or (numbers.abs() >= _EPOCHS[0]).any():
+    stray = _are_strays(numbers, unit)
+    if stray.all() or (~stray & (numbers.abs() >= _EPOCHS[0])).any():
         cells.refuse(
-            ~fits[unit],
+            ~fits[unit] & (~stray | stray.all()),
             "which does not fit the unit of the column's epoch times. Correct it, or name the "
             "unit: --time-format s, ms, us or ns.",
         )
         return unit
     fractions = numbers != numbers.floor()
     if (serial := numbers.is_between(*_SERIAL_DAYS)).sum() > 0.9 * len(numbers):
-        if not (serial.all() and (fractions.any() or "date" in cells.name.lower())):
+        placeholders = (numbers <= 1) | (numbers > _SERIAL_DAYS[1])
+        if not (
+            (serial | placeholders).all() and (fractions.any() or "date" in cells.name.lower())
+        ):
             cells.refuse(
                 serial,
                 "which could be a spreadsheet's day number or a count of seconds. "

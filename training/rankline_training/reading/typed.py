@@ -53,7 +53,9 @@ def from_pandas(frame: Any) -> pl.DataFrame:
     for position, name in enumerate(distinct([str(name) for name in frame.columns])):
         column = frame.iloc[:, position]
         if getattr(column.dtype, "tz", None) is not None:
-            column = column.dt.tz_convert(None)
+            moments = column.dt.tz_convert(None).to_numpy().astype("M8[us]")
+            columns.append(pl.Series(name, moments).dt.replace_time_zone("UTC"))
+            continue
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufM":
             array = column.to_numpy()
             columns.append(

@@ -19,12 +19,15 @@ _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 def write_table(frames: Iterable[pl.DataFrame], path: Path) -> None:
-    """Replace `path`, a .csv or .parquet file, with the rows of `frames`, or leave it as it was."""
+    """Replace `path`, a .csv or .parquet file, with the rows of `frames`, or leave it as it was.
+
+    Such tables list users, so others may not read them.
+    """
     check_target(path)
     write = _write_csv if path.suffix.lower() == ".csv" else _write_parquet
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
+        with replacing(path, private=True) as scratch:
             write(frames, scratch)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -173,8 +173,9 @@ class Survey:
         if places.is_empty():
             return False
         cells = Cells(roles["time"], written.drop_nulls(), places, report)
-        seconds = times.seconds(cells, self.log.options.time_format)
-        if seconds.n_unique() == 1:
+        options = self.log.options
+        seconds = times.seconds(cells, options.time_format, options.time_zone).seconds.drop_nulls()
+        if seconds.n_unique() <= 1:
             return False
         ranks = seconds.rank("ordinal").to_numpy()
         return bool(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] >= _ALMOST_ALL)
