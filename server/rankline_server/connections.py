@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from operator import attrgetter
 from time import monotonic
@@ -24,6 +24,14 @@ _LAST_CALL_SECONDS = 0.2
 _TAKE_IN_TURNS = 100
 _FRAMING = (b"content-length", b"transfer-encoding")
 _MALFORMED = Failure(400, "This is not valid HTTP/1.1. An id in a path must be percent-encoded.")
+_LONG_URL = Failure(414, f"A URL must be shorter than {MAX_HEAD_BYTES:,} bytes.")
+_LARGE_HEAD = Failure(
+    431, f"The URL, headers and trailers must together be under {MAX_HEAD_BYTES:,} bytes."
+)
+
+
+class _HeadTooLarge(Exception):
+    """Stops the parser from within a callback."""
 
 
 class Connections:
@@ -77,7 +85,13 @@ class Connection(HttpToolsProtocol):
     unanswered = 0
     since = 0.0
     """When the request that is being received began, or the connection fell idle."""
-    _head_bytes: int | None = None
+    _in_head = _refused = False
+    _read_bytes = 0
+    """Of the latest read."""
+    _most_bytes = 0
+    """Of the reads that hold a part of this request."""
+    _bodiless_bytes = 0
+    """Of the latest reads in a row that brought this request no body, and did not begin it."""
     _unsent_since = 0.0
 
     def connection_made(self, transport: Any) -> None:
@@ -91,21 +105,45 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        within_head = self._head_bytes is not None
+        if self._refused:
+            return
+        self._read_bytes = len(data)
+        if self.receiving:
+            self._most_bytes += len(data)
+            self._bodiless_bytes += len(data)
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             return self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, _HeadTooLarge):
+                return self._refuse_head()
             self._wire.write(_raw_reply(_MALFORMED))
             return self._wire.close()
-        if self._head_bytes is not None and within_head:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                detail = f"The URL and the headers may hold {MAX_HEAD_BYTES:,} bytes."
-                self.drop("headers", Failure(431, detail))
-        if self.unanswered > _MOST_PIPELINED:
+        # The parser keeps a header or a trailer to itself until it ends, which may be never.
+        if self.receiving and max(self._bodiless_bytes, len(self.url)) > MAX_HEAD_BYTES:
+            self._refuse_head()
+        elif self.unanswered > _MOST_PIPELINED:
             self.drop("pipelining")
+
+    def _check_head(self, trailers: Sequence[tuple[bytes, bytes]] = ()) -> None:
+        fields = (*self.scope["headers"], *trailers)
+        size = len(self.url) + sum(len(name) + len(value) + len(": \r\n") for name, value in fields)
+        if size >= MAX_HEAD_BYTES:
+            raise _HeadTooLarge
+
+    def _refuse_head(self) -> None:
+        """What follows is read and thrown away, since a reset would take the reply with it."""
+        if not self._may_reply():
+            return self.drop("headers")
+        self.group.on_drop("headers")
+        self._wire.write(_raw_reply(_LONG_URL if len(self.url) >= MAX_HEAD_BYTES else _LARGE_HEAD))
+        self._wire.write_eof()
+        if self.unanswered:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        self._refused, self.receiving, self.unanswered, self.since = True, False, 0, monotonic()
+        self.flow.resume_reading()
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client and `curl --http2` offer HTTP/2, and the parser then skips their body."""
@@ -115,8 +153,10 @@ class Connection(HttpToolsProtocol):
             self.parser = usual
             self.on_message_complete()
 
-        body = SimpleNamespace(on_body=self.on_body, on_message_complete=on_message_complete)
-        framing = [b"%b: %b\r\n" % header for header in self.headers if header[0] in _FRAMING]
+        body = SimpleNamespace(
+            on_header=self.on_header, on_body=self.on_body, on_message_complete=on_message_complete
+        )
+        framing = [b"%b: %b\r\n" % field for field in self.scope["headers"] if field[0] in _FRAMING]
         self.parser = httptools.HttpRequestParser(body)
         self.receiving = self.cycle.more_body = True
         # With `close`, whatever is pipelined behind is an error, and not more of this body.
@@ -124,17 +164,28 @@ class Connection(HttpToolsProtocol):
         self.data_received(b"".join([head, *framing, b"\r\n", rest]))
 
     def on_message_begin(self) -> None:
-        self.receiving, self.since, self._head_bytes = True, monotonic(), 0
+        self.receiving = self._in_head = True
+        self.since, self._most_bytes, self._bodiless_bytes = monotonic(), self._read_bytes, 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        if self._most_bytes >= MAX_HEAD_BYTES:
+            self._check_head()
+        self._in_head, self._bodiless_bytes = False, 0
         super().on_headers_complete()
+        # The parser reports trailers as headers, and none may pass for one.
+        self.headers = []
         self.unanswered += 1
         if self.group.stopping:
             super().shutdown()
 
+    def on_body(self, body: bytes) -> None:
+        self._bodiless_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
+        if self.headers:
+            self._check_head(self.headers)
         self.receiving = False
         super().on_message_complete()
 
@@ -165,19 +216,22 @@ class Connection(HttpToolsProtocol):
         elif self.receiving and waited > group.client_seconds:
             detail = f"A request must arrive within {group.client_seconds:g} s."
             self.drop("slow", Failure(408, detail))
-        elif not (self.receiving or self.unanswered or unsent) and waited > (
-            _LAST_CALL_SECONDS if group.stopping else group.idle_seconds
-        ):
-            self._wire.close()
+        elif not (self.receiving or self.unanswered or unsent):
+            patience = group.client_seconds if self._refused else group.idle_seconds
+            if waited > (_LAST_CALL_SECONDS if group.stopping else patience):
+                self._wire.close()
 
     def drop(self, reason: str, failure: Failure | None = None) -> None:
         """Close at once, with the `failure` as a reply unless it could be taken for another's."""
         self.group.open.discard(self)
         self.group.on_drop(reason)
-        in_body = self.receiving and self._head_bytes is None
-        if failure is not None and self.unanswered == in_body and not self._wire.is_closing():
+        if failure is not None and self._may_reply():
             self._wire.write(_raw_reply(failure))
         self._wire.abort()
+
+    def _may_reply(self) -> bool:
+        in_body = self.receiving and not self._in_head
+        return self.unanswered == in_body and not self._wire.is_closing()
 
 
 class _OneWrite:

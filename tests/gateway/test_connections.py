@@ -11,6 +11,7 @@ import pytest
 
 BODY = b'{"history": ["i1"]}'
 HEAD = b"POST /v1/recommend HTTP/1.1\r\nhost: shop\r\ncontent-length: %d\r\n\r\n" % len(BODY)
+OFFER = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
 
 
 def reply_on(connection):
@@ -71,10 +72,65 @@ def test_a_body_that_was_cut_short_is_not_acted_on(shop, eventually):
     assert shop.seen(user_id="cut") == set()
 
 
-def test_endless_headers_are_refused(shop, eventually):
-    with shop.connect() as connection, contextlib.suppress(ConnectionError):
-        connection.sendall(b"GET /health/live HTTP/1.1\r\nx: " + b"a" * (2 << 20))
-    eventually(lambda: shop.metric("connections_dropped_total", reason="headers") == 1)
+def in_chunks(body, trailers=b"", headers=b"", path=b"/v1/recommend"):
+    head = b"POST %b HTTP/1.1\r\n%btransfer-encoding: chunked\r\n\r\n" % (path, headers)
+    return head + b"%x\r\n%b\r\n0\r\n%b\r\n" % (len(body), body, trailers)
+
+
+def field(size):
+    return b"x: " + b"a" * size + b"\r\n"
+
+
+OVERSIZED = {
+    "a URL": (b"GET /v1/items/" + b"a" * 70_000 + b"/similar HTTP/1.1\r\n\r\n", 414),
+    "a query": (b"GET /v1/items/i1/similar?" + b"exclude=a&" * 300_000 + b" HTTP/1.1\r\n\r\n", 414),
+    "an endless URL": (b"GET /" + b"a" * 70_000, 414),
+    "a header": (b"GET /health/live HTTP/1.1\r\n" + field(70_000) + b"\r\n", 431),
+    "many headers": (b"GET /health/live HTTP/1.1\r\n" + field(1) * 12_000 + b"\r\n", 431),
+    "an endless header": (b"GET /health/live HTTP/1.1\r\nx: " + b"a" * (2 << 20), 431),
+    "a trailer": (in_chunks(BODY, field(70_000)), 431),
+    "many trailers": (in_chunks(BODY, field(1_000) * 32_000), 431),
+    "an endless trailer": (in_chunks(BODY, field(2 << 20))[:-4], 431),
+    "headers with trailers": (in_chunks(BODY, field(40_000), field(40_000)), 431),
+    "trailers after an offer": (in_chunks(BODY, field(70_000), OFFER), 431),
+    "an endless chunk extension": (in_chunks(BODY)[:-4] + b";" + b"a" * (2 << 20), 431),
+}
+
+
+@pytest.mark.parametrize("what", OVERSIZED)
+def test_what_surrounds_a_body_has_one_limit(shop, what):
+    (sent, status), before = OVERSIZED[what], shop.metric("connections_dropped_total")
+    with shop.connect() as connection:
+        connection.sendall(HEAD + BODY)
+        assert reply_on(connection)[0] == 200
+        connection.sendall(sent)
+        found, problem = reply_on(connection)
+        assert found == status and "65,536 bytes" in problem["detail"] and is_closed(connection)
+    assert shop.metric("connections_dropped_total") == before + 1
+
+
+def test_neither_a_body_nor_an_earlier_request_counts_against_that_limit(shop):
+    padded = BODY + b" " * 100_000
+    in_bytes = in_chunks(b"x").replace(
+        b"1\r\nx\r\n", b"".join(b"1\r\n%c\r\n" % byte for byte in padded[:30_000])
+    )
+    requests = [in_chunks(padded, field(30_000), field(30_000)), in_bytes] * 3
+    with shop.connect() as connection:
+        connection.sendall(b"".join(requests) + b"GET /docs HTTP/1.1\r\nconnection: close\r\n\r\n")
+        content = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+    assert content.count(b"HTTP/1.1 200 OK") == 7
+
+
+def test_a_trailer_is_no_header_and_a_refused_write_is_not_acted_on(shop):
+    def status(user, trailers):
+        body = json.dumps({"events": [{"user_id": user, "item_id": "i1"}]}).encode()
+        with shop.connect() as connection:
+            connection.sendall(in_chunks(body, trailers, path=b"/v1/events"))
+            return reply_on(connection)[0]
+
+    assert status("trailing", b"sec-fetch-site: cross-site\r\n") == 200
+    assert status("overlong", field(70_000)) == 431
+    assert (shop.seen(user_id="trailing"), shop.seen(user_id="overlong")) == ({"i1"}, set())
 
 
 def test_idle_connections_make_room_for_new_ones(strict):
@@ -96,8 +152,7 @@ def test_pipelined_requests_and_replies_with_no_body_all_arrive(shop):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_an_offer_of_http2_is_declined_and_its_body_is_read(shop, chunked):
-    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
-    head, body = HEAD.replace(b"host", offer + b"host"), BODY
+    head, body = HEAD.replace(b"host", OFFER + b"host"), BODY
     if chunked:
         head = head.replace(b"content-length: %d" % len(BODY), b"transfer-encoding: chunked")
         body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)
@@ -108,7 +163,7 @@ def test_an_offer_of_http2_is_declined_and_its_body_is_read(shop, chunked):
             shop.ask()
             connection.sendall(rest)
             assert reply_on(connection)[1]["items"] == expected
-        connection.sendall(b"GET /health/live HTTP/1.1\r\n" + offer + b"\r\n")
+        connection.sendall(b"GET /health/live HTTP/1.1\r\n" + OFFER + b"\r\n")
         assert reply_on(connection)[0] == 200
 
 

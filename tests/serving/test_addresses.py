@@ -20,7 +20,8 @@ def addresses_of_triton(server):
     ("options", "expected"), [((), "127.0.0.1"), (("--triton-grpc-host", "127.0.0.3"), "127.0.0.3")]
 )
 def test_grpc_does_not_follow_the_gateway_s_host(serve, repositories, options, expected):
-    with serve(repositories["onnx"], "--host", "127.0.0.2", "--store", "none", *options) as server:
+    usual = "--engine", "triton", "--host", "127.0.0.2", "--store", "none"
+    with serve(repositories["onnx"], *usual, *options) as server:
         assert server.url.startswith("http://127.0.0.2:")
         assert server.grpc_url.startswith(f"{expected}:")
         listening = addresses_of_triton(server)
