@@ -14,10 +14,10 @@ services:
       RANKLINE_STORE: redis://redis:6379/0
       RANKLINE_READ_KEYS: ${RANKLINE_READ_KEYS:?put it in docker/.env},${RANKLINE_METRICS_KEY:?put it in docker/.env}
       RANKLINE_WRITE_KEYS: ${RANKLINE_WRITE_KEYS:?put it in docker/.env}
-      RANKLINE_TRITON_KEY: ${RANKLINE_TRITON_KEY:?put it in docker/.env}
+      RANKLINE_TRITON_SOCKET: /run/triton/http
     ports: ["${RANKLINE_ADDRESS:-127.0.0.1:8080}:8080"]
     # Writable, because erasing a user changes the history snapshots.
-    volumes: ["data:/data"]
+    volumes: ["data:/data", "triton:/run/triton"]
     depends_on:
       redis: {condition: service_healthy}
       triton: {condition: service_healthy}
@@ -28,8 +28,8 @@ services:
   triton:
     build: {context: .., dockerfile: docker/triton.Dockerfile}
     environment:
-      RANKLINE_TRITON_KEY: ${RANKLINE_TRITON_KEY:?put it in docker/.env}
-    volumes: ["data:/data:ro"]
+      RANKLINE_TRITON_SOCKET: /run/triton/http
+    volumes: ["data:/data:ro", "triton:/run/triton"]
     shm_size: 1gb
     init: true
     restart: unless-stopped
@@ -72,3 +72,4 @@ volumes:
   data:
   prometheus:
   redis:
+  triton:

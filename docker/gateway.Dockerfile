@@ -10,7 +10,8 @@ COPY . .
 RUN /opt/rankline/bin/pip install --no-cache-dir --no-deps .
 
 FROM python:3.11-slim-bookworm
-RUN useradd --uid 1000 --create-home rankline && install -d -o 1000 -g 1000 /data /data/models
+RUN useradd --uid 1000 --create-home rankline \
+ && install -d -o 1000 -g 1000 /data /data/models /run/triton
 COPY --from=build /opt/rankline /opt/rankline
 ENV PATH=/opt/rankline/bin:$PATH
 USER 1000:1000

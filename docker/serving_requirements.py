@@ -12,7 +12,6 @@ TRAINING_ONLY = {
     "matplotlib",
     "numba",
     "onnx",
-    "polars",
     "tensorboardX",
     "torch",
 }

@@ -7,7 +7,6 @@ has a thread to itself, which leaves the main one to signals and to whoever star
 from __future__ import annotations
 
 import asyncio
-import os
 import socket
 import threading
 from collections.abc import Awaitable
@@ -29,7 +28,7 @@ from .pool import Pool
 from .ports import LOOPBACK, free_port, is_loopback, listen, reachable, require_free
 from .rollout import Rollout
 from .switching import Assignment
-from .triton import KEY_VARIABLE, install
+from .triton import install
 from .triton.errors import UnavailableError
 from .triton.process import TritonProcess
 from .worker import Job
@@ -154,11 +153,11 @@ class Supervisor:
                 process = TritonProcess(
                     options.repository, [], host=options.triton_grpc_host, grpc_port=self._grpc_port
                 )
-                hosting = self._hosting(process.key, pool)
+                hosting = self._hosting(process, pool)
                 triton = ManagedTriton(process, hosting, self._say, pool.note)
                 undo.push_async_callback(triton.stop)
             elif self.triton_url:
-                hosting = self._hosting(os.environ.get(KEY_VARIABLE), pool)
+                hosting = self._hosting(None, pool)
             if hosting is not None:
                 undo.push_async_callback(hosting.close)
             self._rollout = Rollout(self._first, pool, hosting, self._say)
@@ -169,11 +168,11 @@ class Supervisor:
             duties = self._serve(self._rollout, hosting, triton)
             await first_of(stopping.wait(), pool.keep_running(), duties)
 
-    def _hosting(self, key: str | None, pool: Pool) -> Hosting:
+    def _hosting(self, own: TritonProcess | None, pool: Pool) -> Hosting:
         from .triton.hosting import Hosting
 
         assert self.triton_url is not None
-        return Hosting(self.triton_url, key, self._say, pool.note, owned=self.owns_triton)
+        return Hosting(self.triton_url, own, self._say, pool.note)
 
     async def _serve(
         self, rollout: Rollout, hosting: Hosting | None, triton: ManagedTriton | None

@@ -15,9 +15,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"
-KEYS = {
-    f"RANKLINE_{name}": name for name in ("READ_KEYS", "WRITE_KEYS", "METRICS_KEY", "TRITON_KEY")
-}
+KEYS = {f"RANKLINE_{name}": name for name in ("READ_KEYS", "WRITE_KEYS", "METRICS_KEY")}
 HIDING = "import sys\nsys.modules.update(dict.fromkeys({!r}))\n"
 
 
@@ -55,6 +53,19 @@ def test_compose_files_are_valid_and_open_only_loopback(compose_config, gpu):
             assert "\nUSER 1000" in Path(build["context"], build["dockerfile"]).read_text()
 
 
+def test_only_the_gateway_shares_the_volume_of_tritons_socket(compose_config):
+    result = compose_config()
+    services, socket = json.loads(result.stdout)["services"], "RANKLINE_TRITON_SOCKET"
+    sharing = {
+        name: (volume["target"], Path(service["environment"][socket]).parent.as_posix())
+        for name, service in services.items()
+        for volume in service["volumes"]
+        if volume["source"] == "triton"
+    }
+    assert sharing == dict.fromkeys(["gateway", "triton"], ("/run/triton", "/run/triton"))
+    assert "RANKLINE_TRITON_KEY" not in result.stdout
+
+
 def test_compose_refuses_to_start_without_keys(compose_config):
     result = compose_config(variables={})
     assert result.returncode and "put it in docker/.env" in result.stderr
@@ -85,7 +96,7 @@ def test_the_gateway_image_has_all_that_serving_needs_and_no_torch(
         [sys.executable, DOCKER / "serving_requirements.py"], text=True
     )
     installed = with_dependencies(listed.splitlines()) | {"rankline"}
-    assert not installed & {"torch", "polars", "numba"}
+    assert not installed & {"torch", "numba"}
     hidden = [
         module
         for module, owners in metadata.packages_distributions().items()

@@ -8,6 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import httpx
+import psutil
 import pytest
 import tritonclient.grpc as triton
 
@@ -32,18 +34,18 @@ def start_triton(eventually):
             return client.is_server_live()
 
     @contextlib.contextmanager
-    def started(repository, *options):
+    def started(repository, *options, socket=""):
         workspace = Path(tempfile.mkdtemp(prefix="other-triton-"))
         binary, variables = install.prepare(workspace)
         variables["PATH"] += os.pathsep + str(binary.parent)
         command = [binary, "--disable-auto-complete-config"] if options else ["sh", START_SCRIPT]
         command += [*options, f"--model-repository={repository}", f"--grpc-port={port}"]
-        command += ["--grpc-address=127.0.0.1", "--allow-http=false", "--allow-metrics=false"]
+        command += ["--grpc-address=127.0.0.1", "--allow-http=false"] if options else []
+        command += [f"--http-port={free_port()}", "--allow-metrics=false"]
         command += [f"--backend-directory={workspace}/backends", "--pinned-memory-pool-byte-size=0"]
         command += [f"--backend-config=python,shm-region-prefix-name={workspace.name}"]
-        process = subprocess.Popen(
-            command, env=variables | {"RANKLINE_TRITON_KEY": KEY}, start_new_session=True
-        )
+        variables |= {"RANKLINE_TRITON_KEY": KEY, "RANKLINE_TRITON_SOCKET": str(socket)}
+        process = subprocess.Popen(command, env=variables, start_new_session=True)
         try:
             eventually(lambda: process.poll() is not None or is_live())
             yield process, f"127.0.0.1:{port}"
@@ -53,6 +55,45 @@ def start_triton(eventually):
             keeper.remove_files(workspace)
 
     return started
+
+
+def listening(process):
+    sockets = psutil.Process(process.pid).net_connections()
+    return [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+
+
+def test_the_start_script_keeps_to_loopback_and_closes_control_over_http(
+    start_triton, eventually, tmp_path
+):
+    with start_triton(tmp_path) as (process, url):
+        eventually(lambda: len(listening(process)) == 2)
+        assert {each.ip.removeprefix("::ffff:") for each in listening(process)} == {"127.0.0.1"}
+        (port,) = [each.port for each in listening(process) if not url.endswith(f":{each.port}")]
+        for headers in ({"key": KEY}, {"closed": "always"}, {"closed": ": always"}):
+            index = f"http://127.0.0.1:{port}/v2/repository/index"
+            assert httpx.post(index, headers=headers, trust_env=False).status_code == 403
+
+
+def test_with_a_socket_the_gateway_loads_the_models_and_there_is_no_key(
+    new_site, run_site, start_triton, eventually, monkeypatch, tmp_path_factory
+):
+    site, socket = new_site(), tmp_path_factory.mktemp("run") / "http"
+    monkeypatch.setenv("RANKLINE_TRITON_SOCKET", str(socket))
+    with contextlib.ExitStack() as gateway:
+        with start_triton(site.root, socket=socket) as (process, url):
+            assert eventually(socket.is_socket) and not socket.stat().st_mode & 0o077
+            assert KEY not in " ".join(psutil.Process(process.pid).cmdline())
+            assert len(listening(process)) == 1
+            with (
+                triton.InferenceServerClient(url) as client,
+                pytest.raises(triton.InferenceServerException, match="restricted"),
+            ):
+                client.get_model_repository_index({"triton-grpc-protocol-key": KEY})
+            gateway.enter_context(run_site("--triton-url", url, site=site))
+            eventually(lambda: site.serves(1))
+        # The killed server has left its socket behind.
+        with start_triton(site.root, socket=socket):
+            eventually(lambda: site.serves(1))
 
 
 def test_with_the_key_the_gateway_loads_the_models_also_after_a_restart(

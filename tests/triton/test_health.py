@@ -39,7 +39,7 @@ def test_only_a_hang_is_a_fault(models, tmp_path, monkeypatch):
     models.add_echo(tmp_path, source=MODEL)
 
     async def main():
-        control = Control(triton.grpc_url, triton.key)
+        control = Control(triton.grpc_url)
         release = SimpleNamespace(manifest=SimpleNamespace(entry_model="echo", number=1))
         served = SimpleNamespace(release=release)
         hosting = SimpleNamespace(control=control, served=served, probes={"echo": request(0, 0)})

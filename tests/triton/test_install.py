@@ -26,7 +26,7 @@ def test_an_old_or_missing_glibc(monkeypatch, tmp_path, libc, message):
 
 def test_an_unsupported_python(monkeypatch, tmp_path):
     monkeypatch.setattr(install, "_PYTHON", "3.99")
-    with pytest.raises(ServingError, match=r"Python 3\.99\. Use one of 3\.10, 3\.11"):
+    with pytest.raises(ServingError, match=r"Python 3\.99\. Use Python 3\.10 to 3\.12"):
         install.prepare(tmp_path)
 
 

@@ -130,9 +130,9 @@ def test_it_reconnects_to_a_restarted_triton(repository):
     uvloop.run(scenario())
 
 
-def test_the_http_port_is_recognised_as_the_wrong_one(server, run):
+def test_an_http_port_is_recognised_as_the_wrong_one(server, run):
     async def scenario():
-        async with connect(server.http_url) as client:
+        async with connect(server.metrics_url.removesuffix("/metrics")) as client:
             with pytest.raises(ServingError, match="does not speak gRPC"):
                 await echo(client, 0)
 

@@ -1,11 +1,14 @@
-"""Loads, unloads and tries the models of any Triton server, over gRPC."""
+"""Loads, unloads and tries the models of any Triton server."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+import httpx
 import numpy as np
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
@@ -17,32 +20,44 @@ from rankline_contract.errors import ConfigError, ServingError, StorageError
 from . import CONFIG_FILE, KEY_VARIABLE
 from .channel import Channel
 from .client import SERVICE, failure
-from .connection import CallError
+from .connection import CallError, RejectedError
 from .errors import ControlClosedError
 
 _KEY_HEADER = "triton-grpc-protocol-key"
 _QUICK_SECONDS, _LOAD_SECONDS = 10.0, 600.0
 # What Triton says to a client without the key, and in the modes `poll` and `none`.
 _CLOSED = ("protocol is restricted", "load / unload is not allowed")
+_SERVER_FAULTS = (httpx.codes.NOT_FOUND, httpx.codes.SERVICE_UNAVAILABLE)
 _STRING_LENGTH_BYTES = 4
 
 
 class Control:
-    """Calls raise UnavailableError, ControlClosedError, or ServingError with Triton's reason."""
+    """Calls raise UnavailableError, ControlClosedError, or ServingError with Triton's reason.
 
-    def __init__(self, url: str, key: str | None) -> None:
+    They go over gRPC, with `key`. If `socket` is given, it says where Triton's HTTP API is at the
+    moment, and models are loaded, unloaded and listed there.
+    """
+
+    def __init__(
+        self, url: str, key: str | None = None, socket: Callable[[], Path | None] | None = None
+    ) -> None:
         if key and not (key.isascii() and key.isprintable()):
             raise ConfigError(f"{KEY_VARIABLE} may hold only printable ASCII characters.")
         self._channel = Channel(url)
         self._headers = {_KEY_HEADER: key} if key else {}
+        self._socket = socket
 
     async def load(self, model: str, config: Any = None) -> None:
         """Return once the model is ready. `config` stands in for its config.pbtxt."""
+        action, parameters = f"load '{model}'", {}
         request = service_pb2.RepositoryModelLoadRequest(model_name=model)
         if config is not None:
             text = json_format.MessageToJson(config, preserving_proto_field_name=True)
-            request.parameters["config"].string_param = text
-        loading = self._call("RepositoryModelLoad", request, f"load '{model}'", None)
+            parameters["config"] = request.parameters["config"].string_param = text
+        if self._socket:
+            loading = self._post(f"models/{model}/load", parameters, action, None)
+        else:
+            loading = self._call("RepositoryModelLoad", request, action, None)
         try:
             await asyncio.wait_for(loading, _LOAD_SECONDS)
         except asyncio.TimeoutError:
@@ -50,16 +65,23 @@ class Control:
 
     async def unload(self, model: str) -> None:
         """Returns at once. Triton answers the requests that the model has accepted."""
-        request = service_pb2.RepositoryModelUnloadRequest(model_name=model)
-        await self._call("RepositoryModelUnload", request, f"unload '{model}'")
+        action = f"unload '{model}'"
+        if self._socket:
+            await self._post(f"models/{model}/unload", {}, action)
+        else:
+            request = service_pb2.RepositoryModelUnloadRequest(model_name=model)
+            await self._call("RepositoryModelUnload", request, action)
 
     async def is_ready(self, model: str, version: int | None = None) -> bool:
         request = service_pb2.ModelReadyRequest(name=model, version=str(version or ""))
         return (await self._call("ModelReady", request, f"check '{model}'")).ready
 
     async def is_unloading(self, model: str) -> bool:
-        request = service_pb2.RepositoryIndexRequest()
-        index = await self._call("RepositoryIndex", request, "list its models")
+        action = "list its models"
+        if self._socket:
+            listed = (await self._post("index", {}, action)).json()
+            return any((each["name"], each.get("state")) == (model, "UNLOADING") for each in listed)
+        index = await self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest(), action)
         return any(each.name == model and each.state == "UNLOADING" for each in index.models)
 
     async def instances(self, model: str) -> int:
@@ -91,15 +113,41 @@ class Control:
         try:
             answer = await self._channel.call(method, request.SerializeToString(), seconds)
         except CallError as error:
-            if any(words in str(error) for words in _CLOSED):
-                raise ControlClosedError(str(error)) from None
-            # A Python model's traceback follows "At:", and is in Triton's log too.
-            reason = type(error)(str(error).partition("\n\nAt:")[0].rstrip(";\n"))
-            raise failure(self._channel, action, reason) from None
+            raise self._failure(action, error) from None
         try:
             return getattr(service_pb2, f"{name}Response").FromString(answer)
         except DecodeError:
-            raise failure(self._channel, action, CallError("the answer is malformed")) from None
+            raise self._failure(action, CallError("the answer is malformed")) from None
+
+    async def _post(
+        self,
+        path: str,
+        parameters: dict[str, str],
+        action: str,
+        seconds: float | None = _QUICK_SECONDS,
+    ) -> httpx.Response:
+        if (socket := self._socket and self._socket()) is None:
+            raise self._failure(action, CallError("it is not running"))
+        # A Unix socket has no TLS, and reading the system's certificates is slow.
+        transport = httpx.AsyncHTTPTransport(uds=str(socket), verify=False)
+        url = f"http://triton/v2/repository/{quote(path)}"
+        try:
+            async with httpx.AsyncClient(transport=transport, timeout=seconds) as client:
+                response = await client.post(url, json={"parameters": parameters})
+            if response.is_success:
+                return response
+            error = CallError if response.status_code in _SERVER_FAULTS else RejectedError
+            reason = error(response.json()["error"])
+        except (httpx.HTTPError, ValueError, KeyError) as lost:
+            reason = CallError(f"no answer at {socket} ({str(lost) or type(lost).__name__})")
+        raise self._failure(action, reason)
+
+    def _failure(self, action: str, error: CallError) -> ServingError:
+        if any(words in str(error) for words in _CLOSED):
+            return ControlClosedError(str(error))
+        # A Python model's traceback follows "At:", and is in Triton's log too.
+        reason = type(error)(str(error).partition("\n\nAt:")[0].rstrip(";\n"))
+        return failure(self._channel, action, reason)
 
 
 def read_config(folder: Path) -> Any:

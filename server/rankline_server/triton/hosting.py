@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tritonclient.grpc.service_pb2 import ModelInferRequest
@@ -20,10 +22,12 @@ from rankline_contract.release import Release
 
 from ..background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from ..stamps import release_stamp
+from . import KEY_VARIABLE, SOCKET_VARIABLE
 from .client import TensorClient
 from .control import Control, blank_request, read_config
 from .errors import ControlClosedError, UnavailableError
 from .messages import encode_request
+from .process import TritonProcess
 
 _TEND_SECONDS = 0.5
 # Unloading waits, since other gateways may use the same Triton and switch a little later.
@@ -49,14 +53,19 @@ class Hosted:
 
 
 class Hosting:
-    """`owned` says that nobody else loads models into this server."""
+    """`own` is the server's process if we started it, so that nobody else loads models into it."""
 
     def __init__(
-        self, url: str, key: str | None, say: Say, note: Callable[..., None], *, owned: bool
+        self, url: str, own: TritonProcess | None, say: Say, note: Callable[..., None]
     ) -> None:
-        self.control = Control(url, key)
+        if own is not None:
+            self.control = Control(url, socket=lambda: own.http_socket)
+        elif socket := os.environ.get(SOCKET_VARIABLE):
+            self.control = Control(url, socket=lambda: Path(socket))
+        else:
+            self.control = Control(url, os.environ.get(KEY_VARIABLE))
         self._client = TensorClient(url)
-        self._say, self._note, self.owned = say, note, owned
+        self._say, self._note, self.owned = say, note, own is not None
         self.served: Hosted | None = None
         """The live release, which alone has the entry model."""
         self.faults: dict[str, str] = {}

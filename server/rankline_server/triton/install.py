@@ -37,6 +37,17 @@ def is_installed() -> bool:
     return _find_server() is not None
 
 
+def obstacle() -> str | None:
+    """Why Triton's pip build cannot run here, if it cannot."""
+    try:
+        _usable_server()
+        _require_numpy_1(_own_import_paths())
+        _shared_python()
+    except ServingError as error:
+        return str(error)
+    return None
+
+
 def prepare(workspace: Path, environment: Path | None = None) -> tuple[Path, dict[str, str]]:
     """Fill `workspace` with `backends/` and the rest; return the binary and its variables.
 
@@ -91,17 +102,20 @@ def _usable_server() -> Path:
             f"and this system has {found}. Use a newer system. {_ALTERNATIVES}"
         )
     server = _find_server()
+    if server is None and sys.version_info >= (3, 13):
+        raise ServingError(
+            f"Triton's pip build needs NumPy 1, which ends at Python 3.12, and this is Python "
+            f"{_PYTHON}. Use Python 3.10 to 3.12. {_ALTERNATIVES}"
+        )
     if server is None:
         raise ServingError(
             "Triton Inference Server is not installed. Run "
             f"`pip install 'rankline[triton-server]'`. {_ALTERNATIVES}"
         )
-    stubs = server / "python_backend_stubs"
-    if not (stubs / _PYTHON / _STUB).is_file():
-        versions = sorted(stub.name for stub in stubs.glob("3.1?"))
+    if not (server / "python_backend_stubs" / _PYTHON / _STUB).is_file():
         raise ServingError(
-            f"Triton's pip build does not support Python {_PYTHON}. Use one of "
-            f"{', '.join(versions)}. {_ALTERNATIVES}"
+            f"Triton's pip build does not support Python {_PYTHON}. Use Python 3.10 to 3.12. "
+            f"{_ALTERNATIVES}"
         )
     return server
 

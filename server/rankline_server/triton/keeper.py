@@ -22,7 +22,7 @@ SIGNALLED = 128
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_OWNER_CHECK_SECONDS = 1.0
+_LOOK_SECONDS = 0.25
 
 
 def remove_files(workspace: Path) -> None:
@@ -33,7 +33,19 @@ def remove_files(workspace: Path) -> None:
     shutil.rmtree(workspace, ignore_errors=True)
 
 
-def keep(owner: int, command: list[str]) -> int:
+def _hide_regions(workspace: Path) -> None:
+    """Requests pass through shared memory, which Triton opens to all whatever the umask."""
+    for region in Path("/dev/shm").glob(f"{workspace.name}*"):
+        # Anyone can put a link or a pipe there.
+        with contextlib.suppress(OSError):
+            file = os.open(region, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                os.fchmod(file, 0o600)
+            finally:
+                os.close(file)
+
+
+def keep(owner: int, workspace: Path, command: list[str]) -> int:
     """Run Triton and return its exit code once it and all its stub processes are gone."""
     prctl = ctypes.CDLL(None).prctl
     # Orphaned stubs become our children, so we can wait for them.
@@ -56,7 +68,8 @@ def keep(owner: int, command: list[str]) -> int:
         print(triton.pid, flush=True)
         # A forked child of the owner can hold standard input open, hence the check of the parent.
         while os.getppid() == owner and not _has_exited(triton.pid):
-            readable, _, _ = select.select([sys.stdin, woken], [], [], _OWNER_CHECK_SECONDS)
+            _hide_regions(workspace)
+            readable, _, _ = select.select([sys.stdin, woken], [], [], _LOOK_SECONDS)
             if sys.stdin in readable or (readable and os.read(woken, 1)[0] != signal.SIGCHLD):
                 break
     finally:
@@ -75,7 +88,7 @@ def _has_exited(pid: int) -> bool:
 
 if __name__ == "__main__":
     try:
-        code = keep(int(sys.argv[1]), sys.argv[3:])
+        code = keep(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
     finally:
         remove_files(Path(sys.argv[2]))
     sys.exit(code if code >= 0 else SIGNALLED - code)

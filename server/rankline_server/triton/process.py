@@ -6,8 +6,8 @@ import contextlib
 import http.client
 import os
 import re
-import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -30,7 +30,8 @@ _LOG_BYTES = 1 << 16
 
 # Triton puts model names and paths into a shell command unquoted.
 _PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-_PLAIN_PATH = re.compile(r"[\w./-]+", re.ASCII)
+# The whole path of a Unix socket has at most 107 bytes.
+_PLAIN_PATH = re.compile(r"[\w./-]{1,75}", re.ASCII)
 
 _LISTENING = "Started Metrics Service"
 _PORT_LOST = re.compile(r"failed to start \w+ service")
@@ -40,16 +41,18 @@ _ERROR_LINE = re.compile(
     r"^(?:(?:E\d{4}|\[libprotobuf ERROR) .*?\] |error: )\"?(.*?)\"?$", re.MULTILINE
 )
 _WARMUP_FAILED = re.compile(r"The warmup of '.*' failed: .*")
-_CONTROLS = "model-repository,shared-memory,trace,logging"
+# Triton takes a key only on its command line, which every user can read. So it is told to expect
+# a header that no client can send: HTTP/2 forbids capitals in a header's name.
+_CLOSED_CONTROLS = "model-repository,shared-memory,trace,logging:CLOSED=always"
 _NO_GPU = re.compile("cuda|pinned", re.IGNORECASE)
 
 
 class TritonProcess:
     """The pip build of Triton, serving exactly `models` from `repository`.
 
-    gRPC listens on `host`; HTTP and metrics take free ports on loopback. Python models import
-    from the virtual environment `environment`, by default this process's. The server ends when
-    this process does, and the terminal's signals do not reach it.
+    gRPC listens on `host`, and cannot change the server. Metrics take a free port on loopback.
+    Python models import from the virtual environment `environment`, by default this process's.
+    The server ends when this process does, and the terminal's signals do not reach it.
     """
 
     def __init__(
@@ -70,11 +73,9 @@ class TritonProcess:
         self._workspace: Path | None = None
         self._log: IO[bytes] | None = None
         self._last_log = ""
-        self._grpc_port = self._http_port = self._metrics_port = 0
+        self._grpc_port = self._metrics_port = 0
         self.pid: int | None = None
         """The id of the `tritonserver` process, between `start` and `stop`."""
-        self.key = secrets.token_hex()
-        """Opens the gRPC calls that change the server. Loading a model runs code."""
 
     @property
     def running(self) -> bool:
@@ -86,8 +87,10 @@ class TritonProcess:
         return f"{reachable(self._host)}:{self._grpc_port}"
 
     @property
-    def http_url(self) -> str:
-        return f"http://{LOOPBACK}:{self._http_port}"
+    def http_socket(self) -> Path | None:
+        """Triton's whole HTTP API, in a folder that only this user can enter. None when stopped."""
+        workspace = self._workspace
+        return None if workspace is None else workspace / "http"
 
     @property
     def metrics_url(self) -> str:
@@ -159,9 +162,9 @@ class TritonProcess:
     def _choose_ports(self) -> None:
         require_free(self._host, self._wanted_port or 0, "--triton-grpc-port")
         ports = [self._wanted_port] if self._wanted_port else []
-        while len(ports) < 3:
+        while len(ports) < 2:
             ports = list(dict.fromkeys([*ports, free_port()]))
-        self._grpc_port, self._http_port, self._metrics_port = ports
+        self._grpc_port, self._metrics_port = ports
 
     def _launch(self) -> None:
         parent = tempfile.gettempdir() if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
@@ -196,12 +199,12 @@ class TritonProcess:
             f"--backend-config=python,shm-region-prefix-name={workspace.name}",
             f"--grpc-address={bracketed(self._host)}",
             f"--grpc-port={self._grpc_port}",
-            f"--grpc-restricted-protocol={_CONTROLS}:key={self.key}",
-            # Even on loopback, a web page in a browser could post to this port.
-            f"--http-restricted-api={_CONTROLS}:key={secrets.token_hex()}",
-            f"--http-address={LOOPBACK}",
-            f"--http-port={self._http_port}",
-            "--http-thread-count=2",
+            f"--grpc-restricted-protocol={_CLOSED_CONTROLS}",
+            f"--http-address=unix:{self.http_socket}",
+            # It opens no such port, but checks that the number differs from the others.
+            "--http-port=0",
+            # A load holds its thread, and the live release must not wait for the variants'.
+            "--http-thread-count=32",
             f"--metrics-address={LOOPBACK}",
             f"--metrics-port={self._metrics_port}",
             "--allow-gpu-metrics=false",
@@ -222,8 +225,11 @@ class TritonProcess:
                 raise self._failure(f"Triton found no version of the model '{model}' to serve")
 
     def _is_ready(self, model: str) -> bool:
-        connection = http.client.HTTPConnection(LOOPBACK, self._http_port, timeout=30)
+        connection = http.client.HTTPConnection("triton")
+        connection.sock = socket.socket(socket.AF_UNIX)
         try:
+            connection.sock.settimeout(30)
+            connection.sock.connect(str(self.http_socket))
             connection.request("GET", f"/v2/models/{model}/ready")
             return connection.getresponse().status == http.client.OK
         except (OSError, http.client.HTTPException) as error:
