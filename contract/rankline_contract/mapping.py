@@ -13,8 +13,8 @@ from .errors import RequestError
 from .history import History
 from .settings import EventTypes
 
-StoredEvent = tuple[int, int, str, str | None]
-"""Its time in epoch seconds, when it was received in epoch microseconds, its item and its type."""
+StoredEvent = tuple[int, int, str, str | None, int]
+"""Its time in epoch seconds, when it was received in epoch microseconds, its item, type and id."""
 
 # A shop's own log and the gateway stamp one event at slightly different times.
 CLOCK_SLACK = 60
@@ -58,7 +58,7 @@ def add_stored(
         stored = [event for event in stored if event[3] in known]
     if not stored:
         return past
-    seconds, received, item_ids, names = zip(*sorted(stored, key=itemgetter(0, 1)), strict=True)
+    seconds, received, item_ids, names, _ = zip(*sorted(stored, key=itemgetter(0, 1)), strict=True)
     items, unknown = catalogue.look_up(item_ids)
     types = None if event_types is None else _type_codes(names, event_types)
     new = History(items, np.array(seconds, np.int64), types, past.user_attributes, unknown)

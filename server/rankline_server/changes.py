@@ -15,11 +15,11 @@ from time import monotonic
 
 import orjson
 
-from rankline_contract.history import Erased, user_digest
+from rankline_contract.history import Erased
 from rankline_contract.rules import ItemChange
 
 from .logs import Log
-from .store.base import CHANGES_PAGE, ERASED, Change, Store, StoreError
+from .store.base import CHANGES_PAGE, ERASED, Change, Store, StoredChange, StoreError
 
 LEASE_SECONDS = 0.25
 _POLL_SECONDS = 0.1
@@ -33,10 +33,6 @@ def item_entries(change: ItemChange) -> list[Change]:
     if change.available is not None:
         entries.append(_entry((_AVAILABLE, change.item_id), change.available))
     return entries
-
-
-def tombstone(user_id: str, until: int) -> Change:
-    return _entry((ERASED, user_digest(user_id)), until)
 
 
 def _entry(key: tuple[object, ...], value: object) -> Change:
@@ -117,9 +113,9 @@ class Changes:
         finally:
             self._reading = None
 
-    def _take(self, page: Iterable[Change]) -> None:
+    def _take(self, page: Iterable[StoredChange]) -> None:
         before = self.serial
-        for key, text in page:
+        for key, text, _ in page:
             (kind, *names), value = orjson.loads(key), orjson.loads(text)
             if kind == ERASED:
                 self.add_erased({names[0]: value})

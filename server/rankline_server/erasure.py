@@ -50,8 +50,8 @@ class Eraser:
     async def _round(self, callers: list[None]) -> list[list[str]]:
         pending = []
         try:
-            if self._store is not None and not await self._store.tidy():
-                pending.append("Another process is reading the store's write-ahead log.")
+            if self._store is not None:
+                pending += await self._store.tidy()
         except StoreError as error:
             pending.append(str(error))
         if not self._changes.erased:

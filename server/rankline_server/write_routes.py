@@ -10,10 +10,9 @@ import orjson
 from starlette.exceptions import HTTPException
 
 from rankline_contract.errors import RequestError
-from rankline_contract.history import user_digest
 from rankline_contract.rules import ItemChange, check_change
 
-from .changes import LEASE_SECONDS, item_entries, tombstone
+from .changes import LEASE_SECONDS, item_entries
 from .json_routes import Call, Route
 from .read_routes import id_parameter
 from .replies import EventsStored, ItemsChanged, UserErased
@@ -109,8 +108,7 @@ class WriteRoutes:
         if not call.path_id:
             raise RequestError("The user's id is missing from the path.")
         until = int(time.time()) + CLOCK_SKEW_SECONDS
-        await self._store.erase(call.path_id, tombstone(call.path_id, until))
-        self._runtime.changes.add_erased({user_digest(call.path_id): until})
+        self._runtime.changes.add_erased(await self._store.erase(call.path_id, until))
         pending, _ = await asyncio.gather(self._runtime.eraser.finish(), self._until_in_force())
         call.status = 202 if pending else 200
         return orjson.dumps({"erased": True, "pending": pending, "request_id": call.request_id})

@@ -8,7 +8,6 @@ import polars as pl
 import pytest
 
 from rankline_contract.history import erased_to_json, read_erased_file, user_digest
-from rankline_server.changes import tombstone
 from rankline_server.store import (
     open_scan,
     open_store,
@@ -55,7 +54,9 @@ def test_a_scan_has_every_event_but_those_of_expired_sessions(write, store_addre
     kept += events_of(None, fingerprint("visit").hex(), [30_000])
     for since in (None, 3_000):
         pages = list(open_scan(store_address, tmp_path).pages(since))
-        found = sorted((event for page in pages for event in page), key=lambda e: e.received)
+        found = sorted(
+            (event._replace(id=0) for page in pages for event in page), key=lambda e: e.received
+        )
         assert found == [event for event in kept if event.time >= (since or 0)]
         assert max(map(len, pages)) <= SCAN_PAGE
 
@@ -90,8 +91,8 @@ def test_a_user_who_is_erased_during_a_dump_is_left_out(
             for page in pages(since):
                 yield page
                 if not done and (done := page[0].user_id == "gone"):
-                    write("erase", "gone", tombstone("gone", until))
-                    assert write("tidy")
+                    write("erase", "gone", until)
+                    assert write("tidy") == []
 
         scan.pages = with_an_erasure
         return scan
@@ -107,10 +108,11 @@ def test_a_user_who_is_erased_during_a_dump_is_left_out(
 def test_a_restored_store_does_not_bring_an_erased_user_back(write, store_address, tmp_path):
     before, after = (NewEvent("u", None, "i", 5, at * 10**6) for at in (999, 1_001))
     write("add", [before, after])
-    write("erase", "other", tombstone("other", 7))
+    write("erase", "other", 7)
     erased = {user_digest("u"): 1_300}
     (tmp_path / "erased.json").write_text(json.dumps(erased_to_json(erased)))
-    assert list(open_scan(store_address, tmp_path).pages(None)) == [[after]]
+    [[found]] = open_scan(store_address, tmp_path).pages(None)
+    assert found.received == after.received
     assert open_scan(store_address, tmp_path).tombstones() == erased | {user_digest("other"): 7}
 
 

@@ -23,7 +23,9 @@ quick = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 
 def merged(logged, times, stored):
     """`stored` holds (item, time, received)."""
-    events = [(time, received + n, item, None) for n, (item, time, received) in enumerate(stored)]
+    events = [
+        (time, received + n, item, None, 1) for n, (item, time, received) in enumerate(stored)
+    ]
     past = map_history(CATALOGUE, None, logged, times)
     return "".join("abcdef"[i] for i in add_stored(CATALOGUE, None, past, events, EXPORTED).items)
 
@@ -44,7 +46,7 @@ def test_a_history_is_the_same_wherever_the_log_ends_and_the_store_begins(events
         return map_history(CATALOGUE, TYPES, ids, times, types)
 
     past = mapped([event for event in events if event[0] <= last_logged])
-    stored = [(e[0], place, *e[1:]) for place, e in enumerate(events) if e[0] >= first_stored]
+    stored = [(e[0], place, *e[1:], 1) for place, e in enumerate(events) if e[0] >= first_stored]
     found = add_stored(CATALOGUE, TYPES, past, data.draw(st.permutations(stored)), EXPORTED)
     whole = mapped(events)
     for field in ("items", "times", "types") if len(whole.items) else ("items",):
@@ -83,7 +85,7 @@ def test_what_the_log_holds_counts_once(times, stored, expected):
 
 
 def test_an_event_of_a_type_that_the_release_lacks_is_left_out():
-    stored = [(1, 1, "a", "wish"), (2, 2, "b", "view"), (3, 3, "c", None)]
+    stored = [(1, 1, "a", "wish", 1), (2, 2, "b", "view", 2), (3, 3, "c", None, 3)]
     empty = History(np.empty(0, np.int32))
     typed, plain = (add_stored(CATALOGUE, kinds, empty, stored, 0) for kinds in (TYPES, None))
     assert (typed.items.tolist(), typed.types.tolist()) == ([1, 2], [1, 0])

@@ -14,10 +14,11 @@ import pytest
 import redis
 
 from rankline_contract.errors import ConfigError
+from rankline_contract.history import session_user, user_digest
 from rankline_server.changes import Changes
 from rankline_server.logs import Log
 from rankline_server.store import open_store, prepare_store
-from rankline_server.store.base import CHANGES_PAGE, MOST_EVENTS_READ, NewEvent
+from rankline_server.store.base import CHANGES_PAGE, MOST_EVENTS_READ, NewEvent, fingerprint
 
 FORMATS = Path(__file__).parent / "formats"
 ODD_IDS = ["a", "A", "a\0b", "é/%2F \n'\"", "😀", "1"]
@@ -45,23 +46,33 @@ def event(item, user=None, session=None, time=5, received=1, **more):
     return NewEvent(user, session, item, time, received, **more)
 
 
+def digest_of(session):
+    return user_digest(session_user(fingerprint(session).hex()))
+
+
 def items(events):
-    return [item for _, _, item, _ in sorted(events, key=lambda event: event[:2])]
+    return [item for _, _, item, _, _ in sorted(events, key=lambda event: event[:2])]
 
 
 def test_random_operations_agree_with_dictionaries(using):
     async def work(store):
         pick, clock = random.Random(0).choice, itertools.count(2**50)
         users, sessions, receipts = defaultdict(list), defaultdict(list), set()
+        logins = defaultdict(set)
         for _ in range(250):
             user, session = pick(ODD_IDS), pick(ODD_IDS)
             action = pick(["add"] * 6 + ["merge", "erase"])
             if action == "merge":
                 await store.merge(session, user)
+                logins[user].add(session)
                 users[user] += sessions.pop(session, [])
             elif action == "erase":
-                await store.erase(user, ('["erased",1]', "1"))
+                erased = await store.erase(user, 1)
                 users.pop(user, None)
+                own = logins.pop(user, set())
+                assert erased == dict.fromkeys([user_digest(user), *map(digest_of, own)], 1)
+                for each in own:
+                    sessions.pop(each, None)
             else:
                 who = pick([(user, None), (None, session), (None, session), (user, session)])
                 batch, new = [], 0
@@ -75,10 +86,12 @@ def test_random_operations_agree_with_dictionaries(using):
                         new += 1
                 assert await store.add(batch) == new
                 if all(who):
+                    logins[user].add(session)
                     users[user] += sessions.pop(session, [])
             user, session = pick([*ODD_IDS, None]), pick([*ODD_IDS, None])
             found = await store.read(user, session)
-            assert list(map(sorted, found)) == [sorted(users[user]), sorted(sessions[session])]
+            found = [sorted(event[:4] for event in part) for part in found]
+            assert found == [sorted(users[user]), sorted(sessions[session])]
 
     using(work)
 
@@ -124,11 +137,13 @@ def test_only_the_latest_events_of_a_huge_history_are_read(using):
 
 def test_changes_come_in_pages_and_the_latest_value_stands(using):
     async def work(store):
+        began = time.time_ns() // 1000
         await store.put_changes([(f'"k{n}"', "0") for n in range(CHANGES_PAGE + 1)])
         await store.put_changes([('"k0"', "1"), ('"k0"', '"é"')])
         version, first = await store.changes_after(0)
         version, second = await store.changes_after(version)
-        assert (len(first), first[0], second) == (CHANGES_PAGE, ('"k1"', "0"), [('"k0"', '"é"')])
+        assert (len(first), first[0][:2]) == (CHANGES_PAGE, ('"k1"', "0"))
+        assert second == [('"k0"', '"é"', version)] and version > first[-1][2] > began
         assert await store.changes_after(version) == (version, [])
 
     using(work)
@@ -141,8 +156,8 @@ def test_sqlite_keeps_no_byte_of_an_erased_id(tmp_path):
     async def work(store):
         for start in range(0, len(people), 100):
             await store.add([event("i", person) for person in people[start : start + 100]] * 3)
-        await asyncio.gather(*(store.erase(p, ('["erased",1]', "1")) for p in people[::2]))
-        assert await store.tidy()
+        await asyncio.gather(*(store.erase(p, 1) for p in people[::2]))
+        assert await store.tidy() == []
         content = b"".join(path.read_bytes() for path in tmp_path.iterdir())
         await store.close()
         return [person for person in people if person.encode() in content]
@@ -183,7 +198,8 @@ def test_a_store_of_the_first_format_still_opens(kind, tmp_path, start_redis):
             {"item_id": "i1", "attributes": None, "available": False},
         ]
         assert list(changes.erased.values()) == [1_700_000_000]
-        assert await store.read("ann", None) == ([(1_600_000_000, 7, "i1", "view")], [])
+        [found], _ = await store.read("ann", None)
+        assert found[:4] == (1_600_000_000, 7, "i1", "view")
         await store.close()
 
     asyncio.run(work(open_store(prepare_store(address, tmp_path, pytest.fail), 1)))
@@ -193,10 +209,10 @@ def test_a_newer_store_is_refused(store_address, tmp_path):
     prepare_store(store_address, tmp_path, pytest.fail)
     if store_address.startswith("redis"):
         with redis.Redis.from_url(store_address) as client:
-            client.set("rankline:format_version", 2)
+            client.set("rankline:format_version", 3)
     else:
         with contextlib.closing(sqlite3.connect(store_address)) as database:
-            database.execute("PRAGMA user_version = 2")
+            database.execute("PRAGMA user_version = 3")
     with pytest.raises(ConfigError, match="Upgrade Rankline"):
         prepare_store(store_address, tmp_path, pytest.fail)
 

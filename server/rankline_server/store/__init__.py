@@ -23,9 +23,9 @@ def prepare_store(address: str | None, repository: Path, say: Callable[[str], No
     if address == NO_STORE:
         return address
     if address and address.startswith(_REDIS):
-        from .redis import check_redis
+        from .redis_setup import prepare_redis
 
-        check_redis(address, say)
+        prepare_redis(address, say)
         return address
     from .sqlite_file import prepare_file
 
@@ -55,7 +55,7 @@ def open_store(address: str | None, session_seconds: float) -> Store | None:
 def open_scan(store_option: str | None, repository: Path) -> Scan:
     """Of the store that `serve` would use with this --store. It must exist already."""
     if store_option and store_option.startswith(_REDIS):
-        from .redis import require_redis
+        from .redis_setup import require_redis
 
         require_redis(address := store_option)
     elif store_option == NO_STORE:

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import random
 from collections.abc import AsyncIterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import orjson
 
 from rankline_contract.errors import ConfigError, ServingError
+from rankline_contract.history import session_user, user_digest
 from rankline_contract.mapping import StoredEvent
 from rankline_contract.query import MAX_LIST
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from .upkeep import WriteHealth
+
+FORMAT_VERSION = 2
 MOST_EVENTS_READ = MAX_LIST
 RECEIPT_SECONDS = 30 * 86_400
+"""How long an `event_id` is known after its event was erased or has expired."""
 CHANGES_PAGE = 5_000
 SCAN_PAGE = 5_000
 # A client's clock may run this far ahead, so a tombstone reaches as far past its erasure.
@@ -21,6 +29,10 @@ ERASED = "erased"
 
 Change = tuple[str, str]
 """A key and its value, both JSON. The latest value of a key stands."""
+StoredChange = tuple[str, str, int]
+"""A change and its version, which is when it was made, in epoch microseconds."""
+
+_RANDOM = random.Random()
 
 
 class StoreError(ServingError):
@@ -37,10 +49,14 @@ class NewEvent(NamedTuple):
     type: str | None = None
     event_id: str | None = None
     request_id: str | None = None
+    id: int = 0
+    """The store gives it, and it never changes."""
 
 
 class Store(Protocol):
     """A write is durable when it returns. Any method may raise StoreError, and none hangs."""
+
+    health: WriteHealth
 
     async def add(self, events: Sequence[NewEvent]) -> int:
         """Store all or none, and return how many were new. Both ids in an event merge them."""
@@ -54,24 +70,26 @@ class Store(Protocol):
         """Pages of the events whose time is `since` or later, in any order.
 
         An event that is stored throughout comes once, even if its session merges meanwhile. It has
-        a `user_id`, or else as `session_id` the hex of the session's hash, and no `event_id`.
+        a `user_id`, or else as `session_id` the hex of the session's hash, and in place of
+        its `event_id` an `id`.
         """
 
     async def merge(self, session_id: str, user_id: str) -> None:
         """Move the session's events to the user."""
 
-    async def erase(self, user_id: str, tombstone: Change) -> None: ...
+    async def erase(self, user_id: str, until: int) -> dict[int, int]:
+        """Delete the user and each session that logged in as them. Returns their tombstones."""
 
     async def put_changes(self, changes: Sequence[Change]) -> None: ...
 
-    async def changes_after(self, version: int) -> tuple[int, list[Change]]:
+    async def changes_after(self, version: int) -> tuple[int, list[StoredChange]]:
         """A page of later changes, oldest first, and the version to go on from.
 
         Versions follow the clock, so they go on rising in a store that has lost its data.
         """
 
-    async def tidy(self) -> bool:
-        """Drop what has expired. False while erased data may remain in the store's own log."""
+    async def tidy(self) -> list[str]:
+        """Purge what is erased or has expired. Returns why erased data may still be on disk."""
 
     async def close(self) -> None: ...
 
@@ -79,6 +97,32 @@ class Store(Protocol):
 def fingerprint(text: str) -> bytes:
     """Stands for an id that is only ever compared, such as a session's, which may be a secret."""
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def new_id(event: NewEvent) -> int:
+    """Without an `event_id`, two events that agree in every field are still two."""
+    if event.event_id:
+        return id_from(fingerprint(event.event_id))
+    return _RANDOM.getrandbits(63) or 1
+
+
+def version_1_id(time: int, received: int, item_id: str, kind: str | None, place: int | str) -> int:
+    """Version 1 kept no ids. `place` parts equal events: SQLite's rowid, or the Redis writer."""
+    fields = orjson.dumps((time, received, item_id, kind, place))
+    return id_from(hashlib.blake2b(fields, digest_size=8).digest())
+
+
+def id_from(digest: bytes) -> int:
+    return int.from_bytes(digest[:8], "little", signed=True) or 1
+
+
+def session_digest(session_hash: str) -> int:
+    """What a session's tombstone names, from the hex of the session's fingerprint."""
+    return user_digest(session_user(session_hash))
+
+
+def tombstone(digest: int, until: int) -> Change:
+    return orjson.dumps((ERASED, digest)).decode(), str(until)
 
 
 def logins(events: Sequence[NewEvent]) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ import orjson
 
 from rankline_contract.history import Erased, user_digest
 
-from .base import CHANGES_PAGE, CLOCK_SKEW_SECONDS, ERASED, NewEvent, Store
+from .base import CHANGES_PAGE, CLOCK_SKEW_SECONDS, ERASED, NewEvent, Store, session_digest
 
 
 class Scan:
@@ -59,9 +59,11 @@ class Scan:
             loop.close()
 
     def _counts(self, event: NewEvent) -> bool:
-        if not self.void or event.user_id is None:
+        if not self.void:
             return True
-        return event.received >= self.void.get(user_digest(event.user_id), -math.inf)
+        user = event.user_id
+        digest = user_digest(user) if user else session_digest(event.session_id or "")
+        return event.received >= self.void.get(digest, -math.inf)
 
     def _take_recorded(self) -> None:
         recorded = self._recorded().items()
@@ -76,7 +78,7 @@ class Scan:
         found = {}
         while True:
             self._version, page = await self._store.changes_after(self._version)
-            for key, value in page:
+            for key, value, _ in page:
                 kind, *names = orjson.loads(key)
                 if kind == ERASED:
                     found[names[0]] = orjson.loads(value)
