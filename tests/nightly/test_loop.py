@@ -168,7 +168,7 @@ def test_noise_is_seldom_taken_for_a_fall_and_a_real_one_is_found():
     assert refused(5000, 0.8) > 0.99
     # A harder test is no fall while the model still beats popular items.
     easy, hard = OwnTest(0.18, 0.004, 0.015, "a"), OwnTest(0.05, 0.005, 0.01, "b")
-    assert not findings.own_tests("", easy, hard, alike=True).fall
+    assert not findings.own_tests(easy, hard, alike=True).fall
 
 
 def test_held_out_events_and_sessions_are_not_lost(days, train, tmp_path):
@@ -211,7 +211,7 @@ def test_a_warm_start_that_cannot_work_says_why(live, first_run, days, train, tm
 def test_a_damaged_live_release_does_not_block_its_replacement(live, first_run, command):
     shutil.rmtree(live / "r1_rank")
     ended = command("export", first_run, "--repository", live)
-    assert "nothing to compare" in ended.stderr and read_live(live).number == 2
+    assert (ended.returncode, read_live(live).number) == (0, 2)
 
 
 def test_a_warm_start_without_times_resumes_to_the_same_weights(days, train, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import rankline
 from rankline_contract.files import checksum
 from rankline_contract.history import erased_to_json, user_digest
 from rankline_training.export import findings
+from rankline_training.export.figures import Figures
 from rankline_training.export.provenance import Provenance
 from rankline_training.run import Run
 
@@ -23,10 +24,10 @@ def provenance(run, change=lambda record: None):
 def test_a_smaller_input_is_a_fall_only_if_its_news_is_smaller_too(first_run):
     def night(events, new):
         warm = {"events": events, "new": new}
-        return provenance(first_run, lambda record: record["data"].update(warm_start=warm))
+        return Figures.of(1, provenance(first_run, lambda r: r["data"].update(warm_start=warm)))
 
     def falls(live, new):
-        return any(finding.fall for finding in findings.volume(live, new))
+        return any(finding.fall for finding in findings.volume([live], new, 1))
 
     everything, day = night(9000, 100), night(100, 100)
     assert not falls(everything, day)
@@ -40,7 +41,7 @@ def test_bad_luck_with_a_few_users_is_no_fall(first_run):
             figures["ndcg@10"] = 0.15 * (name == "popularity")
 
     live = replace(provenance(first_run).test, score=0.3)
-    assert not findings.own_tests("", live, provenance(first_run, unlucky).test, False).fall
+    assert not findings.own_tests(live, provenance(first_run, unlucky).test, False).fall
 
 
 @pytest.mark.parametrize(
