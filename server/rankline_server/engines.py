@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -10,16 +11,25 @@ from time import perf_counter
 from typing import Protocol
 
 from rankline_contract.arrays import Arrays
+from rankline_contract.encoding import WANTED
 from rankline_contract.errors import ServingError
-from rankline_contract.pipeline import TENSOR_OUTPUTS, Result, Steps, drive, drive_async, flattened
+from rankline_contract.pipeline import (
+    TENSOR_OUTPUTS,
+    Result,
+    Steps,
+    drive,
+    drive_async,
+    flattened,
+    join,
+)
 from rankline_contract.release import Release
 
 from .sessions import Session, open_onnx, open_torchscript
-from .triton.errors import UnavailableError
+from .triton.errors import TooLargeError, UnavailableError
 
 TRITON_SECONDS = 2.0
 # A trial waits long, so that few pile up in a frozen Triton and the first answer ends the outage.
-_TRIAL_SECONDS = 30.0
+_TRIAL_SECONDS = 10.0
 _TRIAL_PAUSE = 0.1
 _SHORT_TURN_SECONDS = 0.0002
 
@@ -90,7 +100,7 @@ class LocalEngine:
 
 
 class TritonEngine:
-    """After a call that Triton leaves unanswered, all fail at once until a trial succeeds."""
+    """After a call that Triton leaves unanswered, all fail at once until a trial is answered."""
 
     # One batch is prepared here while Triton computes another.
     parallel_batches = 2
@@ -104,6 +114,8 @@ class TritonEngine:
         self._release, self._models = release, release.manifest.tensor_models
         self._seconds = seconds
         self._fault = ""
+        self._refused_bytes = math.inf
+        """The smallest call that has been refused as too large."""
         self._recovery: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -122,13 +134,27 @@ class TritonEngine:
             raise ServingError(self._fault)
         started = perf_counter()
         try:
-            outputs = await self._client.infer(self._models[stage], inputs, self._seconds)
+            outputs = await self._infer(stage, inputs, self._seconds)
         except UnavailableError as error:
             self._trip(str(error))
             raise
         if self.on_stage is not None:
             self.on_stage(stage, perf_counter() - started)
         return outputs
+
+    async def _infer(self, stage: str, inputs: Arrays, seconds: float) -> Arrays:
+        """A batch that is too large for a proxy goes in halves."""
+        rows, size = len(next(iter(inputs.values()))), sum(a.nbytes for a in inputs.values())
+        if rows == 1 or size < self._refused_bytes:
+            try:
+                return await self._client.infer(self._models[stage], inputs, seconds)
+            except TooLargeError:
+                if rows == 1:
+                    raise
+                self._refused_bytes = min(self._refused_bytes, size)
+        return join(
+            await asyncio.gather(*(self._infer(stage, h, seconds) for h in _halves(inputs)))
+        )
 
     def _trip(self, fault: str) -> None:
         if self.healthy and not self._closed:
@@ -137,11 +163,26 @@ class TritonEngine:
 
     async def _recover(self) -> None:
         def call(stage: str, inputs: Arrays) -> Awaitable[Arrays]:
-            return self._client.infer(self._models[stage], inputs, _TRIAL_SECONDS)
+            return self._infer(stage, inputs, max(_TRIAL_SECONDS, self._seconds))
 
         while not self.healthy:
             try:
                 await drive_async(self._release.warm_up(), call)
-                self.healthy = True
-            except Exception:  # Whatever went wrong, ending here would leave it down for good.
+            except UnavailableError:
+                self._client.reconnect()
                 await asyncio.sleep(_TRIAL_PAUSE)
+                continue
+            except Exception:  # Triton has answered, and each request will report its own error.
+                pass
+            self.healthy = True
+
+
+def _halves(inputs: Arrays) -> list[Arrays]:
+    if "sizes" in inputs:
+        # A shortlist is as long as the most that its batch wants, and the halves must agree.
+        sizes = inputs["sizes"].copy()
+        sizes[:, WANTED] = sizes[:, WANTED].max()
+        inputs = inputs | {"sizes": sizes}
+    middle = len(next(iter(inputs.values()))) // 2
+    parts = slice(middle), slice(middle, None)
+    return [{name: array[part] for name, array in inputs.items()} for part in parts]

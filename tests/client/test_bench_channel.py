@@ -16,6 +16,7 @@ from rankline_client.bench.link import Failure
 class Echo:
     def __init__(self, **options):
         self.entered, self.released = threading.Event(), threading.Event()
+        self.still_wanted = []
         settings = [(f"grpc.{name}".replace("__", "."), value) for name, value in options.items()]
         self.server = grpc.server(ThreadPoolExecutor(8), options=settings)
         methods = {"Echo": grpc.unary_unary_rpc_method_handler(self.answer)}
@@ -27,6 +28,7 @@ class Echo:
         if message == b"hang":
             self.entered.set()
             self.released.wait(60)
+            self.still_wanted.append(context.is_active())
         if message == b"refuse":
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "100% full, désolé")
         if message == b"key":
@@ -90,8 +92,25 @@ def test_a_refusal_in_the_middle_of_a_message_leaves_the_connection_usable(echo)
 
 def test_calls_beyond_the_servers_limit_wait_and_time_out(echo):
     service = echo(max_concurrent_streams=1)
-    replies = converse(service.address, lambda ask: asyncio.gather(ask(b"hang"), ask(b"hang")), 0.5)
-    assert replies == [Failure("timeout")] * 2
+
+    async def conversation(ask):
+        replies = await asyncio.gather(ask(b"hang"), ask(b"hang"))
+        service.released.set()
+        return replies
+
+    assert converse(service.address, conversation, 0.5) == [Failure("timeout")] * 2
+
+
+def test_an_overdue_call_is_not_cancelled_even_by_the_end_of_the_run(echo, eventually):
+    service = echo()
+
+    async def conversation(ask):
+        while not service.entered.is_set():
+            assert await ask(b"hang") == Failure("timeout")
+        threading.Timer(0.3, service.released.set).start()
+
+    converse(service.address, conversation, 0.2)
+    assert all(eventually(lambda: service.still_wanted))
 
 
 def test_a_server_that_shuts_down_finishes_its_calls_and_then_refuses(echo):

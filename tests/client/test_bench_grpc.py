@@ -9,7 +9,7 @@ import pytest
 
 from rankline_client.bench import GrpcTarget, HttpTarget, answers, sweep
 from rankline_contract.errors import ConfigError, DataError, ServingError
-from rankline_server.triton.install import is_installed
+from rankline_server.triton.install import obstacle
 from rankline_server.triton.process import TritonProcess
 
 CONFIGS = {
@@ -61,8 +61,8 @@ ECHOES = [
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    if not is_installed():
-        pytest.skip("needs the triton-server extra")
+    if reason := obstacle():
+        pytest.skip(reason)
     repository = tmp_path_factory.mktemp("models")
     for name, config in CONFIGS.items():
         (repository / name / "1").mkdir(parents=True)

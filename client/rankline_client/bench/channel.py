@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import cast
@@ -23,9 +23,12 @@ _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4,
 _CONTINUATION = 9
 _END_STREAM, _ACK, _END_HEADERS, _PADDED, _PRIORITY = 1, 1, 4, 8, 32
 _ENABLE_PUSH, _MAX_STREAMS, _STREAM_WINDOW = 2, 3, 4
-_CANCEL = 8
+_REFUSED_STREAM, _CANCEL = 7, 8
 _LARGEST, _FIRST_WINDOW, _FRAME_SIZE = 2**31 - 1, 65_535, 16_384
 _REFILL_AFTER = 1 << 20
+_MOST_OVERDUE = 256
+_RETRY_PAUSE = 0.001
+_LEAST_DRAIN_SECONDS = 5.0
 # The length's three bytes and the type's one are read as a single word.
 _FRAME_HEAD, _SETTING = struct.Struct(">IBI"), struct.Struct(">HI")
 _MESSAGE_HEAD = struct.Struct(">BI")
@@ -37,12 +40,17 @@ def frame_message(message: bytes) -> bytes:
 
 
 class Channel:
-    """Sends all calls over one connection, and opens another if that one ends."""
+    """Sends all calls over one connection, and opens another if that one ends.
+
+    A call that the server never began is sent again. One that times out runs on in the server:
+    Triton 2.51 can crash when a cancellation meets the end of a call.
+    """
 
     def __init__(self, address: str, headers: Mapping[str, str], timeout: float) -> None:
         self._address, self._headers, self._timeout = address, headers, timeout
         self._loop = asyncio.get_running_loop()
         self._connections: list[_Connection] = []
+        self._closed = False
         self._tasks = {self._loop.create_task(self._expire())}
 
     def head(self, path: str) -> bytes:
@@ -52,12 +60,7 @@ class Channel:
         return hpack.Encoder().encode([(*pair, True) for pair in fields.items()], huffman=False)
 
     def call(self, head: bytes, framed_message: bytes, done: Done) -> None:
-        if not (self._connections and self._connections[-1].usable):
-            self._connections.append(_Connection())
-            task = self._loop.create_task(self._open(self._connections[-1]))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        self._connections[-1].add(_Call(head, framed_message, done, monotonic()))
+        self._start(_Call(head, framed_message, done, monotonic()))
 
     async def ask(self, path: str, message: bytes) -> bytes | Failure:
         replies: asyncio.Queue[bytes | Failure] = asyncio.Queue()
@@ -65,12 +68,47 @@ class Channel:
         return await replies.get()
 
     async def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
         for connection in self._connections:
-            connection.abandon()
+            connection.forget()
+        try:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._drain()
+        finally:
+            for connection in self._connections:
+                connection.abandon()
         await asyncio.sleep(0)
+
+    async def _drain(self) -> None:
+        """Hanging up cancels the running calls, so wait for as long as they keep ending."""
+        before, deadline = 0, 0.0
+        while running := sum(connection.running for connection in self._connections):
+            if running != before:
+                before, deadline = running, monotonic() + max(self._timeout, _LEAST_DRAIN_SECONDS)
+            elif monotonic() > deadline:
+                return
+            await asyncio.sleep(TIMEOUT_CHECKS_APART)
+
+    def _start(self, call: _Call) -> None:
+        if not (self._connections and self._connections[-1].usable):
+            self._connections.append(_Connection(self._retry))
+            task = self._loop.create_task(self._open(self._connections[-1]))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._connections[-1].add(call)
+
+    def _retry(self, call: _Call) -> None:
+        def again() -> None:
+            if self._closed:
+                return
+            if call.asked < monotonic() - self._timeout:
+                call.done(TIMED_OUT)
+            else:
+                self._start(_Call(call.head, call.message, call.done, call.asked))
+
+        self._loop.call_later(_RETRY_PAUSE, again)
 
     async def _open(self, connection: _Connection) -> None:
         parts = urlsplit(f"//{self._address}")
@@ -107,11 +145,13 @@ class _Call:
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self) -> None:
+    def __init__(self, retry: Callable[[_Call], None]) -> None:
         self.usable = True
+        self._retry = retry
         self._transport: asyncio.Transport | None = None
         self._waiting: deque[_Call] = deque()
         self._streams: dict[int, _Call] = {}
+        self._overdue: set[int] = set()  # streams whose callers have been told
         self._unsent: list[_Call] = []
         self._next_stream = 1
         # No call starts until the server's settings have said how many it takes.
@@ -127,19 +167,28 @@ class _Connection(asyncio.Protocol):
     def idle(self) -> bool:
         return not (self._streams or self._waiting)
 
+    @property
+    def running(self) -> int:
+        return len(self._streams)
+
     def add(self, call: _Call) -> None:
         self._waiting.append(call)
         self._flush()
 
     def expire(self, oldest: float) -> None:
-        while self._waiting and self._waiting[0].asked < oldest:
-            self._waiting.popleft().done(TIMED_OUT)
-        for stream in [number for number, call in self._streams.items() if call.asked < oldest]:
-            self._finish(stream, TIMED_OUT, cancel=True)
-        self._flush()
+        late = [call for call in self._awaited() if call.asked < oldest]
+        self._overdue.update(call.stream for call in late if call.stream)
+        self._waiting = deque(call for call in self._waiting if call.asked >= oldest)
+        for call in late:
+            call.done(TIMED_OUT)
+
+    def forget(self) -> None:
+        """Start no more calls, and report no more outcomes."""
+        self._waiting.clear()
+        self._overdue.update(self._streams)
 
     def fail(self, failure: Failure) -> None:
-        calls = [*self._streams.values(), *self._waiting]
+        calls = self._awaited()
         self.abandon()
         for call in calls:
             call.done(failure)
@@ -180,6 +229,10 @@ class _Connection(asyncio.Protocol):
         del buffer[:start]
         self._flush()
 
+    def _awaited(self) -> list[_Call]:
+        running = (call for call in self._streams.values() if call.stream not in self._overdue)
+        return [*running, *self._waiting]
+
     def _write(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         if self._transport and not self._transport.is_closing():
             head = _FRAME_HEAD.pack(len(payload) << 8 | kind, flags, stream)
@@ -187,7 +240,8 @@ class _Connection(asyncio.Protocol):
 
     def _flush(self) -> None:
         """Start the calls, and send the bytes, that the server has room for."""
-        while self._waiting and len(self._streams) < (self._max_streams or 0):
+        most = (self._max_streams or 0) if len(self._overdue) < _MOST_OVERDUE else 0
+        while self._waiting and len(self._streams) < most:
             call = self._waiting.popleft()
             call.stream = self._next_stream
             self._next_stream += 2
@@ -236,14 +290,15 @@ class _Connection(asyncio.Protocol):
             self._write(_PING, _ACK, 0, payload)
         elif kind == _RESET:
             code = int.from_bytes(payload, "big")
-            self._finish(stream, Failure("stream reset", f"HTTP/2 error {code}"))
+            reset = Failure("stream reset", f"HTTP/2 error {code}")
+            self._finish(stream, None if code == _REFUSED_STREAM else reset)
         elif kind == _GOAWAY:
             self.usable = False
             last_served = int.from_bytes(payload[:4], "big") & _LARGEST
             while self._waiting:
-                self._waiting.popleft().done(CLOSED)
+                self._retry(self._waiting.popleft())
             for number in [number for number in self._streams if number > last_served]:
-                self._finish(number, CLOSED)
+                self._finish(number, None)
 
     def _on_data(self, flags: int, stream: int, payload: bytes) -> None:
         self._received += len(payload)
@@ -265,16 +320,23 @@ class _Connection(asyncio.Protocol):
                 self._known_blocks[block] = fields
             else:
                 self._known_blocks.clear()
-        if self._block_ends_stream and (call := self._streams.get(stream)):
+        refused = fields.get(b":status", b"200") != b"200"
+        if (self._block_ends_stream or refused) and (call := self._streams.get(stream)):
             self._finish(stream, _outcome(fields, call), cancel=call.sent < len(call.message))
 
-    def _finish(self, stream: int, outcome: bytes | Failure, cancel: bool = False) -> None:
+    def _finish(self, stream: int, outcome: bytes | Failure | None, cancel: bool = False) -> None:
+        """With no `outcome`, the server never began the call."""
         if call := self._streams.pop(stream, None):
             if cancel:
                 self._write(_RESET, 0, stream, _word(_CANCEL))
             if call.sent < len(call.message):
                 self._unsent.remove(call)
-            call.done(outcome)
+            if stream in self._overdue:
+                self._overdue.remove(stream)
+            elif outcome is None:
+                self._retry(call)
+            else:
+                call.done(outcome)
 
 
 def _outcome(trailers: Mapping[bytes, bytes], call: _Call) -> bytes | Failure:
@@ -284,6 +346,8 @@ def _outcome(trailers: Mapping[bytes, bytes], call: _Call) -> bytes | Failure:
         size = max(len(reply) - _MESSAGE_HEAD.size, 0)
         whole = reply.startswith(_MESSAGE_HEAD.pack(0, size))
         return reply[_MESSAGE_HEAD.size :] if whole else _NOT_GRPC
+    if status is None and (http_status := trailers.get(b":status", b"200")) != b"200":
+        return Failure(f"HTTP {http_status.decode(errors='replace')}")
     from grpc import StatusCode
 
     names = [code.name for code in StatusCode if b"%d" % code.value[0] == status]

@@ -153,6 +153,10 @@ def _holds_bodies(file: Path) -> bool:
 def _read(file: Path) -> bytes:
     try:
         return file.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except PermissionError as error:
+        raise DataError(
+            f"Cannot read {file}: {error.strerror}. Run this as its owner, or in its group."
+        ) from error
     except OSError as error:
         raise DataError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
 

@@ -19,6 +19,8 @@ _CONNECT_SECONDS = 5.0
 _CLOSE_SECONDS = 2.0
 # A gRPC server at its limit of streams refuses new ones until its handlers have returned.
 _RETRY_PAUSES = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+# Given-up connections stay open for their overdue calls, but a hung server would collect them.
+_MOST_GIVEN_UP = 8
 _CLOSED = "the client is closed"
 # Notice within half a minute that the server's machine is gone. Some systems lack some of these.
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 30_000}
@@ -75,6 +77,12 @@ class Channel:
                 await asyncio.sleep(pause)
                 retries += 1
 
+    def reconnect(self) -> None:
+        """Make later calls on a new connection, as the address may lead to another server now."""
+        for connection in self._connections:
+            if connection.accepting:
+                connection.wind_down("the connection is being replaced")
+
     async def close(self, patient: bool = True) -> None:
         self._closed = True
         if self._connecting is not None:
@@ -82,8 +90,9 @@ class Channel:
             await asyncio.wait([self._connecting])
         for connection in self._connections:
             connection.wind_down(_CLOSED)
+        if closing := [connection.closed for connection in self._connections]:
+            await asyncio.wait(closing, timeout=_CLOSE_SECONDS * patient)
         for connection in self._connections:
-            await asyncio.wait([connection.closed], timeout=_CLOSE_SECONDS * patient)
             connection.abort(_CLOSED)
             await asyncio.shield(connection.closed)
 
@@ -119,6 +128,8 @@ class Channel:
             Connection, self._host, self._port, ssl=self._tls
         )
         self._connections = [old for old in self._connections if not old.closed.done()]
+        for old in [old for old in self._connections if not old.awaited][:-_MOST_GIVEN_UP]:
+            old.abort("the server has stopped answering")
         self._connections.append(connection)
         if not transport.is_closing():
             _keep_alive(transport.get_extra_info("socket"))

@@ -9,8 +9,8 @@ from rankline_contract.arrays import Arrays
 from rankline_contract.errors import ServingError
 
 from .channel import Channel
-from .connection import CallError, RejectedError
-from .errors import UnavailableError
+from .connection import CallError, OversizedError, RejectedError
+from .errors import TooLargeError, UnavailableError
 from .messages import ResponseReader, encode_request
 
 SERVICE = "/inference.GRPCInferenceService"
@@ -21,8 +21,9 @@ _DEAD_STUB = "is not healthy"
 
 def failure(channel: Channel, action: str, error: CallError) -> ServingError:
     """An UnavailableError, unless the call itself was at fault."""
-    own_fault = isinstance(error, RejectedError) and _DEAD_STUB not in str(error)
-    kind = ServingError if own_fault else UnavailableError
+    kind: type[ServingError] = UnavailableError
+    if isinstance(error, RejectedError) and _DEAD_STUB not in str(error):
+        kind = TooLargeError if isinstance(error, OversizedError) else ServingError
     return kind(f"Triton at {channel.address} could not {action}: {error}")
 
 
@@ -54,6 +55,9 @@ class TensorClient:
             return service_pb2.ModelReadyResponse.FromString(answer).ready
         except (CallError, DecodeError):
             return False
+
+    def reconnect(self) -> None:
+        self._channel.reconnect()
 
     async def close(self) -> None:
         """Give running calls two seconds to finish, then disconnect."""

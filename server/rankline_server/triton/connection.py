@@ -23,6 +23,9 @@ _TABLE_SIZE, _ENABLE_PUSH, _MAX_STREAMS, _INITIAL_WINDOW, _MAX_FRAME = 1, 2, 3, 
 _REFUSED_STREAM, _CANCEL = 7, 8
 # gRPC's CANCELLED, DEADLINE_EXCEEDED, NOT_FOUND and UNAVAILABLE.
 _SERVER_FAULTS = ("1", "4", "5", "14")
+# With these, a proxy says that the server behind it is away. Any other status is about the call.
+_UPSTREAM_FAULTS = ("502", "503", "504")
+_CONTENT_TOO_LARGE, _MESSAGE_TOO_LARGE = "413", "message larger than max"
 
 _LARGEST = 2**31 - 1
 """The limit of both stream ids and flow-control windows."""
@@ -31,6 +34,7 @@ _DEFAULT_FRAME = 16_384
 _OUR_FRAME = 1 << 20
 _TOP_UP_AFTER = 1 << 24
 _MOST_ABANDONED = 256
+_PING_SECONDS = 5.0
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # With no header table, equal header blocks mean the same, so their decoding can be cached.
 _OUR_SETTINGS = {_TABLE_SIZE: 0, _ENABLE_PUSH: 0, _INITIAL_WINDOW: _LARGEST, _MAX_FRAME: _OUR_FRAME}
@@ -53,6 +57,10 @@ class NotProcessedError(CallError):
 
 class RejectedError(CallError):
     """The server works, and has found fault with this call."""
+
+
+class OversizedError(RejectedError):
+    """A smaller call may pass."""
 
 
 def request_headers(scheme: str, authority: str, method: str, extra: dict[str, str]) -> bytes:
@@ -103,6 +111,13 @@ class Connection(asyncio.Protocol):
         self._unread = b""
         self._header_block = b""
         self._block_ends_stream = False
+        self._pinged: float | None = None  # when, if no call has ended since
+        self._ping_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def awaited(self) -> bool:
+        """Whether anyone still waits for an answer here."""
+        return len(self._active) > len(self._abandoned)
 
     async def call(self, headers: bytes, message: bytes, deadline: float | None) -> bytes:
         """Send a message and return the answer. `deadline` is on the event loop's clock.
@@ -120,6 +135,9 @@ class Connection(asyncio.Protocol):
         timer = None if deadline is None else self._loop.call_at(deadline, _expire, call.answer)
         try:
             return await call.answer
+        except asyncio.TimeoutError:
+            self._doubt()
+            raise
         finally:
             if timer is not None:
                 timer.cancel()
@@ -155,6 +173,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.abort("the connection was lost" if self.greeted.done() else "it does not speak gRPC")
         self.closed.set_result(None)
+        if self._ping_timer is not None:
+            self._ping_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
         if self._unread:
@@ -176,6 +196,26 @@ class Connection(asyncio.Protocol):
             self.abort("it does not speak gRPC")
         self._unread = data[start:]
 
+    def _doubt(self) -> None:
+        """A call is overdue. TCP goes on acknowledging for a frozen server, but a PING does not.
+
+        gRPC hangs up on a client that keeps pinging, so there is one PING between two answers.
+        """
+        if self._pinged is None:
+            self._pinged = self._loop.time()
+            if self._ping_timer is None and not self.closed.done():
+                self._write(_frame(_PING, 0, 0, bytes(8)))
+                self._ping_timer = self._loop.call_later(_PING_SECONDS, self._give_up)
+        elif self._loop.time() - self._pinged > _PING_SECONDS:
+            self.wind_down("the server has stopped answering")
+
+    def _give_up(self) -> None:
+        """The socket stays open, since closing it would cancel the calls if the server woke up."""
+        reason = f"no answer to a PING within {_PING_SECONDS:g} seconds"
+        self.wind_down(reason)
+        for call in self._active.values():
+            _fail(call, CallError(reason))
+
     def _receive(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         if kind == _DATA:
             self._credit(len(payload))
@@ -195,6 +235,9 @@ class Connection(asyncio.Protocol):
                 self._send()
         elif kind == _PING and not flags & _ACK:
             self._write(_frame(_PING, _ACK, 0, payload))
+        elif kind == _PING and self._ping_timer is not None:
+            self._ping_timer.cancel()
+            self._ping_timer = None
         elif kind == _SETTINGS and not flags & _ACK:
             self._apply(dict(_SETTING.iter_unpack(payload)))
         elif kind == _RST_STREAM and (call := self._active.get(stream)):
@@ -221,6 +264,7 @@ class Connection(asyncio.Protocol):
                 _fail(call, problem[0](problem[1]))
 
     def _finish(self, call: _Call, problem: _Problem | None) -> None:
+        self._pinged = None
         body = b"".join(call.received)
         head, message = body[: _MESSAGE_HEAD.size], body[_MESSAGE_HEAD.size :]
         if problem or head != _MESSAGE_HEAD.pack(0, len(message)):
@@ -350,8 +394,13 @@ def _problem(header_block: bytes, is_last: bool) -> _Problem | None:
     fields = {bytes(name): bytes(value).decode(errors="replace") for name, value in pairs}
     status = fields.get(b"grpc-status")
     if status is not None and status != "0":
-        error = CallError if status in _SERVER_FAULTS else RejectedError
-        return error, unquote(fields.get(b"grpc-message", "")) or f"gRPC status {status}"
-    if fields.get(b":status", "200") != "200":
-        return CallError, f"HTTP status {fields[b':status']}"
+        reason = unquote(fields.get(b"grpc-message", "")) or f"gRPC status {status}"
+        if _MESSAGE_TOO_LARGE in reason:
+            return OversizedError, reason
+        return CallError if status in _SERVER_FAULTS else RejectedError, reason
+    if (http_status := fields.get(b":status", "200")) == _CONTENT_TOO_LARGE:
+        return OversizedError, "HTTP status 413: raise the proxy's limit on the size of a request"
+    if http_status != "200":
+        error = CallError if http_status in _UPSTREAM_FAULTS else RejectedError
+        return error, f"HTTP status {http_status}"
     return (CallError, "the answer has no gRPC status") if is_last and status is None else None

@@ -21,7 +21,7 @@ from . import CONFIG_FILE, KEY_VARIABLE
 from .channel import Channel
 from .client import SERVICE, failure
 from .connection import CallError, RejectedError
-from .errors import ControlClosedError
+from .errors import ControlClosedError, UnavailableError
 
 _KEY_HEADER = "triton-grpc-protocol-key"
 _QUICK_SECONDS, _LOAD_SECONDS = 10.0, 600.0
@@ -74,7 +74,11 @@ class Control:
 
     async def is_ready(self, model: str, version: int | None = None) -> bool:
         request = service_pb2.ModelReadyRequest(name=model, version=str(version or ""))
-        return (await self._call("ModelReady", request, f"check '{model}'")).ready
+        try:
+            return (await self._call("ModelReady", request, f"check '{model}'")).ready
+        except ServingError as error:
+            # Whoever refuses the question, such as a proxy, the model is not to blame.
+            raise UnavailableError(str(error)) from None
 
     async def is_unloading(self, model: str) -> bool:
         action = "list its models"
