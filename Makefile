@@ -57,7 +57,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) -c constraints.txt -e '.[dev$(if $(NEW_GLIBC),$(COMMA)triton-server)]'
-	$(BIN)/python $(INSTALL) -c constraints.txt --no-deps torchrec
+	$(BIN)/python $(INSTALL) -c constraints.txt --no-deps "torchrec; sys_platform == 'linux'"
 	touch $@ .venv/installed
 
 # The peer has an environment of its own, with the same PyTorch.

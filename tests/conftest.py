@@ -2,6 +2,7 @@
 kernel tests also run on machines that have only torch."""
 
 import contextlib
+import importlib.util
 import os
 import re
 import shutil
@@ -16,6 +17,56 @@ import pytest
 ROOT = Path(__file__).parent.parent
 BUNDLED = ROOT / "rankline" / "data" / "online-retail"
 DAY = 86_400
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a test that skips, unless it names the GPU"
+    )
+
+
+def refuse_skip(report, config):
+    if report.skipped and config.getoption("--no-skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if "GPU" not in reason:
+            report.outcome, report.longrepr = "failed", f"{reason} (--no-skips)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return refuse_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    """A test that starts Triton in this process needs no mark: its refusal to start is the skip."""
+    error = call.excinfo
+    if error and error.typename == "ServingError" and str(error.value) == triton_obstacle():
+        call.excinfo = pytest.CallInfo.from_call(skip_without_triton, call.when).excinfo
+    return refuse_skip((yield), item.config)
+
+
+def triton_obstacle():
+    from rankline_server.triton import install
+
+    return install.obstacle()
+
+
+def skip_without_triton():
+    if reason := triton_obstacle():
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def needs_triton():
+    skip_without_triton()
+
+
+@pytest.fixture(scope="session")
+def needs_torchrec():
+    if importlib.util.find_spec("torchrec") is None:
+        pytest.skip("TorchRec is not installed. It has builds for Linux only.")
 
 
 @pytest.fixture(scope="session")
@@ -34,13 +85,12 @@ def eventually():
 
 @pytest.fixture(scope="session")
 def program():
-    """Finds one that `make test` installs. Without it a test is skipped, but never in CI."""
+    """Finds an outside program, or skips the test."""
 
     def find(name):
-        places = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"]])
+        places = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"], "/usr/sbin"])
         if (found := shutil.which(name, path=places)) is None:
-            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-            give_up(f"{name} is neither in build/tools/bin nor on PATH.")
+            pytest.skip(f"{name} is neither in build/tools/bin nor on PATH.")
         return found
 
     return find
@@ -139,6 +189,8 @@ def serve(tmp_path_factory):
 
     @contextlib.contextmanager
     def started(repository, *options):
+        if "triton" in options:
+            skip_without_triton()
         log = tmp_path_factory.mktemp("serve") / "log"
         arguments = ["--repository", repository, "--port", "0", "--triton-grpc-port", "0"]
         # On a busy machine, a slow answer is no fault. A test's own options come later, and win.

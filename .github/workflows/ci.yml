@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 40
     env:
       # The CPU build of PyTorch, which is a small part of the size of the default one.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

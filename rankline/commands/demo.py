@@ -42,6 +42,7 @@ def demo(
     from rankline_server.supervisor import Options, Supervisor
     from rankline_training.recipe_files import parse_overrides
 
+    chosen = _usable_engine(engine.value if engine else None)
     port, grpc_port = (8080, 8001) if keep_serving and port is None else (port or 0, 0)
     # Better to hear of a taken port before training than after.
     require_free(LOOPBACK, port, "--port")
@@ -56,7 +57,6 @@ def demo(
         tell("2/3 Exporting to ONNX")
         _api.export(run, repository)
         tell("3/3 Starting the servers")
-        chosen = engine.value if engine else None
         options = Options(repository, chosen, port=port, triton_grpc_port=grpc_port)
         with Supervisor(options, tell) as server, Client(server.url) as client:
             typer.echo(report_text(_api.evaluate(run)))
@@ -67,6 +67,19 @@ def demo(
                 tell(f"""Try: curl {server.url}/v1/recommend -d '{{"user_id": "{_CUSTOMER}"}}'""")
                 with suppress(KeyboardInterrupt):
                     server.watch()
+
+
+def _usable_engine(asked: str | None) -> str | None:
+    """Settled before training, which takes minutes."""
+    from rankline_contract.errors import ServingError
+    from rankline_server.triton.install import obstacle
+
+    if asked == "local" or (reason := obstacle()) is None:
+        return asked
+    if asked is not None:
+        raise ServingError(reason)
+    tell(f"The demo runs on the local engine, since Triton cannot run here. {reason}")
+    return "local"
 
 
 def _show_customer(client: Client, release: Release) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rankline_server.triton import install
+
 ROOT = Path(__file__).parents[2]
 QUICK = [
     "retrieval={minutes: 0.02, width: 16}",
@@ -57,5 +59,6 @@ def test_the_demo_runs_from_the_wheel(installed, tmp_path):
     bought, recommended = result.stdout.split("recently bought")[1].split("Recommended\n")
     assert re.search(r"^  \d{5}\w* +[A-Z]{3,}", bought, re.MULTILINE), "an id, then its title"
     assert len(re.findall(r"^  \d{5}\w* +\S", recommended, re.MULTILINE)) == 12
-    assert "buy-again" in result.stdout and "on the triton engine" in result.stdout
+    engine = "local" if install.obstacle() else "triton"
+    assert "buy-again" in result.stdout and f"on the {engine} engine" in result.stdout
     assert not list(tmp_path.iterdir())

@@ -12,7 +12,7 @@ EXPERIMENTS = runpy.run_path(str(SCRIPT))
 
 
 @pytest.fixture(scope="module")
-def found(ring_log, click_log, started, torchrun, tmp_path_factory):
+def found(needs_torchrec, ring_log, click_log, started, torchrun, tmp_path_factory):
     """What 1, 2 and 3 ranks found."""
     folder = tmp_path_factory.mktemp("experiments")
     ring_log().write_parquet(folder / "events.parquet")

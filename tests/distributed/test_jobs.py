@@ -48,7 +48,7 @@ def test_torchrun_recovers_from_a_rank_killed_within_an_epoch(
 
 @pytest.mark.parametrize(("recipe", "killed"), [("dlrm", "rank"), ("dlrm-dynamic", "launcher")])
 def test_a_run_from_two_ranks_resumes_on_three_and_serves(
-    click_log, started, serve, tmp_path, recipe, killed
+    needs_torchrec, click_log, started, serve, tmp_path, recipe, killed
 ):
     click_log().write_csv(tmp_path / "log.csv")
     run = tmp_path / "run"

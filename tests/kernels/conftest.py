@@ -10,8 +10,8 @@ import torch
 from rankline_kernels import force_implementation
 
 if importlib.util.find_spec("triton") is None:
-    collect_ignore_glob = ["test_*.py"]
-elif not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+    pytest.skip("The triton package has builds for Linux only.", allow_module_level=True)
+if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
     if "triton" in sys.modules:
         raise pytest.UsageError("Triton was imported too early. Set TRITON_INTERPRET=1 for pytest.")
     os.environ["TRITON_INTERPRET"] = "1"

@@ -134,7 +134,7 @@ def test_buckets_are_exact_at_every_edge(with_kernels, device):
 
 def test_long_skewed_batch(agree, device):
     if device == "cpu":
-        pytest.skip("too slow for the interpreter")
+        pytest.skip("needs a GPU: too slow for the interpreter")
     lengths, targets = [2048, 1, 700, 129, 0, 1025], [0, 1, 300, 0, 0, 1]
     agree(*problem(device, lengths, 4, 64, 64, targets), torch.bfloat16)
 

@@ -81,7 +81,7 @@ def test_no_queries_or_no_true_negative(each_implementation, device, count):
 
 def test_large_catalogue(agree, device):
     if device == "cpu":
-        pytest.skip("too slow for the interpreter")
+        pytest.skip("needs a GPU: too slow for the interpreter")
     loss, inputs = problem(device, 700, 500_000, 128)
     agree(lambda q, v: loss(q, v) * 1024, inputs, torch.float16)
 

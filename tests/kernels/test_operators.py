@@ -113,7 +113,7 @@ def test_tuning_trials_leave_no_trace_and_happen_once(agree, inputs, monkeypatch
 
 def test_new_lengths_compile_nothing(with_kernels, inputs, device, monkeypatch):
     if device == "cpu":
-        pytest.skip("the interpreter does not compile")
+        pytest.skip("needs a GPU: the interpreter does not compile")
     everything(*inputs).backward()
     compiled = []
     runtime = launch.triton.knobs.runtime

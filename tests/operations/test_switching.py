@@ -68,7 +68,11 @@ def test_a_bad_release_is_refused_once_and_taken_up_when_repaired(
     site, eventually, file, change, resealed, reason
 ):
     if file.endswith(".py") and not site.grpc_url:
-        pytest.skip("The local engine does not use the entry model.")
+        # The local engine does not use the entry model.
+        with site.damaged(file, change, resealed):
+            site.point_at(2)
+            eventually(lambda: site.serves(2))
+        return
     refusals, start = site.metric("rankline_release_refusals_total"), len(site.log())
     with site.damaged(file, change, resealed), site.under_load(bool(site.grpc_url)) as outcomes:
         site.point_at(2)

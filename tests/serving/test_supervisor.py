@@ -24,7 +24,7 @@ def is_gone(process):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_stopping_leaves_no_process_behind(serve, repositories, eventually, stop):
+def test_stopping_leaves_no_process_behind(needs_triton, serve, repositories, eventually, stop):
     with serve(repositories["onnx"], "--workers", 2) as server:
         family = psutil.Process(server.process.pid).children(recursive=True)
         assert "tritonserver" in [process.name() for process in family]
@@ -51,7 +51,9 @@ def test_a_frozen_worker_is_replaced(repository, eventually, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["local", "triton"])
-def test_a_first_release_that_cannot_load_is_explained(command, repository, engine):
+def test_a_first_release_that_cannot_load_is_explained(command, repository, engine, request):
+    if engine == "triton":
+        request.getfixturevalue("needs_triton")
     damaged = "r1.history" if engine == "local" else "r1_rank/config.pbtxt"
     (repository / damaged).write_text("nonsense")
     before = set(psutil.Process().children())

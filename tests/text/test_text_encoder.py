@@ -47,7 +47,11 @@ def folder(tiny_encoder, tmp_path):
 
 def test_minilm_gives_the_vectors_that_sentence_transformers_gives():
     texts = ["RED RETROSPOT TEA CUP", "Pink polka dot mug, with a saucer", "Bicycle repair kit"]
-    vectors = opened("sentence-transformers/all-MiniLM-L6-v2").vectors(texts, None, print)
+    try:
+        files = ModelFiles.find("sentence-transformers/all-MiniLM-L6-v2")
+    except RanklineError as error:
+        pytest.skip(str(error))
+    vectors = TextEncoder(files, 128).vectors(texts, None, print)
     # From sentence-transformers 6.3.
     expected = [[-0.03132, -0.01659], [-0.05806, 0.07006], [-0.08851, 0.09627]]
     torch.testing.assert_close(vectors[:, :2], torch.tensor(expected), atol=1e-4, rtol=0)

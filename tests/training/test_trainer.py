@@ -125,7 +125,7 @@ def test_event_types_reach_http_and_grpc(serve, tmp_path):
     )
     rankline.export(run, tmp_path / "repository")
     with (
-        serve(tmp_path / "repository") as server,
+        serve(tmp_path / "repository", "--engine", "triton") as server,
         rankline.Client(server.url) as http,
         triton.InferenceServerClient(server.grpc_url) as grpc,
     ):
