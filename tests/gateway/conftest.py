@@ -3,6 +3,7 @@
 The release has the items i0 to i19, the event types purchase (seen) and view, and a ranker.
 """
 
+import asyncio
 import contextlib
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankline_server.ports import free_port
+from rankline_server.store import open_store, prepare_store
 
 ROOT = Path(__file__).parent.parent.parent
 ITEMS = {f"i{number}" for number in range(20)}
@@ -35,7 +37,7 @@ def unpack(tmp_path_factory):
 
 class Redis:
     def __init__(self, program, eventually, folder, *options):
-        self._eventually = eventually
+        self._eventually, self.folder = eventually, folder
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--dir", folder]
@@ -74,6 +76,24 @@ def start_redis(program, eventually, tmp_path_factory):
 @pytest.fixture(params=["sqlite", "redis"])
 def store_address(request, tmp_path, start_redis):
     return str(tmp_path / "events.db") if request.param == "sqlite" else start_redis().url
+
+
+@pytest.fixture
+def on_store(tmp_path):
+    """Runs a coroutine function on the store at an address."""
+
+    def run(address, work, session_seconds=3600):
+        async def opened():
+            prepared = prepare_store(str(address), tmp_path, lambda warning: None)
+            store = open_store(prepared, session_seconds)
+            try:
+                return await work(store)
+            finally:
+                await store.close()
+
+        return asyncio.run(opened())
+
+    return run
 
 
 class Gateway:

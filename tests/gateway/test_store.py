@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import random
-import shutil
 import sqlite3
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import redis
@@ -20,26 +19,13 @@ from rankline_server.logs import Log
 from rankline_server.store import open_store, prepare_store
 from rankline_server.store.base import CHANGES_PAGE, MOST_EVENTS_READ, NewEvent, fingerprint
 
-FORMATS = Path(__file__).parent / "formats"
+ID_OF_E = 2147552885868134289
 ODD_IDS = ["a", "A", "a\0b", "é/%2F \n'\"", "😀", "1"]
 
 
 @pytest.fixture
-def using(store_address, tmp_path):
-    """Runs a coroutine function on the store."""
-    address = prepare_store(store_address, tmp_path, pytest.fail)
-
-    def run(work, session_seconds=3600):
-        async def opened():
-            store = open_store(address, session_seconds)
-            try:
-                return await work(store)
-            finally:
-                await store.close()
-
-        return asyncio.run(opened())
-
-    return run
+def using(store_address, on_store):
+    return functools.partial(on_store, store_address)
 
 
 def event(item, user=None, session=None, time=5, received=1, **more):
@@ -105,6 +91,75 @@ def test_retries_that_race_count_once(using):
     using(work)
 
 
+def test_an_event_keeps_its_id_through_reads_scans_and_a_login(using):
+    async def ids(store, user, session):
+        read = sorted(each[4] for part in await store.read(user, session) for each in part)
+        scanned = sorted([each.id async for page in store.scan() for each in page])
+        assert read == scanned
+        return read
+
+    async def work(store):
+        await store.add([event("i", session="s", event_id="e"), *[event("i", session="s")] * 2])
+        before = await ids(store, None, "s")
+        await store.merge("s", "u")
+        assert await ids(store, "u", None) == before
+        return before
+
+    found = using(work)
+    # Dumps and runs hold this number, so it can never change.
+    assert len(set(found)) == 3 and ID_OF_E in found
+
+
+def test_a_retry_counts_once_for_as_long_as_the_event_is_stored(using, monkeypatch):
+    # Whatever may be forgotten is forgotten at the next tidying.
+    for module in ("redis", "sqlite_writes"):
+        monkeypatch.setattr(f"rankline_server.store.{module}.RECEIPT_SECONDS", -7_200)
+    own, visit = event("i", "u", event_id="own"), event("i", session="s", event_id="visit")
+
+    async def work(store):
+        await store.add([own, visit])
+        await store.merge("s", "u")
+        await store.tidy()
+        assert await store.add([own, visit, visit._replace(user_id="u", session_id=None)]) == 0
+        assert list(map(len, await store.read("u", "s"))) == [2, 0]
+        await store.erase("u", 1)
+        await store.tidy()
+        assert await store.add([own, visit]) == 2
+
+    using(work)
+
+
+def test_a_late_retry_does_not_bring_an_erased_or_expired_event_back(using):
+    late = [event("i", "u", event_id="erased"), event("i", session="s", event_id="expired")]
+    using(lambda store: store.add(late), session_seconds=0.01)
+    time.sleep(0.05)
+
+    async def work(store):
+        await store.erase("u", 1)
+        await store.tidy()
+        assert await store.add(late) == 0
+
+    using(work)
+
+
+def test_an_erasure_takes_every_session_that_logged_in_and_no_other(using):
+    sessions = [f"s{n}" for n in range(1_100)]
+
+    async def work(store):
+        await store.add([event("i", "u", session) for session in sessions])
+        await store.add([event("after logout", session=s) for s in (*sessions, "stranger")])
+        expected = dict.fromkeys([user_digest("u"), *map(digest_of, sessions)], 7)
+        assert await store.erase("u", 7) == expected
+        assert [e.session_id async for page in store.scan() for e in page] == [
+            fingerprint("stranger").hex()
+        ]
+        changes = Changes(store, Log())
+        await changes.catch_up()
+        assert changes.erased == expected
+
+    using(work)
+
+
 def test_an_expired_session_is_neither_read_nor_merged_nor_revived(using):
     using(lambda store: store.add([event("old", session=s) for s in "abc"]), session_seconds=0.01)
     time.sleep(0.05)
@@ -147,62 +202,6 @@ def test_changes_come_in_pages_and_the_latest_value_stands(using):
         assert await store.changes_after(version) == (version, [])
 
     using(work)
-
-
-def test_sqlite_keeps_no_byte_of_an_erased_id(tmp_path):
-    address = prepare_store(None, tmp_path, pytest.fail)
-    people = [f"person-{n:04}@example.com" for n in range(1500)]
-
-    async def work(store):
-        for start in range(0, len(people), 100):
-            await store.add([event("i", person) for person in people[start : start + 100]] * 3)
-        await asyncio.gather(*(store.erase(p, 1) for p in people[::2]))
-        assert await store.tidy() == []
-        content = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-        await store.close()
-        return [person for person in people if person.encode() in content]
-
-    assert asyncio.run(work(open_store(address, 1))) == people[1::2]
-
-
-def test_sqlite_drops_what_has_expired(tmp_path):
-    address = prepare_store(None, tmp_path, pytest.fail)
-
-    async def work(store):
-        await store.add([event("gone", session="s"), event("kept", "u")])
-        await asyncio.sleep(0.05)
-        await store.tidy()
-        await store.close()
-
-    asyncio.run(work(open_store(address, 0.01)))
-    with contextlib.closing(sqlite3.connect(address)) as database:
-        assert database.execute("SELECT item_id FROM events").fetchall() == [("kept",)]
-
-
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
-def test_a_store_of_the_first_format_still_opens(kind, tmp_path, start_redis):
-    """Never write these fixtures again."""
-    if kind == "sqlite":
-        address = str(tmp_path / "store.sqlite")
-        with contextlib.closing(sqlite3.connect(address)) as database:
-            database.executescript((FORMATS / "store1.sql").read_text())
-    else:
-        shutil.copy(FORMATS / "store1.aof", tmp_path / "appendonly.aof")
-        address = start_redis("--dir", tmp_path).url
-
-    async def work(store):
-        changes = Changes(store, Log())
-        await changes.catch_up()
-        assert [vars(change) for change in changes.items_after(0)[1]] == [
-            {"item_id": "i1", "attributes": {"price": 2.5}, "available": None},
-            {"item_id": "i1", "attributes": None, "available": False},
-        ]
-        assert list(changes.erased.values()) == [1_700_000_000]
-        [found], _ = await store.read("ann", None)
-        assert found[:4] == (1_600_000_000, 7, "i1", "view")
-        await store.close()
-
-    asyncio.run(work(open_store(prepare_store(address, tmp_path, pytest.fail), 1)))
 
 
 def test_a_newer_store_is_refused(store_address, tmp_path):

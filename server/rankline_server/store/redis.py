@@ -83,7 +83,7 @@ class RedisStore:
     async def erase(self, user_id: str, until: int) -> dict[int, int]:
         # A script must be told its keys, so each call also returns sessions for the next.
         keys = [layout.CHANGES, layout.VERSIONS, layout.RECEIPTS, layout.UNPURGED]
-        keys += [layout.LOGINS + user_id, _user(user_id)]
+        keys += [_logins(user_id), _user(user_id)]
         erased: dict[int, int] = {}
         digests, hashes = [user_digest(user_id)], []
         while digests:
@@ -163,7 +163,7 @@ class RedisStore:
 
         def login(session_id: str, user_id: str) -> tuple[Any, ...]:
             hashed = fingerprint(session_id).hex()
-            keys = layout.SESSIONS + hashed, _user(user_id), layout.LOGINS + user_id
+            keys = layout.SESSIONS + hashed, _user(user_id), _logins(user_id)
             return hashed, *map(place, keys)
 
         jobs = [([*map(encoded, new)], [login(*pair) for pair in pairs]) for new, pairs in writes]
@@ -210,3 +210,7 @@ def _user(user_id: str | None) -> str:
 
 def _session(session_id: str | None) -> str:
     return layout.SESSIONS + fingerprint(session_id).hex() if session_id else ""
+
+
+def _logins(user_id: str) -> str:
+    return layout.LOGINS + fingerprint(user_id).hex()

@@ -13,7 +13,7 @@ USERS, SESSIONS = "rankline:user:", "rankline:session:"
 """Followed by the user's id, or the session's hash: events, scored by time. Each is the JSON of
 [time, received, item_id, type, request_id, id]. One of version 1 ends with its writer's name."""
 LOGINS = "rankline:logins:"
-"""Followed by the user's id: the hashes of the sessions that have logged in as that user."""
+"""Followed by the hash of the user's id: those of the sessions that logged in as that user."""
 RECEIPTS = "rankline:receipts"
 """The ids that came from an `event_id`, scored by when they may be forgotten."""
 CHANGES, VERSIONS = "rankline:changes", "rankline:versions"

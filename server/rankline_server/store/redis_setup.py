@@ -26,7 +26,7 @@ def prepare_redis(url: str, say: Callable[[str], None]) -> None:
     with _connected(url) as (client, shown):
         version = int(client.get(layout.FORMAT) or 0)
         check_version(version, shown)
-        client.eval("return 1", 0)
+        client.eval("return 1", 1, layout.FORMAT)
         if version < FORMAT_VERSION:
             _upgrade(client, version)
         risks = _risks(client)

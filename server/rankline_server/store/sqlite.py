@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import asyncio
 import sqlite3
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +32,15 @@ from .base import (
 from .grouping import Grouped
 from .sqlite_file import Writer, connect
 from .sqlite_layout import ERASURE, session_owner, user_owner
-from .sqlite_purge import purge_some
+from .sqlite_purge import purge
 from .upkeep import Tidying, WriteHealth
 
 Write = Callable[[sqlite3.Connection], Any]
 
-_LOCK_SECONDS = 2.0
 _DISK_SECONDS = 15.0
 _PAUSES_WHEN_BUSY = (0.002, 0.02, 0.1)
 # Other workers' writes get their turn in it.
-_PAUSE_BETWEEN_CHORES = 0.01
+_PAUSE_BETWEEN_CHORES = 0.02
 _UNDER_WAY = "The store's file is still being cleared of the erased events."
 
 _LATEST = f"ORDER BY time DESC, received DESC LIMIT {MOST_EVENTS_READ}"
@@ -60,8 +61,9 @@ class SqliteStore:
     def __init__(self, path: Path, session_seconds: float) -> None:
         self._path, self._session_seconds = path, session_seconds
         self._reader: sqlite3.Connection | None = None
-        self._writer = Writer(path, _LOCK_SECONDS)
+        self._writer = Writer(path)
         self._thread = ThreadPoolExecutor(1, "store")
+        self._closing = threading.Event()
         self._write = Grouped(self._commit).submit
         self._tidying = Tidying(self._purge, self._holds_erased, _UNDER_WAY)
         self.health = WriteHealth(self._try_a_write, always=False)
@@ -115,6 +117,7 @@ class SqliteStore:
         return await self._tidying.run()
 
     async def close(self) -> None:
+        self._closing.set()
         await self._tidying.stop()
         self._close_reader()
         await self._in_thread(self._writer.close)
@@ -128,7 +131,8 @@ class SqliteStore:
             if expired := await self._select(_ANY_EXPIRED, time.time()):
                 await self._write(lambda db: writes.drop_some_expired(db, self._session_seconds))
             if await self._select("SELECT 1 FROM purges WHERE due <= ?", time.time()):
-                await self._in_thread(lambda: purge_some(self._writer))
+                with _as_store_error():
+                    await asyncio.to_thread(purge, self._path, self._closing)
             elif not expired:
                 return
             await asyncio.sleep(_PAUSE_BETWEEN_CHORES)
@@ -164,14 +168,22 @@ class SqliteStore:
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         work = asyncio.get_running_loop().run_in_executor(self._thread, function)
-        try:
-            return await asyncio.wait_for(work, _DISK_SECONDS)
-        except asyncio.TimeoutError:
-            raise StoreError(f"The store's disk did not answer in {_DISK_SECONDS:g} s.") from None
-        except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"The store cannot be written: {error}.") from error
+        with _as_store_error():
+            try:
+                return await asyncio.wait_for(work, _DISK_SECONDS)
+            except asyncio.TimeoutError:
+                late = f"The store's disk did not answer in {_DISK_SECONDS:g} s."
+                raise StoreError(late) from None
 
     def _close_reader(self) -> None:
         if self._reader is not None:
             self._reader.close()
             self._reader = None
+
+
+@contextmanager
+def _as_store_error() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"The store cannot be written: {error}.") from error

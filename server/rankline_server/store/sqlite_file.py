@@ -19,10 +19,12 @@ from rankline_contract.files import tighten
 from .base import FORMAT_VERSION, missing
 from .sqlite_layout import upgrade, version_of
 
+LOCK_SECONDS = 2.0
+WRITE_LOCK, PURGE_LOCK = "-write.lock", "-purge.lock"
+
 _START_SECONDS = 10.0
 _POLL_SECONDS = 0.001
 _PRIVATE = 0o660
-_LOCK = "-lock"
 _NETWORK_FILE_SYSTEMS = re.compile(
     r"(fuse\.)?(nfs4?|cifs|smb3|smbfs|afpfs|afs|davfs|webdav|sshfs|beegfs|ceph|ceph-fuse|glusterfs"
     r"|gpfs|lustre|juicefs|blobfuse2?|gcsfuse|mountpoint-s3|rclone|s3fs)"
@@ -51,7 +53,7 @@ class Writer:
     only when no other connection is open.
     """
 
-    def __init__(self, path: Path, lock_seconds: float) -> None:
+    def __init__(self, path: Path, lock_seconds: float = LOCK_SECONDS) -> None:
         self.path, self._lock_seconds = path, lock_seconds
         self._database: sqlite3.Connection | None = None
         self._lock: int | None = None
@@ -80,7 +82,7 @@ class Writer:
 
     def _take_lock(self) -> int:
         if self._lock is None:
-            self._lock = _open_lock(self.path)
+            self._lock = open_lock(self.path, WRITE_LOCK)
         deadline = time.monotonic() + self._lock_seconds
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
@@ -129,13 +131,14 @@ def _check(path: Path) -> int:
     """Returns the version. Once the file is known to be a store, it is closed to others."""
     with closing(connect(path, _START_SECONDS)) as database:
         version = version_of(database, path)
-    tighten(*(beside(path, suffix) for suffix in ("", "-wal", "-shm", "-journal", _LOCK)))
+    suffixes = "", "-wal", "-shm", "-journal", WRITE_LOCK, PURGE_LOCK
+    tighten(*(beside(path, suffix) for suffix in suffixes))
     return version
 
 
-def _open_lock(path: Path) -> int:
+def open_lock(path: Path, suffix: str) -> int:
     """Whoever may write to the store must be able to open its lock, also if root made it."""
-    file, store = beside(path, _LOCK), path.stat()
+    file, store = beside(path, suffix), path.stat()
     try:
         lock = os.open(file, os.O_CREAT | os.O_EXCL, _PRIVATE)
     except FileExistsError:

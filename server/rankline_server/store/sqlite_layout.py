@@ -39,8 +39,8 @@ _VERSION_2 = (
     "DROP TABLE receipts_1",
     "CREATE INDEX receipts_by_expiry ON receipts (expires) WHERE expires IS NOT NULL",
     "CREATE TABLE logins (user BLOB, session BLOB, PRIMARY KEY (user, session)) WITHOUT ROWID",
-    # `page` is how far through the file a purge has come.
-    "CREATE TABLE purges (due INTEGER, page INTEGER, PRIMARY KEY (due, page)) WITHOUT ROWID",
+    # `asked` tells a purge that is under way from a later one with the same time.
+    "CREATE TABLE purges (due INTEGER PRIMARY KEY, asked INTEGER NOT NULL)",
     # Version 1 kept an erased user's row, with zeros for the id, and purged only the log.
     f"INSERT INTO purges SELECT {ERASURE}, 0 FROM (SELECT 1 FROM users UNION SELECT 1 FROM events)",
     "DELETE FROM users WHERE owner NOT IN (SELECT owner FROM events)",

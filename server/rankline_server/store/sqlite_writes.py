@@ -15,6 +15,7 @@ from .sqlite_layout import ERASURE, session_owner, user_owner
 from .upkeep import purge_time
 
 _ROWS_A_STATEMENT = 1_000
+_ASK_FOR_PURGE = "REPLACE INTO purges VALUES (?, random())"
 
 
 def add(database: sqlite3.Connection, events: Sequence[NewEvent], session_seconds: float) -> int:
@@ -56,7 +57,7 @@ def erase(database: sqlite3.Connection, user_id: str, until: int) -> dict[int, i
     database.execute("DELETE FROM logins WHERE user = ?", (user,))
     # A request that only asks whether the purge is done must not start another.
     if database.total_changes > before:
-        database.execute("INSERT OR IGNORE INTO purges VALUES (?, 0)", (ERASURE,))
+        database.execute(_ASK_FOR_PURGE, (ERASURE,))
     digests = [user_digest(user_id), *(session_digest(owner[1:].hex()) for owner in sessions)]
     put_changes(database, [tombstone(digest, until) for digest in digests])
     return dict.fromkeys(digests, until)
@@ -102,8 +103,7 @@ def _register(database: sqlite3.Connection, user_ids: set[str]) -> dict[str, byt
 def _drop_sessions(database: sqlite3.Connection, owners: list[bytes], lifetime: float) -> None:
     if owners:
         _delete(database, owners)
-        due = purge_time(time.time(), lifetime)
-        database.execute("INSERT OR IGNORE INTO purges VALUES (?, 0)", (due,))
+        database.execute(_ASK_FOR_PURGE, (purge_time(time.time(), lifetime),))
 
 
 def _delete(database: sqlite3.Connection, owners: list[bytes]) -> None:

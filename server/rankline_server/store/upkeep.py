@@ -11,6 +11,7 @@ from time import monotonic
 from .base import StoreError
 
 _WAIT_SECONDS = 2.0
+_REST_SECONDS = 30.0
 _PROBE_SECONDS = 1.0
 _LONGEST_PURGE_INTERVAL = 3_600
 
@@ -33,8 +34,12 @@ class Tidying:
         """`purge` returns when nothing is due, or raises a StoreError that says what hinders it."""
         self._purge, self._holds_erased, self._under_way = purge, holds_erased, under_way
         self._task: asyncio.Task[list[str]] | None = None
+        self._rests_until = 0.0
 
     async def run(self) -> list[str]:
+        # A try that fails can cost a fork, or hold up writes. Only an erasure is worth that often.
+        if monotonic() < self._rests_until and not await self._holds_erased():
+            return []
         deadline = monotonic() + _WAIT_SECONDS
         # A purge that was just ending may have missed the latest erasure, hence the loop.
         while (left := deadline - monotonic()) > 0:
@@ -57,7 +62,9 @@ class Tidying:
         try:
             await self._purge()
         except StoreError as error:
+            self._rests_until = monotonic() + _REST_SECONDS
             return [str(error)]
+        self._rests_until = 0.0
         return []
 
 
