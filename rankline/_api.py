@@ -18,7 +18,7 @@ def train(
     *,
     items: Source | None = None,
     users: Source | None = None,
-    recipe: str | Path = "default",
+    recipe: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
     columns: Columns | None = None,
     resume: bool = False,
@@ -30,8 +30,8 @@ def train(
 
     `data`, `items` and `users` are paths, or pandas or Polars DataFrames. `settings` changes the
     recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`. `warm_start` is an earlier
-    run, or a repository to continue the run of its live release. With `afresh`, only its events,
-    attributes and recipe are taken, and the models are new.
+    run, or a repository to continue the run of its live release. Its recipe and reading options
+    apply unless others are given. With `afresh`, the models are new.
     """
     from rankline_training.export.provenance import live_run
     from rankline_training.jobs import choose_recipe

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Generic, TypeVar
@@ -13,8 +14,10 @@ import httpx
 
 from rankline_contract.errors import ConfigError, RequestError, ServingError
 
+from .event_ids import IN_DOUBT
 from .messages import (
     ApiError,
+    Event,
     EventsStored,
     Id,
     ItemsChanged,
@@ -23,10 +26,14 @@ from .messages import (
     UserErased,
     as_id,
     parse_recommendations,
+    posted_events,
 )
 from .urls import split_http_url
 
 Result = TypeVar("Result")
+
+_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
 
 
 @dataclass(frozen=True)
@@ -65,8 +72,44 @@ def score(body: dict[str, Any]) -> Call[Scores]:
     return Call("POST", "/v1/score", _parser(Scores), body)
 
 
-def add_events(body: dict[str, Any]) -> Call[EventsStored]:
-    return Call("POST", "/v1/events", _parser(EventsStored), body)
+@contextmanager
+def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[Call[EventsStored]]:
+    """A call in which every event has an id, so that it is safe to repeat."""
+    posted = posted_events(events)
+    unnamed = [(tickets, event) for tickets, event in posted if "event_id" not in event]
+    address = str(url)
+    contents = [(tickets, (address, repr(event))) for tickets, event in unnamed]
+    with IN_DOUBT.sending(contents) as ids:
+        for (_, event), id_ in zip(unnamed, ids, strict=True):
+            event["event_id"] = id_
+        yield Call("POST", "/v1/events", _parser(EventsStored), {"events": [e for _, e in posted]})
+
+
+def check_retries(retries: int) -> int:
+    if not isinstance(retries, int) or retries < 0:
+        raise ConfigError(f"retries must be a whole number from 0, not {retries!r}.")
+    return retries
+
+
+def pauses(retries: int) -> Iterator[float]:
+    """The seconds before each retry. They vary, so that clients do not all come back at once."""
+    pause = _FIRST_PAUSE
+    for _ in range(retries):
+        yield pause * random.uniform(0.5, 1)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+@contextmanager
+def unless_passing() -> Iterator[None]:
+    """Swallow a failure that another try may not meet."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in _PASSING_STATUSES:
+            raise
+    except ServingError as error:
+        if not isinstance(error.__cause__, httpx.TransportError):
+            raise
 
 
 def change_items(body: dict[str, Any]) -> Call[ItemsChanged]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Mapping
+from time import sleep
 from typing import Any
 
 import httpx
@@ -29,12 +31,18 @@ class Client:
 
     Calls raise `ApiError` when the gateway refuses, and `ServingError` when it does not answer
     within `timeout` seconds. The user's id, or else the session's, decides which variant answers,
-    unless `variant` names one.
+    unless `variant` names one. `add_events` alone is tried again, up to `retries` times.
     """
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, timeout: float | None = 10.0, api_key: str | None = None
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float | None = 10.0,
+        api_key: str | None = None,
+        retries: int = 2,
     ) -> None:
+        self._retries = calls.check_retries(retries)
         self._http = httpx.Client(**calls.http_settings(url, timeout, api_key))
 
     def recommend(
@@ -145,7 +153,12 @@ class Client:
 
     def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
-        return self._make(calls.add_events(messages.events_body(events)))
+        with calls.adding_events(self._http.base_url, events) as call:
+            for pause in calls.pauses(self._retries):
+                with calls.unless_passing():
+                    return self._make(call)
+                sleep(pause)
+            return self._make(call)
 
     def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
         """Set attributes and availability, for this release and later ones."""
@@ -184,8 +197,14 @@ class AsyncClient:
     """`Client` for asyncio. Tasks on one event loop may share it."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, timeout: float | None = 10.0, api_key: str | None = None
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float | None = 10.0,
+        api_key: str | None = None,
+        retries: int = 2,
     ) -> None:
+        self._retries = calls.check_retries(retries)
         self._http = httpx.AsyncClient(**calls.http_settings(url, timeout, api_key))
 
     async def recommend(
@@ -296,7 +315,12 @@ class AsyncClient:
 
     async def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
-        return await self._make(calls.add_events(messages.events_body(events)))
+        with calls.adding_events(self._http.base_url, events) as call:
+            for pause in calls.pauses(self._retries):
+                with calls.unless_passing():
+                    return await self._make(call)
+                await asyncio.sleep(pause)
+            return await self._make(call)
 
     async def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
         """Set attributes and availability, for this release and later ones."""

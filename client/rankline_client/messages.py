@@ -11,6 +11,8 @@ from typing import Any
 
 from rankline_contract.errors import RanklineError, RequestError
 
+from .event_ids import Tickets
+
 Id = str | int
 Time = float | str | datetime
 Filter = Mapping[str, Any]
@@ -26,7 +28,8 @@ _LIVE = "live"
 class Event:
     """`time` is epoch seconds, an ISO 8601 string or a datetime.
 
-    The fields after `type` are for `add_events`, and a history ignores them.
+    The fields after `type` are for `add_events`, and a history ignores them. One object is one
+    event, which counts once however many calls send it.
     """
 
     item_id: Id
@@ -35,9 +38,13 @@ class Event:
     user_id: Id | None = field(default=None, kw_only=True)
     session_id: Id | None = field(default=None, kw_only=True)
     event_id: Id | None = field(default=None, kw_only=True)
-    """An event that is sent again with the same id counts once."""
+    """An event that is sent again with the same id counts once. By default the client makes one."""
     request_id: str | None = field(default=None, kw_only=True)
     """Of the list that showed the item."""
+
+    def __post_init__(self) -> None:
+        # No field, so that pickling keeps it, and `replace` or `asdict` makes another event.
+        vars(self)["_tickets"] = Tickets()
 
 
 @dataclass(frozen=True)
@@ -191,14 +198,14 @@ def score_body(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {"rows": [_plain(row) for row in _each(rows, Mapping, "rows")]}
 
 
-def events_body(events: Iterable[Event]) -> dict[str, Any]:
+def posted_events(events: Iterable[Event]) -> list[tuple[Tickets, dict[str, Any]]]:
     def posted(event: Event) -> dict[str, Any]:
         ids = {name: getattr(event, name) for name in _POSTED_IDS}
         return _described(event) | {
             name: as_id(id_) for name, id_ in ids.items() if id_ is not None
         }
 
-    return {"events": [posted(event) for event in _each(events, Event, "events")]}
+    return [(vars(event)["_tickets"], posted(event)) for event in _each(events, Event, "events")]
 
 
 def items_body(changes: Iterable[ItemChange]) -> dict[str, Any]:

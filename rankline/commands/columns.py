@@ -12,27 +12,32 @@ import typer
 _COLUMNS, _FILTERS, _FILE = "Columns (inferred unless given)", "Row filters", "File format"
 
 
-def _option(field: str, flag: str, kind: Any, default: Any, **shown: Any) -> inspect.Parameter:
+def _option(field: str, flag: str, kind: Any, **shown: Any) -> inspect.Parameter:
     return inspect.Parameter(
         f"columns_{field}",
         inspect.Parameter.KEYWORD_ONLY,
-        default=default,
-        annotation=Annotated[kind, typer.Option(flag, show_default=False, **shown)],
+        default=None,
+        annotation=Annotated[kind | None, typer.Option(flag, show_default=False, **shown)],
     )
 
 
 def _column(role: str, text: str) -> inspect.Parameter:
     shown = {"metavar": "NAME", "help": text, "rich_help_panel": _COLUMNS}
-    return _option(role, f"--{role}-column", str | None, None, **shown)
+    return _option(role, f"--{role}-column", str, **shown)
 
 
-def _filter(field: str, flag: str, kind: Any, default: Any, text: str) -> inspect.Parameter:
-    return _option(field, flag, kind, default, help=text, rich_help_panel=_FILTERS)
+def _filter(field: str, flag: str, kind: Any, text: str) -> inspect.Parameter:
+    return _option(field, flag, kind, help=text, rich_help_panel=_FILTERS)
+
+
+def _switch(field: str, text: str) -> inspect.Parameter:
+    name = field.replace("_", "-")
+    return _filter(field, f"--{name}/--no-{name}", bool, text)
 
 
 def _format(field: str, text: str) -> inspect.Parameter:
     flag = "--" + field.replace("_", "-")
-    return _option(field, flag, str | None, None, help=text, rich_help_panel=_FILE)
+    return _option(field, flag, str, help=text, rich_help_panel=_FILE)
 
 
 _OPTIONS = (
@@ -45,12 +50,12 @@ _OPTIONS = (
     _column("history", "Lists of item ids, oldest first, in place of an item column."),
     _column("rating", "Ratings, for --min-rating."),
     _column("quantity", "Quantities, for --positive-quantity."),
-    _filter("keep_events", "--keep-event", list[str] | None, None, "Keep this type. Repeatable."),
-    _filter("min_rating", "--min-rating", float | None, None, "Keep ratings of this or more."),
-    _filter("positive_quantity", "--positive-quantity", bool, False, "Drop returns and zeros."),
-    _filter("drop_missing_times", "--drop-missing-times", bool, False, "Drop rows with no time."),
-    _filter("min_user_events", "--min-user-events", int, 1, "Drop users with fewer events."),
-    _filter("min_item_events", "--min-item-events", int, 1, "Drop items with fewer events."),
+    _filter("keep_events", "--keep-event", list[str], "Keep this type. Repeatable."),
+    _filter("min_rating", "--min-rating", float, "Keep ratings of this or more."),
+    _switch("positive_quantity", "Drop returns and zeros."),
+    _switch("drop_missing_times", "Drop rows with no time."),
+    _filter("min_user_events", "--min-user-events", int, "Drop users with fewer events."),
+    _filter("min_item_events", "--min-item-events", int, "Drop items with fewer events."),
     _format(
         "time_format", "day-first, month-first, year-first, s, ms, us, ns, excel or a pattern."
     ),

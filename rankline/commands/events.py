@@ -41,21 +41,19 @@ def dump(
 
     Erased users are left out, and listed by hash in FILE.erased.json.
     """
-    import polars as pl
-
+    from rankline_contract.history import session_user
     from rankline_server.store import open_scan
     from rankline_training.reading import dumps
     from rankline_training.reading.writing import check_target
 
     check_target(out)
-    start, usual_type = None if since is None else epoch_seconds(since), _usual_type(repository)
+    start = None if since is None else epoch_seconds(since)
+    _require_recommender(repository)
     scan = open_scan(store, repository)
-    pages = ([(*e, getattr(e, "id", e.received)) for e in page] for page in scan.pages(start))
-    rows = dumps.gather(pages)
-    void = rows["received"] < dumps.limits(rows["user_id"], scan.void)
+    rows = dumps.gather(scan.pages(start))
+    owners = rows["user_id"].fill_null(session_user("") + rows["session"])
+    void = rows["received"] < dumps.limits(owners, scan.void)
     rows = rows.filter(~void.fill_null(False))
-    if usual_type is not None:
-        rows = rows.with_columns(pl.col("type").fill_null(usual_type))
     dumps.write_dump(rows, scan.erased, out)
     if rows.height:
         users, sessions = (rows[name].drop_nulls().n_unique() for name in ("user_id", "session"))
@@ -84,17 +82,14 @@ def epoch_seconds(text: str, option: str = "--since") -> int:
     )
 
 
-def _usual_type(repository: Path) -> str | None:
-    """What the live release takes an event without a type for."""
+def _require_recommender(repository: Path) -> None:
     from rankline_contract.live import read_live
     from rankline_contract.release import CLICK, Manifest
 
     if not repository.is_dir():
         raise StorageError(f"{repository} is not a folder. Give --repository as for `serve`.")
     if (live := read_live(repository)) is None:
-        return None
+        return
     manifest = Manifest.read(repository / live.entry_model / str(live.number))
     if manifest.kind == CLICK:
         raise ConfigError(f"{repository} holds a click model, whose gateway stores no events.")
-    event_types = manifest.settings.event_types
-    return None if event_types is None else event_types.names[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,12 +28,12 @@ def train(
     items: Annotated[str | None, typer.Option(metavar="FILE", help="Item attributes.")] = None,
     users: Annotated[str | None, typer.Option(metavar="FILE", help="User attributes.")] = None,
     recipe: Annotated[
-        str,
+        str | None,
         typer.Option(
             help="default, hstu, hstu-large, sasrec, two-tower, hllm, llm-id; for labelled rows "
-            "dlrm or dlrm-dynamic; or a YAML file."
+            "dlrm or dlrm-dynamic; or a YAML file. A warm start has the earlier run's."
         ),
-    ] = "default",
+    ] = None,
     changes: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable."),
@@ -50,6 +51,14 @@ def train(
             "--afresh", help="With --warm-start: train new models on its events and these."
         ),
     ] = False,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OPTION",
+            help="With --warm-start: stop using one of its reading options, such as min-rating, "
+            "or all. Repeatable.",
+        ),
+    ] = None,
     nproc: Annotated[int, typer.Option(min=1, help="Train on this many processes.")] = 1,
 ) -> None:
     """Train a recommender or a click model, and test it beside simple baselines."""
@@ -70,7 +79,7 @@ def train(
         users=users,
         recipe=recipe,
         settings=settings,
-        columns=columns,
+        columns=replace(columns, forget=tuple(forget or ())),
         resume=resume,
         warm_start=warm_start,
         afresh=afresh,

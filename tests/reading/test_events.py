@@ -73,7 +73,7 @@ def test_ids_stay_text(read, written, meant):
 def test_a_repaired_id_gets_a_note():
     log = read_events(pd.DataFrame({"user": [17850, None], "item": ["a", "b"]}))
     assert (log.frame.rows(), log.skipped) == ([("17850", "a")], {"missing user": 1})
-    assert "17850.0" in " ".join(log.notes)
+    assert "without their decimals" in log.notes[-1] and "17850" not in log.notes[-1]
 
 
 @pytest.mark.parametrize(

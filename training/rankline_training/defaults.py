@@ -11,6 +11,7 @@ from rankline_contract.settings import Gaps, Settings
 
 from .dataset import Dataset
 from .distributed import ranks
+from .reading.strays import span
 from .recipe import Loss, Recipe, Retrieval
 from .sections import filled
 from .text.backbone import settle_backbone
@@ -97,7 +98,7 @@ def pipeline_settings(recipe: Recipe, data: Dataset, inputs: dict[str, list[str]
 def _gaps(data: Dataset, baskets: bool) -> Gaps | None:
     if data.times is None:
         return None
-    gaps = np.diff(data.times)[np.diff(data.users) == 0]
+    gaps = np.diff(data.times.clip(*span(data.times)))[np.diff(data.users) == 0]
     gaps = gaps[gaps > 0] if baskets else gaps
     shortest, typical, longest = np.quantile(gaps if len(gaps) else [1], [0.01, 0.5, 0.999])
     return Gaps(int(shortest), max(int(typical), 1), max(int(longest), 1))

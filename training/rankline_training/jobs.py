@@ -11,38 +11,39 @@ from rankline_contract.release import CLICK
 
 from .clicks.recipe import CLICK_RECIPES, ClickRecipe
 from .reading import Columns, Source
-from .recipe import RECIPES, Recipe, load_recipe
+from .recipe import RECIPES, Recipe
 from .recipe_files import load, read_recipe
 from .rows import is_labelled
 from .run_record import read_record
 from .warm.recipe import inherited
 
-_BY_THE_DATA = "default"
+_DEFAULT = "default"
 
 
 def choose_recipe(
     data: Source,
     columns: Columns,
-    name_or_file: str | Path,
+    name_or_file: str | Path | None,
     settings: Mapping[str, Any] | None,
     warm_start: Path | None,
 ) -> Recipe | ClickRecipe:
     """With no recipe named, a warm start repeats the earlier run's."""
-    base, _ = read_recipe(name_or_file, RECIPES | CLICK_RECIPES)
-    unnamed = base is None or name_or_file == _BY_THE_DATA
+    base = None if name_or_file is None else read_recipe(name_or_file, RECIPES | CLICK_RECIPES)[0]
+    by_the_data = base in (None, _DEFAULT)
     earlier = None if warm_start is None else read_record(warm_start)
     if earlier is None:
-        is_click = is_labelled(data, columns) if unnamed else base in CLICK_RECIPES
+        is_click = is_labelled(data, columns) if by_the_data else base in CLICK_RECIPES
     else:
         is_click = earlier["kind"] == CLICK
-        if not unnamed and is_click != (base in CLICK_RECIPES):
+        if not by_the_data and is_click != (base in CLICK_RECIPES):
             raise ConfigError(
                 f"{warm_start} holds a {earlier['kind']} model, which the recipe {base} cannot "
                 "continue. Leave out --recipe, or train without --warm-start."
             )
+    default = {}
+    if base is None and earlier is not None:
+        default = earlier["asked"] if is_click else inherited(earlier)
+    name = name_or_file or _DEFAULT
     if is_click:
-        named = {_BY_THE_DATA: earlier["asked"] if earlier else {}} if unnamed else CLICK_RECIPES
-        return load(ClickRecipe, named, name_or_file, settings)
-    if unnamed and earlier is not None:
-        return load(Recipe, {_BY_THE_DATA: inherited(earlier)}, name_or_file, settings)
-    return load_recipe(name_or_file, settings)
+        return load(ClickRecipe, {_DEFAULT: default} | CLICK_RECIPES, name, settings)
+    return load(Recipe, RECIPES | {_DEFAULT: default}, name, settings)

@@ -8,6 +8,7 @@ from rankline_contract.arrays import Arrays
 from rankline_contract.catalogue import POPULARITY_FEATURES
 
 from .dataset import Dataset
+from .reading.strays import span
 
 _MOST_MOMENTS = 256
 _MOST_CELLS = 2_000_000
@@ -22,10 +23,12 @@ def popularity_table(data: Dataset) -> Arrays:
     order = data.is_target.nonzero()[0]
     order = order[data.clock[order].argsort(kind="stable")]
     clock, items, repeats = data.clock[order], data.items[order], data.is_repeat[order]
-    first, end = int(clock[0]), int(clock[-1]) + 1
-    half_lives = _HALF_LIVES * (end - first)
+    first, last = (int(clock[0]), int(clock[-1])) if data.times is None else span(clock)
+    half_lives = _HALF_LIVES * (last + 1 - first)
+    # A lone late event must not make all the others old.
+    aging = clock.clip(first, last)
 
-    moments = np.array([end])
+    moments = np.unique([last + 1, int(clock[-1]) + 1])
     if data.times is not None:
         count = int(np.clip(_MOST_CELLS // size, 8, _MOST_MOMENTS))
         # A warm start asks only about the time of its news, which may be a sliver of the log.
@@ -40,12 +43,13 @@ def popularity_table(data: Dataset) -> Arrays:
     start, previous = 0, first
     for row, moment in zip(table, moments, strict=True):
         new = slice(start, clock.searchsorted(moment))
+        now = min(max(moment, first), last + 1)
         for decayed, half_life in zip(counts, half_lives, strict=True):
-            decayed *= 0.5 ** ((moment - previous) / half_life)
-            decayed += np.bincount(items[new], 0.5 ** ((moment - clock[new]) / half_life), size)
+            decayed *= 0.5 ** ((now - previous) / half_life)
+            decayed += np.bincount(items[new], 0.5 ** ((now - aging[new]) / half_life), size)
         repeated += np.bincount(items[new], repeats[new], size)
         # Relative to the average item, so that a busy season and a longer log change nothing.
         row[:, :-1] = np.log1p(10 * counts / (counts.mean(1, keepdims=True) + 1e-9)).T
         row[:, -1] = repeated / (counts[-1] + _REPEAT_PRIOR_EVENTS)
-        start, previous = new.stop, moment
+        start, previous = new.stop, now
     return {"moments": moments.astype(np.int64), "popularity": table}

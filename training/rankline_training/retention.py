@@ -8,6 +8,7 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.mapping import DAY
 
 from .progress import Progress
+from .reading.strays import span
 
 
 def retained(
@@ -15,13 +16,13 @@ def retained(
 ) -> tuple[pl.DataFrame, int | None]:
     """The events that stay, and the time before which any were dropped, which is `start` or later.
 
-    Age counts from the newest event, so the same files give the same run on any day.
+    Age counts from the end of the log's span, so the same files give the same run on any day.
     """
     if days is not None and "time" not in frame:
         raise ConfigError("events.days needs a log with times. Name them with --time-column.")
     if days is not None and frame.height:
-        oldest, newest = frame.select(oldest=pl.min("time"), newest=pl.max("time")).row(0)
-        if (cut := newest - days * DAY) > oldest:
+        times = frame["time"].to_numpy()
+        if (cut := span(times)[1] - days * DAY) > times.min():
             start = cut if start is None else max(start, cut)
     if start is None:
         return frame, None

@@ -19,6 +19,7 @@ from ..checkpoint import copy_weights, write_tensors
 from ..distributed import ranks
 from ..progress import Progress
 from ..reading import Columns, Source
+from ..reading.remembered import Earlier
 from ..rows import LabelledData, open_rows, reopen_rows
 from ..run import finish_run, training_facts, write_arrays
 from ..run_record import REPORT_FILE
@@ -95,7 +96,8 @@ def _open(
     def encode() -> None:
         choices = recipe.features, recipe.holdout, recipe.seed
         schema = continuing.schema(parent, recipe.features) if parent else None
-        open_rows(source, columns, *choices, folder, schema, progress)
+        earlier = Earlier((parent and parent.record["data"].get("reading")) or {})
+        open_rows(source, columns, *choices, folder, schema, progress, earlier)
 
     ranks.on_leader(encode)
     data = reopen_rows(folder)
@@ -114,6 +116,7 @@ def _describe(data: LabelledData) -> dict[str, Any]:
     return {
         "rows": {part: len(getattr(data, part)) for part in ("train", "validation", "test")},
         "columns": data.columns,
+        "reading": data.reading,
         "skipped": data.skipped,
         "notes": [*skipped, *data.notes],
     }
@@ -122,7 +125,7 @@ def _describe(data: LabelledData) -> dict[str, Any]:
 def _save(out: Path, stages: ClickStages, record: dict[str, Any]) -> None:
     write_tensors(out / MODEL_FILE, copy_weights(stages.model))
     # The sample has no checksum, so that personal data in it can be erased.
-    write_json(out / SAMPLE_FILE, stages.data.sample)
+    write_json(out / SAMPLE_FILE, stages.data.sample, private=True)
     write_text(out / REPORT_FILE, render_click_report(record))
     tables = sorted(path for path in (out / TABLES_FOLDER).rglob("*") if path.is_file())
     fixed = [MODEL_FILE, *(path.relative_to(out).as_posix() for path in tables)]

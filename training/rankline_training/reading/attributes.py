@@ -188,7 +188,9 @@ def _measurements(cells: Cells, filled: pl.Series) -> pl.Series | None:
     if numbers.count() < 0.9 * len(filled):
         return None
     if (odd := numbers.is_null() & values.present(cells.values).is_not_null()).any():
-        cells.report.note(f"{cells.first(odd)}. {odd.sum():,} such value(s) count as missing.")
+        cells.report.note(
+            f"{cells.place(odd)} holds no number. {odd.sum():,} such value(s) count as missing."
+        )
     return numbers
 
 

@@ -105,6 +105,8 @@ def _days(cells: Cells, written: pl.Series, order: str | None) -> pl.Series:
                 f"which could be {first} or {other}, and no row settles it. "
                 f"Give --time-format {first} or --time-format {other}.",
             )
+    if any(days != readings[first] for days in readings.values()):
+        cells.report.day_order = first
     return column(first)
 
 

@@ -10,11 +10,13 @@ from typing import Any
 import polars as pl
 
 from rankline_contract.errors import DataError
+from rankline_contract.history import session_user
 
 from . import dumps, filters, histories, overlap, times, values
 from .log import Log
 from .names import candidates
 from .options import INFERRED, Columns
+from .remembered import NO_EARLIER_RUN, Earlier
 from .report import quoted
 from .roles import sample
 from .table import Source
@@ -38,11 +40,13 @@ class EventTable:
     is_dump: bool = False
     local: bool = False
     """The times are as a clock showed them, in a zone that is not known."""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """The reading options, for a run to remember."""
 
 
-def read_events(source: Source, columns: Columns = INFERRED) -> EventTable:
+def read_events(source: Source, columns: Columns = INFERRED, earlier: Earlier = NO_EARLIER_RUN) -> EventTable:
     """Read a log of events from a path or a DataFrame, or raise DataError with cause and fix."""
-    log = Log(source, columns)
+    log = Log(source, columns, earlier)
     if label := log.roles.get("label"):
         name = quoted(label)
         raise DataError(
@@ -102,6 +106,8 @@ def _events(log: Log) -> EventTable:
             report.note(f"{kinds.null_count():,} row(s) have no event type, and got 'unknown'.")
             kinds = kinds.fill_null("unknown")
         frame = frame.with_columns(event=kinds)
+    if log.given.keep_events:
+        filters.require_types(frame, log.given.keep_events)
     frame = filters.by_value(frame, log.cells, options, report)
     local = False
     if "time" in frame.columns:
@@ -112,13 +118,13 @@ def _events(log: Log) -> EventTable:
         frame = frame.drop(dumps.WRITTEN_TIME).rename({dumps.ID: "id"})
         erased, later = dumps.tombstones(log.source, report)
         frame = report.drop(frame, dumps.erased_rows(frame, later), "erased user")
-    frame = filters.by_count(frame, options, report)
+    frame = filters.by_count(frame, options, report, log.earlier.ids)
     log.require_rows(frame)
     if not log.is_dump:
         _suggest_options(log, frame)
     kept = [name for name in ("user", "item", "time", "event", "anonymous", "id") if name in frame]
     return EventTable(
-        frame.select(kept), log.roles, report.skipped, report.notes, erased, log.is_dump, local
+        frame.select(kept), log.roles, report.skipped, report.notes, erased, log.is_dump, local, log.reading()
     )
 
 
@@ -142,8 +148,9 @@ def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     if "session" in frame.columns:
         if "user" not in frame.columns:
             frame = frame.with_columns(user=pl.lit(None, pl.String))
-        users, prefix = frame["user"].unique(), "session:"
-        while users.str.starts_with(prefix).any():
+        users, prefix = frame["user"].unique(), session_user("")
+        # An erasure knows a dump's session by this very name, which has a hash that no user has.
+        while not log.is_dump and users.str.starts_with(prefix).any():
             prefix = "_" + prefix
         frame = frame.with_columns(
             anonymous=pl.col("user").is_null(),
@@ -169,16 +176,14 @@ def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
         "but every event needs a time. Give --drop-missing-times to leave such rows out, or "
         "--time-column none to use the order of the rows.",
     )
-    # A dump is in UTC, even if another program has dropped the mark of that.
-    zone = "UTC" if log.is_dump else log.options.time_zone
-    seconds, local = times.seconds(cells, log.options.time_format, zone)
+    seconds, local = log.seconds(cells)
     return _without_strays(log, frame, seconds), local
 
 
 def _without_strays(log: Log, frame: pl.DataFrame, seconds: pl.Series) -> pl.DataFrame:
     stray = seconds.is_null()
     if stray.any():
-        log.report.note(f"The first stray date is in {log.cells(frame, 'time').first(stray)}.")
+        log.report.note(f"{log.cells(frame, 'time').place(stray)} holds the first stray date.")
     return log.report.drop(frame.with_columns(time=seconds), stray, "stray date")
 
 
@@ -197,7 +202,7 @@ def _suggest_options(log: Log, frame: pl.DataFrame) -> None:
     if "missing user" in log.report.skipped:
         for name in candidates(unused, "session"):
             note(f"To keep the rows that have no user, give --session-column {quoted(name)}.")
-    if not log.options.positive_quantity:
+    if log.options.positive_quantity is None:
         for name in candidates(unused, "quantity"):
             if sample(log.first, name).str.contains("^[-\u2212(]|-$").any():
                 note(f"Column {quoted(name)} has negative values. --positive-quantity drops them.")

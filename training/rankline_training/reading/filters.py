@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import polars as pl
 
@@ -13,6 +13,15 @@ from .report import Cells, Report, listed
 from .values import numbers, present
 
 CellsOf = Callable[[pl.DataFrame, str], Cells]
+
+
+def require_types(frame: pl.DataFrame, wanted: Sequence[str]) -> None:
+    kinds = frame["event"].unique().drop_nulls().sort().to_list()
+    if unknown := [kind for kind in wanted if kind not in kinds]:
+        raise DataError(
+            f"No row has the event type {listed(unknown)}. "
+            f"Give --keep-event once for each that you want of {listed(kinds)}."
+        )
 
 
 def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Report) -> pl.DataFrame:
@@ -26,12 +35,6 @@ def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Repo
         return values
 
     if options.keep_events:
-        kinds = frame["event"].unique().drop_nulls().sort().to_list()
-        if unknown := [kind for kind in options.keep_events if kind not in kinds]:
-            raise DataError(
-                f"No row has the event type {listed(unknown)}. "
-                f"Give --keep-event once for each that you want of {listed(kinds)}."
-            )
         others = ~frame["event"].is_in(list(options.keep_events))
         frame = report.drop(frame, others, "other event type")
     if options.min_rating is not None:
@@ -45,14 +48,18 @@ def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Repo
     return frame
 
 
-def by_count(frame: pl.DataFrame, options: Columns, report: Report) -> pl.DataFrame:
-    """Repeat until both minimums hold, since dropping an item can leave a user short."""
-    minimums = {"item": options.min_item_events, "user": options.min_user_events}
+def by_count(frame: pl.DataFrame, options: Columns, report: Report, known: Callable[[str], Sequence[str]]) -> pl.DataFrame:
+    """Repeat until both minimums hold, since dropping an item can leave a user short.
+
+    The users and items that are `known` to an earlier run have enough already.
+    """
+    minimums = {"item": options.min_item_events or 1, "user": options.min_user_events or 1}
     while True:
         before = frame.height
         for role, minimum in minimums.items():
             if minimum > 1:
                 rare = frame.select(pl.len().over(role) < minimum).to_series()
+                rare &= ~frame[role].is_in(pl.Series(known(role), dtype=pl.String).implode())
                 frame = report.drop(frame, rare, f"{role} has too few events")
         if frame.height == before:
             return frame

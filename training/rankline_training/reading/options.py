@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import codecs
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from rankline_contract.errors import ConfigError
 
-_ROLES = ("user", "item", "time", "label", "event", "session", "history", "rating", "quantity")
+ROLES = ("user", "item", "time", "label", "event", "session", "history", "rating", "quantity")
 
 
 @dataclass(frozen=True)
 class Columns:
     """Column names, row filters and file settings. Whatever is left unset is inferred.
+
+    In a warm start it is as in the earlier run, unless `forget` names it or holds "all".
 
     `dataclasses.asdict` gives plain JSON values, from which `Columns(**values)` is equal.
     """
@@ -31,21 +34,22 @@ class Columns:
     quantity: str | None = None
     keep_events: tuple[str, ...] = ()
     min_rating: float | None = None
-    positive_quantity: bool = False
-    drop_missing_times: bool = False
-    min_user_events: int = 1
-    min_item_events: int = 1
+    positive_quantity: bool | None = None
+    drop_missing_times: bool | None = None
+    min_user_events: int | None = None
+    min_item_events: int | None = None
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
     time_zone: str | None = None
+    forget: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         kinds = [self.keep_events] if isinstance(self.keep_events, str) else self.keep_events
         object.__setattr__(self, "keep_events", tuple(map(str, kinds or ())))
-        if self.keep_events and str(self.event or "none") == "none":
-            raise ConfigError("--keep-event needs --event-column, the column of event types.")
-        if min(self.min_user_events, self.min_item_events) < 1:
+        names = [self.forget] if isinstance(self.forget, str) else self.forget or ()
+        object.__setattr__(self, "forget", tuple(f for name in names for f in _fields_named(name)))
+        if any(n is not None and n < 1 for n in (self.min_user_events, self.min_item_events)):
             raise ConfigError("--min-user-events and --min-item-events must be 1 or more.")
         if self.min_rating is not None and not math.isfinite(self.min_rating):
             raise ConfigError("--min-rating must be a finite number.")
@@ -63,7 +67,29 @@ class Columns:
 
     def named(self) -> dict[str, str]:
         """The columns that the user chose, by role."""
-        return {role: str(name) for role in _ROLES if (name := getattr(self, role))}
+        return {role: str(name) for role in ROLES if (name := getattr(self, role))}
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that are set."""
+        options = asdict(self) | self.named() | {"forget": None}
+        return {name: value for name, value in options.items() if value not in (None, ())}
+
+
+def flag(name: str) -> str:
+    """The command line's spelling of an option."""
+    words = f"{name}_column" if name in ROLES else name.replace("keep_events", "keep_event")
+    return "--" + words.replace("_", "-")
+
+
+def _fields_named(text: str) -> list[str]:
+    names = [each.name for each in fields(Columns) if each.name != "forget"]
+    found = [name for name in names if text in (name, flag(name), flag(name)[2:], "all")]
+    if not found:
+        raise ConfigError(
+            f"--forget takes all, or one of {', '.join(flag(name)[2:] for name in names)}, "
+            f"not {text[:40]!r}."
+        )
+    return found
 
 
 INFERRED = Columns()

@@ -35,6 +35,8 @@ def listed(texts: Iterable[object], most: int = 40) -> str:
 class Report:
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, int] = field(default_factory=dict)
+    day_order: str | None = None
+    """Such as "day-first", if the dates themselves settled that."""
     _parts: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
@@ -67,11 +69,14 @@ class Cells:
     places: pl.Series
     report: Report
 
+    def place(self, rows: pl.Series) -> str:
+        """Of the first marked row. A run keeps its notes for good, so they quote no one's data."""
+        return f"{self.report.where(self.places[rows.arg_true()[0]])}: column {quoted(self.name)}"
+
     def first(self, rows: pl.Series) -> str:
-        row = rows.arg_true()[0]
-        value = self.values[row]
+        value = self.values[rows.arg_true()[0]]
         content = "is empty" if value is None else f"holds {quoted(value)}"
-        return f"{self.report.where(self.places[row])}: column {quoted(self.name)} {content}"
+        return f"{self.place(rows)} {content}"
 
     def refuse(self, rows: pl.Series, problem: str) -> None:
         """Raise if any row is marked true. `problem` continues the sentence."""

@@ -17,6 +17,7 @@ from .report import Report, listed, quoted
 from .times import look_like_times
 from .values import labels, present
 
+NO_TIME_COLUMN = "There is no time column, so the order of the rows is the order of events."
 _OPTIONAL = ("time", "label", "event", "session")
 
 
@@ -67,7 +68,7 @@ def assign(
         "user": "session" not in roles,
         "item": "history" not in roles,
         "rating": options.min_rating is not None,
-        "quantity": options.positive_quantity,
+        "quantity": bool(options.positive_quantity),
     }
     for role in (role for role, wanted in needed.items() if wanted):
         infer(role, candidates(free(), role))
@@ -75,7 +76,7 @@ def assign(
             raise DataError(_not_found(batch, role))
     if "time" not in roles and "time" not in declined:
         _refuse_unclaimed_times(batch, free())
-        report.note("There is no time column, so the order of the rows is the order of events.")
+        report.note(NO_TIME_COLUMN)
     if "item" in roles and batch.frame.schema[roles["item"]] == pl.List:
         roles["history"] = roles.pop("item")
     return roles

@@ -24,12 +24,15 @@ _MOST_LONE_DATES = 5
 
 def strays(times: np.ndarray) -> np.ndarray:
     """Whether each of these epoch seconds is a stray. docs/data.md states the rules."""
-    low, high = YEAR_1900, YEAR_2200
-    moments, counts = np.unique(times[(times >= low) & (times <= high)], return_counts=True)
-    if len(moments):
-        end = _end(moments, counts)
-        low, high = moments[_start(moments[:end], counts[:end])], moments[end - 1]
-    return (times < low) | (times > high)
+    # The first day of 1900 is the zero of spreadsheets and of SQL Server.
+    possible = (times >= YEAR_1900 + 2 * DAY) & (times <= YEAR_2200)
+    moments, counts = np.unique(times[possible], return_counts=True)
+    if not len(moments):
+        return ~possible
+    places = np.arange(_end(moments, counts))
+    places = places[~_zeros(moments[places], counts[places])]
+    places = places[_start(moments[places], counts[places]) :]
+    return ~possible | np.isin(times, np.delete(moments, places))
 
 
 def _end(moments: np.ndarray, counts: np.ndarray) -> int:
@@ -40,28 +43,46 @@ def _end(moments: np.ndarray, counts: np.ndarray) -> int:
         apart = ahead & (gaps > _AHEAD_GAP)
     else:
         # The whole log is dated ahead, as an anonymised one may be.
-        rest = counts[::-1].cumsum()[::-1]
-        apart = (gaps > np.maximum(_LONG_GAP, moments - gaps - moments[len(moments) // 4])) & (
-            rest <= counts.sum() / 10
-        )
+        few = counts[::-1].cumsum()[::-1] <= counts.sum() / 50
+        apart = few & (gaps > _LONG_GAP)
     return int(apart.argmax()) if apart.any() else len(moments)
 
 
+def _zeros(moments: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Marks the dates of 1970, unless the log counts from zero or passes through that year."""
+    zero = (moments >= _ZERO_DATES[0]) & (moments < _ZERO_DATES[1])
+    others, rows, other_rows = moments[~zero], counts[zero].sum(), counts[~zero].sum()
+    if not len(others):
+        return ~zero
+    step = np.median(np.diff(others)) if len(others) > 1 else 0
+    apart = np.abs(others).min() > max(_LONG_GAP / 2, 1.25 * step)
+    # A placeholder may fill most rows, but a count from zero also has most of the dates.
+    few = rows <= other_rows or (zero.sum() <= len(others) and rows <= 9 * other_rows)
+    return zero & apart & few
+
+
 def _start(moments: np.ndarray, counts: np.ndarray) -> int:
-    """The place of the first time that is not a stray in the past."""
-    start, total = 0, int(counts.sum())
-    for after in (np.diff(moments) > _LONG_GAP).nonzero()[0] + 1:
-        dates, rows = after - start, int(counts[start:after].sum())
-        later_dates, later_rows = len(moments) - after, total - int(counts[:after].sum())
-        if moments[start] >= _ZERO_DATES[0] and moments[after - 1] < _ZERO_DATES[1]:
-            # A placeholder may fill most rows, but a count from zero also has most of the dates.
-            is_stray = rows <= later_rows or (dates <= later_dates and rows <= 9 * later_rows)
-        else:
-            later = moments[after:][moments[after:] >= _ZERO_DATES[1]]
-            span = np.ptp(np.quantile(later, [0.05, 0.95])) if len(later) else np.inf
-            gap = np.median(moments[after:]) - moments[after - 1]
-            is_stray = dates <= _MOST_LONE_DATES and rows <= later_rows / 50 and gap > 2 * span
-        if not is_stray:
-            break
-        start = int(after)
+    """The place of the first time after the lone dates, decades before a dense log."""
+    start = 0
+    for after in (np.diff(moments[: _MOST_LONE_DATES + 1]) > _LONG_GAP).nonzero()[0] + 1:
+        is_few = counts[:after].sum() <= counts[after:].sum() / 50
+        if is_few and moments[after] - moments[after - 1] > 2 * (moments[-1] - moments[after]):
+            start = int(after)
     return start
+
+
+def span(times: np.ndarray) -> tuple[int, int]:
+    """The first and the last time, but for a few rows that a long silence parts from the rest.
+
+    Such rows may be real, so they stay in the log. Time scales are taken without them.
+    """
+    times = np.sort(times)
+    few = max(len(times) // 100, min(len(times) // 20, 20))
+    body = times[few : len(times) - few]
+    steps = np.diff(np.unique(body))
+    usual = np.quantile(steps, 0.9) if len(steps) else 0
+    silence = max((body[-1] - body[0]) / 64, 10 * usual, DAY)
+    before = (np.diff(times[: few + 1]) > silence).nonzero()[0]
+    after = (np.diff(times[-few - 1 :]) > silence).nonzero()[0]
+    first = before[-1] + 1 if len(before) else 0
+    return int(times[first]), int(times[after[0] - few - 1 if len(after) else -1])

@@ -42,6 +42,14 @@ def batches(source: Source, options: Columns, hints: Hints, report: Report) -> I
         raise DataError(f"{name} {problem}")
 
 
+def is_pipe(source: Source) -> bool:
+    """Whether what is read of `source` is gone."""
+    if not isinstance(source, str | PathLike):
+        return False
+    found = sources.files(source if isinstance(source, str) else Path(source))
+    return not all(path.is_file() for path, _ in found)
+
+
 def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """Stack batches. A JSON field can be a list in one and a single value in the next."""
     frames = list(frames)
@@ -117,7 +125,7 @@ def _open_part(
     if part.kind == "workbook":
         rows = typed.read_sheet(part, options.sheet, hints.expected, report)
         return to_batches(part.name, iter([rows]), hints, report), False
-    if hints.log and not (options.encoding or options.delimiter) and dumps.has_header(part):
+    if hints.log and dumps.has_header(part):
         content = part.stream.read()
         if (batch := dumps.from_csv(part.name, content, report)) is not None:
             return iter([batch]), False

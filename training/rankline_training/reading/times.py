@@ -59,7 +59,11 @@ def look_like_times(values: pl.Series) -> bool:
     numbers = _numbers(sample)
     if numbers.null_count() or not len(sample):
         return dates.look_like_dates(sample)
-    return any((_fit(numbers, unit) | _are_strays(numbers, unit)).all() for unit in _PER_SECOND)
+    fits = {unit: _fit(numbers, unit) for unit in _PER_SECOND}
+    return any(
+        fit.sum() > len(fit) / 2 and (fit | _are_strays(numbers, unit)).all()
+        for unit, fit in fits.items()
+    )
 
 
 def written(values: pl.Series, time_of_day: pl.Series | None) -> pl.Series:

@@ -73,13 +73,12 @@ def ids(cells: Cells) -> pl.Series:
             "which is a list or an object, not an id. Write plain ids, and name a column of lists "
             "with --history-column.",
         )
-    if len(grouped := clean.filter(clean.str.contains(r"^[0-9]{1,3}([,.\s][0-9]{3})+$"))):
-        cells.report.note(f"{column}, ids such as {quoted(min(grouped))} keep their separators.")
+    if clean.str.contains(r"^[0-9]{1,3}([,.\s][0-9]{3})+$").any():
+        cells.report.note(f"{column}, ids with thousands separators keep their separators.")
     # Beside 1.5, an id such as 1.0 is a name and not a spreadsheet's way to write 1.
     fractions = clean.str.contains(r"^-?[0-9]+[.,][0-9]*[1-9][0-9]*$")
     if whole.count() and not fractions.any():
-        example = min(clean.filter(whole.is_not_null()))
-        cells.report.note(f"{column}, ids such as {example} were read without their decimals.")
+        cells.report.note(f"{column}, ids that end in .0 were read without their decimals.")
         clean = whole.zip_with(whole.is_not_null(), clean)
     changed = clean.ne_missing(raw)
     if not changed.any():
@@ -116,7 +115,7 @@ def numbers(cells: Cells, sign_only: bool = False) -> pl.Series:
             unclear & text.str.contains(","),
             "where the comma could mark decimals or thousands. Write numbers as 1234.5.",
         )
-        cells.report.note(f"{cells.first(unclear)}, whose point was read as a decimal point.")
+        cells.report.note(f"{cells.place(unclear)} has a point that was read as a decimal point.")
     chosen = comma if only_comma.any() else point
     return _without(chosen, ~chosen.is_finite())
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from rankline_contract.errors import DataError
-from rankline_contract.files import replacing
+from rankline_contract.files import private_opener, replacing
 
 from .records import text_of
 
@@ -67,10 +67,11 @@ def _as_plain_text(cells: pl.Series) -> pl.Series:
 
 def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> None:
     # Polars cannot append to a Parquet file, but it can stream many into one.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".parts-") as folder:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f"{path.name}.parts-") as folder:
         parts = []
         for number, frame in enumerate(frames):
             parts.append(Path(folder, f"{number}.parquet"))
-            frame.write_parquet(parts[-1], compression="lz4")
+            with open(parts[-1], "wb", opener=private_opener) as file:
+                frame.write_parquet(file, compression="lz4")
         rows = pl.scan_parquet(parts, glob=False) if parts else pl.LazyFrame()
         rows.sink_parquet(path)

@@ -57,6 +57,8 @@ class LabelledData:
     sample: list[dict[str, Any]] = field(repr=False)
     notes: list[str]
     skipped: dict[str, int]
+    reading: dict[str, Any] | None = None
+    """The reading options, for a warm start. Split binary data has none."""
 
 
 class RecordFile:

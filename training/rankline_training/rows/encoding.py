@@ -68,7 +68,7 @@ class NumberColumn:
                 rows,
                 "where the separator could mark decimals or thousands. Write numbers as 1234.5.",
             )
-        cells.report.note(f"{cells.first(rows)}, whose point was read as a decimal point.")
+        cells.report.note(f"{cells.place(rows)} has a point that was read as a decimal point.")
         return False
 
 

@@ -15,18 +15,19 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from rankline_contract.errors import DataError, StorageError
-from rankline_contract.files import read_versioned_json, write_json
+from rankline_contract.files import make_private_folder, read_versioned_json, write_json
 from rankline_contract.rows import RowSchema
 
 from ..reading import Columns, Source, sources
 from ..reading.log import Log
+from ..reading.remembered import NO_EARLIER_RUN, Earlier
 from ..reading.report import listed
+from ..reading.table import is_pipe
 from .data import PARTS, LabelledData, Rows, StoredRows
 from .in_place import open_in_place, prepare_in_place
 from .options import Features, Holdout
 from .preparing import prepare
 from .split_binary import find_description
-from .survey import is_pipe
 
 if TYPE_CHECKING:
     from ..progress import Progress
@@ -54,6 +55,7 @@ def open_rows(
     work_folder: Path,
     schema: RowSchema | None = None,
     progress: Progress | None = None,
+    earlier: Earlier = NO_EARLIER_RUN,
 ) -> LabelledData:
     """Encode and split `source` into `work_folder`, unless that is done already.
 
@@ -62,6 +64,7 @@ def open_rows(
     folder = Path(work_folder)
     settings = [
         dataclasses.asdict(columns),
+        earlier.reading,
         features.model_dump(exclude={"min_count", "hash_rows"}),
         holdout.model_dump(),
         seed,
@@ -70,7 +73,7 @@ def open_rows(
     description = find_description(source)
     stamp = None if description else _stamp(source, settings)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         with FileLock(folder / "rows.lock"):
             with contextlib.suppress(StorageError):
                 if stamp and _read_record(folder).get("stamp") == stamp:
@@ -80,16 +83,15 @@ def open_rows(
                 record = prepare_in_place(description, columns, features, holdout, schema)
             else:
                 say: Callable[[str], None] = progress.say if progress else lambda _: None
-                log, scratch = _labelled_log(source, columns), folder / "rows.spool"
+                log, scratch = _labelled_log(source, columns, earlier), folder / "rows.spool"
                 shutil.rmtree(scratch, ignore_errors=True)
-                scratch.mkdir()
+                make_private_folder(scratch)
                 try:
                     record = prepare(log, features, holdout, seed, schema, folder, scratch, say)
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
-            write_json(
-                folder / _RECORD, {"format_version": FORMAT_VERSION, "stamp": stamp, **record}
-            )
+            record = {"format_version": FORMAT_VERSION, "stamp": stamp, **record}
+            write_json(folder / _RECORD, record, private=True)
             return reopen_rows(folder)
     except OSError as error:
         raise StorageError(
@@ -113,7 +115,7 @@ def reopen_rows(work_folder: Path) -> LabelledData:
         }
     except (KeyError, TypeError) as error:
         raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
-    return LabelledData(schema, parts[0], parts[1], parts[2], **details)
+    return LabelledData(schema, parts[0], parts[1], parts[2], **details, reading=record.get("reading"))
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
@@ -128,8 +130,8 @@ def _clear(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _labelled_log(source: Source, columns: Columns) -> Log:
-    log = Log(source, columns)
+def _labelled_log(source: Source, columns: Columns, earlier: Earlier) -> Log:
+    log = Log(source, columns, earlier)
     if "label" not in log.roles:
         raise DataError(
             f"{log.first.origin} has no column of 0/1 labels among {listed(log.first.names)}, "

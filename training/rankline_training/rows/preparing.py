@@ -15,7 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankline_contract.errors import DataError
-from rankline_contract.files import replacing
+from rankline_contract.files import private_opener, replacing
 from rankline_contract.keys import Keys, mix
 from rankline_contract.rows import RowSchema
 
@@ -54,7 +54,8 @@ class _Spool:
         content = records.view(np.uint8).data
         self.digest.update(content)
         number = start // _SEGMENT_ROWS
-        with self._segments.setdefault(number, self._folder / str(number)).open("ab") as file:
+        segment = self._segments.setdefault(number, self._folder / str(number))
+        with open(segment, "ab", opener=private_opener) as file:
             file.write(content)
         if time.monotonic() - self._said > _SECONDS_BETWEEN_REPORTS:
             self._say(f"Read {start + len(labels):,} rows so far.")
@@ -92,7 +93,9 @@ def prepare(
     schema = known or fitted(found.schema, training, found.rows)
     counts, is_training, start = np.zeros((len(PARTS), 2), np.int64), [], 0
     with contextlib.ExitStack() as stack:
-        paths = [stack.enter_context(replacing(folder / f"{part}.rows")) for part in PARTS]
+        paths = [
+            stack.enter_context(replacing(folder / f"{part}.rows", private=True)) for part in PARTS
+        ]
         files = [stack.enter_context(path.open("wb")) for path in paths]
         for records, parts in split(delete=True):
             final = np.empty(len(records), record_type(schema.number_count, len(slots)))
@@ -118,6 +121,7 @@ def prepare(
         "schema": schema.to_json(),
         "parts": dict(zip(PARTS, counts.tolist(), strict=True)),
         "columns": found.log.roles,
+        "reading": found.log.reading(),
         "fingerprint": spool.digest.hexdigest(),
         "sample": found.encoder.as_requests(sample, schema),
         "notes": [*_left_out(found), *found.log.report.notes],

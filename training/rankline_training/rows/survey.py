@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +15,11 @@ from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
 from rankline_contract.rows import Multi, Numeric, RowSchema
 
-from ..reading import Source, sources, times, typed, values
+from ..reading import times, typed, values
 from ..reading.log import Log
 from ..reading.names import candidates, matching
 from ..reading.report import PLACE, Cells, listed, quoted
-from ..reading.table import join
+from ..reading.table import is_pipe, join
 from .counting import Tally
 from .encoding import FrameEncoder
 from .inference import FEWEST_TO_JUDGE, UNIQUE, Plan, find_columns, infer, is_event_time
@@ -50,16 +48,8 @@ def survey(
                     f"The later rows of {log.first.origin} change the types of its columns, and a "
                     "pipe cannot be read again. Save it as a file."
                 )
-            return Survey(Log(log.source, log.options), features, known, sink, plan)
+            return Survey(Log(log.source, log.given, log.earlier), features, known, sink, plan)
     return first
-
-
-def is_pipe(source: Source) -> bool:
-    """Whether what is read of `source` is gone."""
-    if not isinstance(source, str | PathLike):
-        return False
-    found = sources.files(source if isinstance(source, str) else Path(source))
-    return not all(path.is_file() for path, _ in found)
 
 
 class Survey:
@@ -173,8 +163,7 @@ class Survey:
         if places.is_empty():
             return False
         cells = Cells(roles["time"], written.drop_nulls(), places, report)
-        options = self.log.options
-        seconds = times.seconds(cells, options.time_format, options.time_zone).seconds.drop_nulls()
+        seconds = self.log.seconds(cells).seconds.drop_nulls()
         if seconds.n_unique() <= 1:
             return False
         ranks = seconds.rank("ordinal").to_numpy()
@@ -237,7 +226,7 @@ def _labelled_frames(log: Log) -> Iterator[pl.DataFrame]:
         options.positive_quantity,
         options.drop_missing_times,
     ]
-    minimum = max(options.min_user_events, options.min_item_events)
+    minimum = max(options.min_user_events or 1, options.min_item_events or 1)
     if any(filters) or options.min_rating is not None or minimum > 1:
         raise DataError(
             f"{log.first.origin} holds labelled rows, and row filters apply to events. "
