@@ -44,7 +44,9 @@ class EventTable:
     """The reading options, for a run to remember."""
 
 
-def read_events(source: Source, columns: Columns = INFERRED, earlier: Earlier = NO_EARLIER_RUN) -> EventTable:
+def read_events(
+    source: Source, columns: Columns = INFERRED, earlier: Earlier = NO_EARLIER_RUN
+) -> EventTable:
     """Read a log of events from a path or a DataFrame, or raise DataError with cause and fix."""
     log = Log(source, columns, earlier)
     if label := log.roles.get("label"):
@@ -124,7 +126,14 @@ def _events(log: Log) -> EventTable:
         _suggest_options(log, frame)
     kept = [name for name in ("user", "item", "time", "event", "anonymous", "id") if name in frame]
     return EventTable(
-        frame.select(kept), log.roles, report.skipped, report.notes, erased, log.is_dump, local, log.reading()
+        frame.select(kept),
+        log.roles,
+        report.skipped,
+        report.notes,
+        erased,
+        log.is_dump,
+        local,
+        log.reading(),
     )
 
 
@@ -133,7 +142,7 @@ def _without_empty_roles(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     if not log.first.exact:
         log.report.note("Another program has rewritten this dump, and may have changed its ids.")
     for role in ("event", "session"):
-        given = role in log.options.named()
+        given = role in log.options.named() or (role == "event" and log.options.keep_events)
         if not given and role in frame.columns and not (frame[role] != "").any():
             frame = frame.drop(role)
             del log.roles[role]

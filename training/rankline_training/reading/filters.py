@@ -48,7 +48,9 @@ def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Repo
     return frame
 
 
-def by_count(frame: pl.DataFrame, options: Columns, report: Report, known: Callable[[str], Sequence[str]]) -> pl.DataFrame:
+def by_count(
+    frame: pl.DataFrame, options: Columns, report: Report, known: Callable[[str], Sequence[str]]
+) -> pl.DataFrame:
     """Repeat until both minimums hold, since dropping an item can leave a user short.
 
     The users and items that are `known` to an earlier run have enough already.

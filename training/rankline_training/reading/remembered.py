@@ -9,6 +9,7 @@ from typing import Any
 
 from rankline_contract.errors import ConfigError
 
+from . import dumps
 from .dates import ORDERS
 from .grid import Batch
 from .names import candidates, matching
@@ -46,14 +47,17 @@ class Earlier:
     def after(
         self, kind: str, given: Columns, roles: Mapping[str, str], day_order: str | None
     ) -> dict[str, Any]:
-        """The `reading` of the new run. An option that did not suit its file is kept for the next."""
+        """The `reading` of the new run. An option that did not suit this file is kept."""
         new = {name: value for name, value in given.chosen().items() if value is not False}
         if day_order and self.options(kind, given).get("time_format") in (None, *ORDERS):
             # One night's dates rarely show whether the day or the month comes first.
             new.setdefault("time_format", day_order)
         renamed = {*new, "time"} if "time_format" in new else set(new)
         reading = {
-            each: {"options": self.options(each, Columns(forget=given.forget)), "columns": self.columns(each)}
+            each: {
+                "options": self.options(each, Columns(forget=given.forget)),
+                "columns": self.columns(each),
+            }
             for each in self.reading
         }
         columns = self.columns(kind) | {role: roles[role] for role in roles if role in renamed}
@@ -73,12 +77,14 @@ def suited(
         found = matching(batch.names, names.get(role, options[role]))
         if options[role].lower() == "none" and not found:
             kept[role] = options[role]
-        elif len(found) == 1 and found[0] not in taken:
-            kept[role] = found[0]
-        elif role == "event" and len(found := candidates(batch.names, role)) == 1:
+            continue
+        if role == "event":
+            # It is otherwise never inferred, and without it a view would count as a purchase.
+            found = found or candidates(batch.names, role)
+        if len(found) == 1 and found[0] not in taken:
             kept[role] = found[0]
     for name, role in _FILTERED_BY.items():
-        column = getattr(given, role) or kept.get(role)
+        column = getattr(given, role) or kept.get(role) or (batch.exact and dumps.ROLES.get(role))
         inferred = role != "event" and candidates(batch.names, role)
         if name in kept and not (_columns(batch, str(column)) if column else inferred):
             del kept[name]

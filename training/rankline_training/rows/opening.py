@@ -115,7 +115,9 @@ def reopen_rows(work_folder: Path) -> LabelledData:
         }
     except (KeyError, TypeError) as error:
         raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
-    return LabelledData(schema, parts[0], parts[1], parts[2], **details, reading=record.get("reading"))
+    return LabelledData(
+        schema, parts[0], parts[1], parts[2], **details, reading=record.get("reading")
+    )
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
