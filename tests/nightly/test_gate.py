@@ -127,10 +127,10 @@ def test_an_earlier_release_answers_for_a_damaged_one(held_out, tmp_path):
 
 def test_a_slide_in_quality_is_caught(held_out, tmp_path):
     root, reasons = tmp_path / "repository", []
-    for night in range(3):
-        run = edited(held_out, tmp_path / str(night), forgetting(4 * night))
+    for count in (0, 2, 5, 8):
+        run = edited(held_out, tmp_path / str(count), forgetting(count))
         reasons.append(refusal(run, root))
-    assert reasons[:2] == ["", ""] and "newest events (against release 1) fell" in reasons[2]
+    assert not any(reasons[:3]) and "newest events (against release 1) fell" in reasons[3]
 
 
 def test_a_slide_in_volume_is_caught_after_pruning_and_ends_with_force(
