@@ -35,6 +35,7 @@ def train(
     """
     from rankline_training.export.provenance import live_run
     from rankline_training.jobs import choose_recipe
+    from rankline_training.memory import fitting_in_memory
     from rankline_training.progress import Progress
     from rankline_training.reading import Columns
     from rankline_training.recipe import Recipe
@@ -52,7 +53,8 @@ def train(
         from rankline_training import training
 
         common["erased"] = read_erased(given) if given and given != earlier else {}
-        training.train(data, folder, chosen, items=items, users=users, afresh=afresh, **common)
+        with fitting_in_memory(chosen):
+            training.train(data, folder, chosen, items=items, users=users, afresh=afresh, **common)
         return folder
     if afresh:
         raise ConfigError(
@@ -66,7 +68,8 @@ def train(
         )
     from rankline_training.clicks import training as clicks
 
-    clicks.train(data, folder, chosen, **common)
+    with fitting_in_memory(chosen):
+        clicks.train(data, folder, chosen, **common)
     return folder
 
 

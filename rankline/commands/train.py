@@ -59,7 +59,7 @@ def train(
             "or all. Repeatable.",
         ),
     ] = None,
-    nproc: Annotated[int, typer.Option(min=1, help="Train on this many processes.")] = 1,
+    nproc: Annotated[int, typer.Option(min=1, max=256, help="Train on this many processes.")] = 1,
 ) -> None:
     """Train a recommender or a click model, and test it beside simple baselines."""
     if nproc > 1 and "RANK" not in os.environ:

@@ -11,14 +11,17 @@ from pydantic import Field, model_validator
 from .recipe_files import load
 from .sections import (
     Count,
+    Depth,
     Device,
+    Factor,
+    FactorOrZero,
     NotNegative,
     Optimisation,
-    Positive,
     Precision,
     Section,
     Seed,
     Share,
+    Width,
 )
 
 Name = Annotated[str, Field(min_length=1)]
@@ -37,12 +40,12 @@ class Events(Section):
 
 class Loss(Section):
     kind: Literal["softmax", "hinge"] = "softmax"
-    temperature: Positive | None = None
-    margin: Positive = 0.1
+    temperature: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
+    margin: Factor = 0.1
     negatives: Literal["full", "shared", "per-position", "in-batch"] | None = None
-    count: Count | None = None
-    popularity_power: NotNegative = 0.0
-    hard_count: Annotated[int, Field(ge=0)] = 0
+    count: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    popularity_power: Annotated[float, Field(ge=0, le=10)] = 0.0
+    hard_count: Annotated[int, Field(ge=0, le=10_000)] = 0
     hard_file: str | None = None
 
     @model_validator(mode="after")
@@ -65,10 +68,10 @@ class Text(Section):
     revision: Name | None = None
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     prefix: str = ""
-    max_tokens: Annotated[int, Field(ge=4)] = 128
+    max_tokens: Annotated[int, Field(ge=4, le=10**18)] = 128
     id_dropout: Annotated[float, Field(ge=0, le=1)] = 0.3
     fine_tune: bool = False
-    rate: Positive = 0.005
+    rate: Factor = 0.005
     cache: bool | Name = True
 
 
@@ -78,7 +81,7 @@ class Backbone(Section):
     pretrained: bool = True
     architecture: Name = "llama"
     config: dict[str, Any] = Field(default_factory=dict)
-    rate: NotNegative | None = None
+    rate: FactorOrZero | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Backbone:
@@ -91,10 +94,10 @@ class Backbone(Section):
 
 class Retrieval(Optimisation):
     model: Literal["hstu", "sasrec", "two-tower", "hllm", "llm-id"] = "hstu"
-    width: Count = 64
-    blocks: Count = 2
-    heads: Count = 1
-    max_length: Count | None = None
+    width: Width = 64
+    blocks: Depth = 2
+    heads: Depth = 1
+    max_length: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     dropout: Share | None = None
     start: Literal["svd", "random"] = "svd"
     time_bias: bool = True
@@ -103,7 +106,7 @@ class Retrieval(Optimisation):
     window_cuts: Share = 0.5
     stochastic_length: Annotated[float, Field(gt=0, le=2)] = 2.0
     batch_events: Count | None = None
-    effort: Positive = 1.0
+    effort: Factor = 1.0
     replay: NotNegative = 1.0
     loss: Loss = Loss()
     text: Text = Text()
@@ -134,11 +137,11 @@ class Retrieval(Optimisation):
 
 class Ranker(Optimisation):
     model: Literal["dlrm", "hstu"] = "dlrm"
-    width: Count = 16
-    hidden: Annotated[int, Field(ge=2)] = 64
+    width: Width = 16
+    hidden: Annotated[int, Field(ge=2, le=16_384)] = 64
     dropout: Share = 0.5
-    learning_rate: Positive = 4e-3
-    weight_decay: NotNegative = 0.1
+    learning_rate: Factor = 4e-3
+    weight_decay: FactorOrZero = 0.1
     batch_lists: Count = 32
     max_users: Count = 10_000
     keep: Literal["if-better", "always"] = "if-better"

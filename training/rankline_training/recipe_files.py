@@ -83,7 +83,7 @@ def _merged(base: Any, changes: Any) -> Any:
 def _explain(problem: Any, known: list[str]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
-        return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+        return f"{key}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
     similar = [name for name in known if name.endswith(f".{key}")]
     similar = similar or difflib.get_close_matches(key, known, 1)
     hint = f"Did you mean {' or '.join(similar)}?" if similar else "The recipe's manual lists them."

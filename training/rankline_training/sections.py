@@ -6,9 +6,15 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
+# The upper limits are far beyond any use. They keep a slip from overflowing or running for ever.
+Count = Annotated[int, Field(ge=1, le=10**18)]
+Width = Annotated[int, Field(ge=1, le=16_384)]
+Depth = Annotated[int, Field(ge=1, le=256)]
+Positive = Annotated[float, Field(gt=0, le=10**18)]
+NotNegative = Annotated[float, Field(ge=0, le=10**18)]
+Factor = Annotated[float, Field(gt=0, le=1000)]
+FactorOrZero = Annotated[float, Field(ge=0, le=1000)]
+_MOST_EPOCHS = 100_000
 Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
@@ -32,8 +38,8 @@ def filled(section: Filled, **defaults: Any) -> Filled:
 
 class Optimisation(Section):
     epochs: Count | None = None
-    learning_rate: Positive = 8e-3
-    weight_decay: NotNegative = 0.0
+    learning_rate: Factor = 8e-3
+    weight_decay: FactorOrZero = 0.0
     warmup: Share = 0.1
     hold: Share = 0.0
     decay_power: Positive = 1.0
@@ -46,4 +52,10 @@ class Optimisation(Section):
     def _leave_room_to_decay(self) -> Optimisation:
         if self.warmup + self.hold >= 1:
             raise ValueError("warmup and hold are shares of training, and must add up to under 1")
+        return self
+
+    @model_validator(mode="after")
+    def _come_to_an_end(self) -> Optimisation:
+        if (self.epochs or 0) > _MOST_EPOCHS and not (self.minutes or self.max_steps):
+            raise ValueError(f"over {_MOST_EPOCHS:,} epochs need minutes or max_steps to end them")
         return self

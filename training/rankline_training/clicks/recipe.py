@@ -7,7 +7,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from ..rows.options import Features, Holdout
-from ..sections import Count, Device, NotNegative, Optimisation, Positive, Precision, Seed, Share
+from ..sections import (
+    Count,
+    Depth,
+    Device,
+    Factor,
+    FactorOrZero,
+    Optimisation,
+    Positive,
+    Precision,
+    Seed,
+    Share,
+    Width,
+)
 
 # TorchRec's rows are a multiple of this wide.
 SHARDED_COLUMNS = 4
@@ -18,17 +30,17 @@ class ClickRecipe(Optimisation):
     features: Features = Features()
     holdout: Holdout = Holdout()
 
-    width: Count = 16
-    widths: dict[str, Count] = Field(default_factory=dict)
-    bottom: tuple[Count, ...] = (64,)
-    top: tuple[Count, ...] = (128, 64)
+    width: Width = 16
+    widths: dict[str, Width] = Field(default_factory=dict)
+    bottom: tuple[Width, ...] = (64,)
+    top: tuple[Width, ...] = (128, 64)
     interaction: Literal["dot", "cross"] = "dot"
-    cross_layers: Count = 3
-    cross_rank: Count = 64
+    cross_layers: Depth = 3
+    cross_rank: Width = 64
     dropout: Share | None = None
 
     table: Literal["static", "dynamic"] = "static"
-    table_rate: Positive = _TABLE_RATE
+    table_rate: Factor = _TABLE_RATE
     table_damping: Positive | None = None
     shard: bool | None = None
     tables: dict[str, Any] = Field(default_factory=dict)
@@ -36,8 +48,8 @@ class ClickRecipe(Optimisation):
     sharing: Literal["sync", "async"] = "sync"
     staleness: Count = 4
 
-    learning_rate: Positive = 2e-3
-    weight_decay: NotNegative = 0.0
+    learning_rate: Factor = 2e-3
+    weight_decay: FactorOrZero = 0.0
     warmup: Share = 0.05
     hold: Share = 0.45
     decay_power: Positive = 2.0

@@ -49,8 +49,13 @@ class Columns:
         object.__setattr__(self, "keep_events", tuple(map(str, kinds or ())))
         names = [self.forget] if isinstance(self.forget, str) else self.forget or ()
         object.__setattr__(self, "forget", tuple(f for name in names for f in _fields_named(name)))
-        if any(n is not None and n < 1 for n in (self.min_user_events, self.min_item_events)):
-            raise ConfigError("--min-user-events and --min-item-events must be 1 or more.")
+        if any(
+            n is not None and not 1 <= n <= 10**9
+            for n in (self.min_user_events, self.min_item_events)
+        ):
+            raise ConfigError(
+                "--min-user-events and --min-item-events must be from 1 to a billion."
+            )
         if self.min_rating is not None and not math.isfinite(self.min_rating):
             raise ConfigError("--min-rating must be a finite number.")
         if self.history and self.item:

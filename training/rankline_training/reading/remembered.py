@@ -60,7 +60,8 @@ class Earlier:
             }
             for each in self.reading
         }
-        columns = self.columns(kind) | {role: roles[role] for role in roles if role in renamed}
+        columns = {role: name for role, name in self.columns(kind).items() if role not in renamed}
+        columns |= {role: name for role, name in roles.items() if role in renamed}
         return reading | {kind: {"options": self.options(kind, given) | new, "columns": columns}}
 
 
