@@ -115,13 +115,16 @@ def test_a_purge_that_a_reader_holds_up_is_pending_and_outlives_the_worker(path,
 
 
 def test_an_expired_session_leaves_the_files(path, on_store):
-    visits = [e._replace(user_id=None, session_id=e.user_id) for e in events_of(PEOPLE, 900, 0)]
+    events = [
+        e if int(e.user_id[1:-1]) % 2 else e._replace(user_id=None, session_id=e.user_id)
+        for e in events_of(PEOPLE, 6_000, seed=0)
+    ]
 
     async def work(store):
-        await store.add([*visits, *events_of([1], 1, seed=0)])
+        await store.add(events)
         for _ in range(300):
             await store.tidy()
-            if traces(path) == {1}:
+            if traces(path) == set(PEOPLE[1::2]):
                 return
             await asyncio.sleep(0.1)
         pytest.fail(str(traces(path)))
