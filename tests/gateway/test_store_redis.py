@@ -9,7 +9,7 @@ import redis
 from rankline_server.store.base import NewEvent, StoreError
 
 PLAIN = "--rdbcompression", "no"
-SNAPSHOTS = "--save", "3600 1"
+SNAPSHOTS = "--save", "3600", "1"
 ANN = NewEvent("secret-ann", "visit", "secret-item", 5, 1, None, "event")
 BOB = NewEvent("bob", None, "other-item", 5, 2)
 

@@ -64,15 +64,17 @@ class RedisStore:
                 page = []
                 for owner, records in lists:
                     name = owner.removeprefix(prefix)
-                    who = (name, None) if prefix == layout.USERS else (None, name)
+                    user, session = (name, None) if prefix == layout.USERS else (None, name)
                     for record, stored in zip(records, _stored(records), strict=True):
-                        moment, received, item_id, kind, own = stored
-                        if own in anonymous or (since is not None and moment < since):
+                        at, received, item_id, kind, own = stored
+                        if own in anonymous or (since is not None and at < since):
                             continue
                         if prefix == layout.SESSIONS:
                             anonymous.add(own)
                         page.append(
-                            NewEvent(*who, item_id, moment, received, kind, None, record[4], own)
+                            NewEvent(
+                                user, session, item_id, at, received, kind, None, record[4], own
+                            )
                         )
                 if page:
                     yield page
@@ -85,7 +87,8 @@ class RedisStore:
         keys = [layout.CHANGES, layout.VERSIONS, layout.RECEIPTS, layout.UNPURGED]
         keys += [_logins(user_id), _user(user_id)]
         erased: dict[int, int] = {}
-        digests, hashes = [user_digest(user_id)], []
+        digests = [user_digest(user_id)]
+        hashes: list[str] = []
         while digests:
             erased |= dict.fromkeys(digests, until)
             tombstones = [tombstone(digest, until) for digest in digests]

@@ -92,10 +92,12 @@ class SqliteStore:
             place, page = rows[-1][0], []
             for row, user, expires, owner, at, received, item_id, kind, request_id, *ids in rows:
                 if (user or (expires or 0) > now) and (since is None or at >= since):
-                    who = (user.decode(), None) if user else (None, owner[1:].hex())
+                    user, session = (user.decode(), None) if user else (None, owner[1:].hex())
                     # A dump leaves a store of version 1 as it is, for the gateway that runs on it.
                     own = ids[0] if ids else version_1_id(at, received, item_id, kind, row)
-                    page.append(NewEvent(*who, item_id, at, received, kind, None, request_id, own))
+                    page.append(
+                        NewEvent(user, session, item_id, at, received, kind, None, request_id, own)
+                    )
             if page:
                 yield page
             await asyncio.sleep(0)
