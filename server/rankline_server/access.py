@@ -61,7 +61,10 @@ class Keys:
             if sent.get(b"sec-fetch-site", b"none") not in (b"same-origin", b"none"):
                 return "Without API keys, only the gateway's own page may ask."
             # Another site can point its own name at this address, and so become the same origin.
-            if not _is_address(sent.get(b"host", b"").decode("latin-1")):
+            # A proxy may rewrite the host, but leaves the origin.
+            host = sent.get(b"host", b"")
+            names = host, sent.get(b"origin", host).rpartition(b"//")[2]
+            if not all(_is_address(name.decode("latin-1")) for name in names):
                 return (
                     "Without API keys, the gateway must be opened as localhost or by its IP "
                     f"address. To use a host name, set {WRITE_KEYS_VARIABLE}."

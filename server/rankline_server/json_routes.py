@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from fastapi import FastAPI, Request
@@ -27,6 +27,7 @@ from rankline_contract.live import LIVE
 from rankline_contract.release import RECOMMENDER
 
 from .access import SECURITY_SCHEMES
+from .heavy import HEAVY_VALUES, Lane, values_in
 from .logs import trace_of
 from .overload import Overloaded
 from .problems import MEDIA_TYPE, Failure, failure_of
@@ -51,6 +52,8 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
     "4XX": {"description": "The request is refused, and `detail` says why", **_PROBLEM},
 }
 
+Result = TypeVar("Result")
+
 
 @dataclass(slots=True)
 class Call:
@@ -71,6 +74,28 @@ class Call:
     """It differs from `variant` while its release is not loaded."""
     traffic: Traffic | None = None
     """What the choice was made from, if there was one to make."""
+    is_heavy: bool = False
+    waited_for_turn: float = 0.0
+    _lane: Lane | None = None
+
+    async def take_turn(self, lane: Lane, values: int) -> None:
+        """For a request that turns out to be heavy. The time that it has taken so far counts."""
+        if not self.is_heavy:
+            self.is_heavy, started = True, monotonic()
+            await lane.enter(values)
+            self._lane, self.waited_for_turn = lane, monotonic() - started
+
+    def end_turn(self) -> None:
+        """It ends with the handler, which may end it sooner if all that is left is to wait."""
+        if self._lane is not None:
+            self._lane.leave(monotonic() - self.arrived - self.waited_for_turn)
+            self._lane = None
+
+    async def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """For a step that changes nothing shared. That of a heavy request may go to a thread."""
+        if self._lane is None:
+            return function(*arguments)
+        return await self._lane.run(function, *arguments)
 
 
 @dataclass(frozen=True)
@@ -87,6 +112,8 @@ class Route:
     """The kind of release that it needs."""
     writes: bool = False
     max_bytes: int = MAX_BODY_BYTES
+    light_bytes: int = HEAVY_VALUES
+    """A larger body is weighed, and if it is heavy waits for its turn before it is parsed."""
     openapi: dict[str, Any] | None = None
     read: Callable[[Call], Visitor] | None = None
     """Validates the call before `handle`, which then gets the release of the visitor's variant."""
@@ -185,12 +212,17 @@ class Gateway(FastAPI):
             size = self._hold(len(call.body), 0)
             gate.inside += 1
             try:
+                if size > route.light_bytes and (values := values_in(call.body)) > HEAVY_VALUES:
+                    lane = runtime.heavy_writes if route.writes else runtime.heavy_reads
+                    await call.take_turn(lane, values)
                 loaded = runtime.releases.current
                 if route.kind != loaded.state.kind and route.kind is not None:
                     raise _wrong_kind(route, loaded.state)
                 if route.read is not None:
-                    visitor = call.request = route.read(call)
-                    traffic = runtime.releases.traffic
+                    visitor = call.request = (
+                        await call.run(route.read, call) if call.is_heavy else route.read(call)
+                    )
+                    loaded, traffic = runtime.releases.current, runtime.releases.traffic
                     if traffic.slots or visitor.variant is not None:
                         loaded = _choose(call, visitor, traffic)
                 with loaded:
@@ -199,6 +231,11 @@ class Gateway(FastAPI):
             finally:
                 gate.inside -= 1
                 self._body_bytes -= size
+                if call.is_heavy:
+                    call.end_turn()
+                    served.meter.count("heavy_requests", route.path)
+                else:
+                    runtime.last_ordinary = call.arrived
         except Exception as error:  # Every failure becomes a problem reply.
             return await self._fail(route.path, served, call, error, send)
         headers = [_JSON, (b"content-length", b"%d" % len(content))]

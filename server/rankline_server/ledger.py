@@ -75,9 +75,9 @@ def prune_ledgers(folder: Path, *serving: str) -> None:
                 path.unlink()
 
 
-def read_ledgers(folder: Path) -> Iterator[Entry]:
-    """All workers' entries."""
-    for path in [*folder.glob("*.counts"), *folder.glob("*.gauges")]:
+def read_ledgers(folder: Path, counts: bool = True) -> Iterator[Entry]:
+    """All workers' entries, or without `counts` only their gauges."""
+    for path in [*(folder.glob("*.counts") if counts else ()), *folder.glob("*.gauges")]:
         with suppress(FileNotFoundError):
             yield from _entries(path.read_bytes())
 

@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 
 from rankline_contract.errors import RequestError, ServingError
 
-from .schemas import explain
+from .bodies import explain
 
 MEDIA_TYPE = "application/problem+json"
 RETRY_SOON = {"retry-after": "1"}
+_LONGEST_DETAIL = 4_000
 
 
 class Failure(NamedTuple):
@@ -25,7 +26,7 @@ class Failure(NamedTuple):
 
     def content(self, request_id: str = "") -> bytes:
         # A detail may quote the request, with whatever that held.
-        detail = self.detail.encode(errors="backslashreplace").decode()
+        detail = self.detail[:_LONGEST_DETAIL].encode(errors="backslashreplace").decode()
         title = HTTPStatus(self.status).phrase
         problem = {"type": "about:blank", "title": title, "status": self.status, "detail": detail}
         return orjson.dumps(problem | {"request_id": request_id} if request_id else problem)

@@ -20,6 +20,8 @@ from rankline_contract.mapping import StoredEvent
 from rankline_contract.query import DEFAULT_K, MAX_K, Answer, Query
 from rankline_contract.release import CLICK
 
+from .bodies import check_shape, parse
+from .heavy import HEAVY_VALUES, values_in
 from .json_routes import Call, Route
 from .logs import trace_of
 from .overload import Overloaded
@@ -34,6 +36,11 @@ from .store.base import StoreError
 MAX_ROWS_BYTES = 16 << 20
 _SIMILAR, _SCORE = "/v1/items/{id}/similar", "/v1/score"
 _MERGE_SECONDS = 1.0
+# A thousand rows are an ordinary request for a click model, and any cell may be a list.
+_LIGHT_ROWS, _LIGHT_ROWS_BYTES, _MOST_CELL_LISTS = 2_000, 1 << 20, 1_000_000
+# Ranking and listing an item takes about as long as reading this many values.
+_VALUES_AN_ITEM = 4
+_SCORE_FIELDS = len(ScoreRequest.model_fields)
 
 
 def id_parameter(meaning: str) -> dict[str, Any]:
@@ -61,12 +68,13 @@ class ReadRoutes:
     def __init__(self, runtime: Runtime) -> None:
         self._store, self._changes = runtime.store, runtime.changes
         self._shown, self._keys = runtime.shown, runtime.keys
+        self._lane = runtime.heavy_reads
 
     def routes(self) -> list[Route]:
         def listing(stage: str, body: type[Context], summary: str) -> Route:
-            path, parse = f"/v1/{stage}", body.__pydantic_validator__.validate_json
-            handle = partial(self._list, stage, path)
-            return Route("POST", path, handle, summary, Reply, body, read=lambda c: parse(c.body))
+            path = f"/v1/{stage}"
+            handle, read = partial(self._list, stage, path), lambda call: parse(body, call.body)
+            return Route("POST", path, handle, summary, Reply, body, read=read)
 
         parameters = [id_parameter("The item")]
         parameters += [{"name": n, "in": "query", "schema": s} for n, s in _SIMILAR_QUERY.items()]
@@ -92,6 +100,7 @@ class ReadRoutes:
                 ScoreRequest,
                 kind=CLICK,
                 max_bytes=MAX_ROWS_BYTES,
+                light_bytes=_LIGHT_ROWS_BYTES,
                 read=_rows,
             ),
         ]
@@ -111,11 +120,14 @@ class ReadRoutes:
                 await changes.catch_up()
             stored = await self._stored_events(call, degraded)
             served.observe_store(waited := monotonic() - started)
+        k = len(request.candidates) if stage == "rank" else request.k
+        if (values := len(stored) + _values_of_reply(k, request, served)) > HEAVY_VALUES:
+            await call.take_turn(self._lane, values)
         if served.changes_applied != changes.serial:
             served.apply_changes()
         make = served.queries.for_ranking if stage == "rank" else served.queries.for_list
-        query = make(request, stored)
-        served.observe_parsing(monotonic() - call.arrived - waited)
+        query = await call.run(make, request, stored) if call.is_heavy else make(request, stored)
+        served.observe_parsing(monotonic() - call.arrived - waited - call.waited_for_turn)
         try:
             answer = await served.batchers[stage].submit(query, call.arrived)
         except Exception as error:
@@ -152,9 +164,13 @@ class ReadRoutes:
         return of_user + of_session if wanted else []
 
     async def _similar(self, served: Served, call: Call) -> bytes:
+        request, sent = call.request, call.scope["query_string"]
+        values = sum(map(sent.count, (b"&", b",", b"%2C", b"%2c")))
+        if (values := values + _values_of_reply(request.k, request, served)) > HEAVY_VALUES:
+            await call.take_turn(self._lane, values)
         await self._changes.catch_up()
         served.apply_changes()
-        query: Query = served.queries.for_similar(call.request)
+        query: Query = await call.run(served.queries.for_similar, request)
         answer = await served.batchers["similar"].submit((call.path_id, query), call.arrived)
         if answer is None:
             raise HTTPException(404, f"Release {served.name} has no item {call.path_id[:80]!r}.")
@@ -189,8 +205,10 @@ class ReadRoutes:
         return content
 
     async def _score(self, served: Served, call: Call) -> bytes:
-        encoded = served.release.scorer.encode_rows(call.request.rows)
-        served.observe_parsing(monotonic() - call.arrived)
+        if len(call.request.rows) > _LIGHT_ROWS:
+            await call.take_turn(self._lane, values_in(call.body))
+        encoded = await call.run(served.release.scorer.encode_rows, call.request.rows)
+        served.observe_parsing(monotonic() - call.arrived - call.waited_for_turn)
         try:
             scores = await served.batchers["score"].submit(encoded, call.arrived)
         except Exception as error:
@@ -219,6 +237,13 @@ class ReadRoutes:
         shown.add(now, list_line(now, call.request_id, path, served.name, *choice, content))
 
 
+def _values_of_reply(k: int, request: Rules, served: Served) -> int:
+    if not request.attributes:
+        return k * _VALUES_AN_ITEM
+    names = served.catalogue.attributes.names if request.attributes is True else request.attributes
+    return k * (_VALUES_AN_ITEM + len(names))
+
+
 def _noted(degraded: list[str], served: Served, call: Call) -> list[str]:
     """All that the answer had to do without, once it is counted and noted for the log."""
     if call.wanted != call.variant:
@@ -231,15 +256,18 @@ def _noted(degraded: list[str], served: Served, call: Call) -> list[str]:
 
 def _rows(call: Call) -> _Rows | ScoreRequest:
     """Validation would copy every row, so for them it runs only to explain what is wrong."""
+    if call.is_heavy:
+        check_shape(ScoreRequest, call.body, _MOST_CELL_LISTS)
     try:
         content = from_json(call.body, cache_strings="keys")
         rows = content["rows"]
-        if type(rows) is list and set(map(type, rows)) <= {dict}:
+        is_narrow = len(content) <= _SCORE_FIELDS
+        if is_narrow and type(rows) is list and set(map(type, rows)) <= {dict}:
             del content["rows"]
             return _Rows(rows, **vars(Who.model_validate(content))) if content else _Rows(rows)
     except (ValueError, KeyError, TypeError):
         pass
-    return ScoreRequest.model_validate_json(call.body)
+    return parse(ScoreRequest, call.body)
 
 
 def _engine_failure(error: Exception, call: Call) -> RanklineError:

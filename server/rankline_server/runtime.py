@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,7 +17,8 @@ from .changes import Changes
 from .connections import Connections
 from .engines import Engine
 from .erasure import Eraser
-from .ledger import Ledger, counts_file, gauges_file, prune_ledgers
+from .heavy import Lane
+from .ledger import Ledger, counts_file, gauges_file, prune_ledgers, read_ledgers
 from .logs import Log
 from .metrics import Meter
 from .options import GatewayOptions
@@ -38,6 +40,12 @@ class Runtime:
         self.options, self.log = options, Log()
         self.keys = Keys(options.read_keys, options.write_keys)
         self.reads, self.writes = Gate(options.queue_seconds), Gate(options.queue_seconds)
+        self.last_ordinary = -math.inf
+        """When the latest request that was not heavy arrived."""
+        self.heavy_reads, self.heavy_writes = (
+            Lane(gate, options.deadline_seconds, lambda: self.last_ordinary)
+            for gate in (self.reads, self.writes)
+        )
         self.connections = Connections(
             options.max_connections,
             options.client_seconds,
@@ -56,6 +64,18 @@ class Runtime:
     def served(self) -> Served:
         return self.releases.current.state
 
+    @property
+    def writes_fail(self) -> bool:
+        """In any worker, since with SQLite only one whose write has failed knows."""
+        folder = self.options.metrics_folder
+        entries = read_ledgers(folder, counts=False) if folder else ()
+        others = (numbers[0] for name, _, numbers in entries if name == "workers_unable_to_write")
+        return self._cannot_write or any(others)
+
+    @property
+    def _cannot_write(self) -> bool:
+        return self.store is not None and self.store.health.failure is not None
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
@@ -73,7 +93,9 @@ class Runtime:
             self.eraser = Eraser(self.served.release.repository, self.store, self.changes, self.log)
             self.changes.on_items = self._apply_item_changes
             self.eraser.on_files_changed = self._reopen_snapshots
-            for chore in (self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()):
+            chores = [self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()]
+            chores += [] if self.store is None else [self.store.health.keep_up()]
+            for chore in chores:
                 # The stack holds each task, which the loop does only weakly.
                 stack.callback(asyncio.create_task(chore).cancel)
             yield
@@ -102,7 +124,10 @@ class Runtime:
         while True:
             self.connections.sweep()
             self.gauges.series("connections")[0] = len(self.connections.open)
-            self.gauges.series("requests_in_progress")[0] = self.reads.inside + self.writes.inside
+            self.gauges.series("workers_unable_to_write")[0] = self._cannot_write
+            waiting = self.heavy_reads.waiting + self.heavy_writes.waiting
+            inside = self.reads.inside + self.writes.inside
+            self.gauges.series("requests_in_progress")[0] = inside + waiting
             dropped, self._drops_counted = self.log.dropped - self._drops_counted, self.log.dropped
             self.served.meter.count("log_lines_dropped", amount=dropped)
             if self.shown is not None:

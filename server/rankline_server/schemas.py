@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import re
 from datetime import datetime, timezone
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 from typing_extensions import NotRequired, TypedDict
 
 from rankline_contract.errors import RequestError
@@ -15,22 +21,17 @@ from rankline_contract.query import DEFAULT_K, MAX_K, MAX_LIST, check_time
 from rankline_contract.rules import MAX_ATTRIBUTES
 from rankline_contract.scoring import MAX_ROWS
 
+from .bodies import Body, explain, read_body  # noqa: F401
+
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _IN_ORDER = Field(union_mode="left_to_right")
-_DATETIME = TypeAdapter(datetime)
+_read_datetime = TypeAdapter(datetime).validator.validate_python
+_EPOCH, _NAIVE_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc), datetime(1970, 1, 1)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_PROBLEMS_READ = 100
-# Pydantic names each member of a union in an error's path.
-_UNION_MEMBERS = {
-    "str": "a string",
-    "int": "an integer",
-    "float": "a number",
-    "bool": "a boolean",
-    "list[str]": "a short list of strings",
-    "Event": "an object",
-}
 
-Body = TypeVar("Body", bound=BaseModel)
+Entry = TypeVar("Entry")
+# It stops at the first bad entry, where a plain list would gather the errors of all.
+Listed = Annotated[list[Entry], Field(fail_fast=True)]
 Id = Annotated[str | int, _IN_ORDER]
 Time = Annotated[
     int | float | str,
@@ -56,13 +57,13 @@ class Event(TypedDict):
 class Rules(BaseModel):
     model_config = _STRICT
 
-    exclude: list[Id] | None = Field(None, max_length=MAX_LIST, description="Ids to leave out.")
+    exclude: Listed[Id] | None = Field(None, max_length=MAX_LIST, description="Ids to leave out.")
     filter: dict[str, Any] | None = Field(
         None,
         description='For each attribute: a list of allowed values, {"not": [...]}, or '
         '{"min": ..., "max": ...}.',
     )
-    attributes: bool | Annotated[list[str], Field(max_length=MAX_ATTRIBUTES)] = Field(
+    attributes: bool | Annotated[Listed[str], Field(max_length=MAX_ATTRIBUTES)] = Field(
         False, description="Item attributes to put in the reply: true for all, or their names."
     )
 
@@ -74,7 +75,7 @@ class Context(Rules):
         description="Uses this visitor's posted events. With user_id, and from a caller that may "
         "write, they become the user's.",
     )
-    history: list[Annotated[str | Event | int, _IN_ORDER]] | None = Field(
+    history: Listed[Annotated[str | Event | int, _IN_ORDER]] | None = Field(
         None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."
     )
     time: Time | None = None
@@ -91,7 +92,7 @@ class ListRequest(Context):
 class RankRequest(Context):
     model_config = _example({"user_id": "12347", "candidates": ["22423", "85123A"]})
 
-    candidates: list[Id] = Field(max_length=MAX_LIST)
+    candidates: Listed[Id] = Field(max_length=MAX_LIST)
     exclude_seen: bool | None = Field(None, description="By default seen candidates stay.")
 
 
@@ -112,7 +113,7 @@ class SimilarRequest(Rules, Who):
 class ScoreRequest(Who):
     model_config = _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
 
-    rows: list[dict[str, Any]] = Field(
+    rows: Listed[dict[str, Any]] = Field(
         max_length=MAX_ROWS, description="Raw values by column. Null or absent is missing."
     )
 
@@ -134,7 +135,7 @@ class PostedEvent(TypedDict):
 class EventsRequest(BaseModel):
     model_config = _STRICT | _example({"events": [{"user_id": "12347", "item_id": "22423"}]})
 
-    events: list[PostedEvent] = Field(max_length=MAX_LIST)
+    events: Listed[PostedEvent] = Field(max_length=MAX_LIST)
 
 
 class ChangedItem(BaseModel):
@@ -152,54 +153,17 @@ class ItemsRequest(BaseModel):
         {"items": [{"item_id": "22423", "available": True, "attributes": {"price": 9.95}}]}
     )
 
-    items: list[ChangedItem] = Field(max_length=MAX_LIST)
-
-
-def read_body(schema: type[Body], body: bytes) -> Body:
-    """For a body of several levels, whose shape an example shows better than a complaint."""
-    try:
-        return schema.model_validate_json(body)
-    except ValidationError as error:
-        if not _is_misshapen(error):
-            raise
-        extra: Any = schema.model_config["json_schema_extra"]
-        example = json.dumps(extra["examples"][0])
-        raise RequestError(f"{explain(error)} A body looks like {example}.") from None
-
-
-def _is_misshapen(error: ValidationError) -> bool:
-    first = error.errors(include_url=False, include_input=False)[0]
-    return first["type"] in ("missing", "extra_forbidden", "model_type", "list_type", "dict_type")
+    items: Listed[ChangedItem] = Field(max_length=MAX_LIST)
 
 
 def seconds(time: float | str | None) -> int | None:
     if not isinstance(time, str):
         return None if time is None else check_time(time)
     try:
-        moment = _DATETIME.validate_python(time if _ISO_DATE.match(time) else "")
+        moment = _read_datetime(time if _ISO_DATE.match(time) else "")
     except ValidationError:
         raise RequestError(
             f"{time[:40]!r} is not a time. Use epoch seconds as a number, or ISO 8601 such as "
             "2011-12-09T12:50:00Z."
         ) from None
-    return check_time(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
-
-
-def explain(error: ValidationError) -> str:
-    """The first thing that is wrong with a body, in one sentence."""
-    problems = error.errors(include_url=False, include_input=False)[:_PROBLEMS_READ]
-    paths = [_path(problem) for problem in problems]
-    # Of a union's complaints, the deepest is about the member that was meant.
-    path = max((path for path in paths if path.startswith(paths[0])), key=len)
-    here = [problem for problem, at in zip(problems, paths, strict=True) if at == path]
-    if here[0]["type"] == "extra_forbidden":
-        return f"{path} is not a field of this request."
-    if len(here) > 1:
-        kinds = [_UNION_MEMBERS.get(str(problem["loc"][-1]), "another type") for problem in here]
-        return f"{path} must be {', '.join(kinds[:-1])} or {kinds[-1]}."
-    return f"{path or 'The body'}: {here[0]['msg']}."
-
-
-def _path(problem: Any) -> str:
-    steps = problem["loc"][:1] + tuple(s for s in problem["loc"][1:] if s not in _UNION_MEMBERS)
-    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:80]}" for s in steps).lstrip(".")
+    return check_time((moment - (_EPOCH if moment.tzinfo else _NAIVE_EPOCH)).total_seconds())

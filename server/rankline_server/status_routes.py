@@ -53,6 +53,7 @@ def add_status_routes(app: Gateway) -> None:
             detail = f"The models of release {served.name} are not ready in Triton."
             raise HTTPException(503, detail, RETRY_SOON)
         faults = {"model": not served.engine.healthy, "events": runtime.changes.failing}
+        faults["writes"] = not faults["events"] and runtime.writes_fail
         degraded = [name for name, is_missing in faults.items() if is_missing]
         state = {"status": "ready", "release": served.name}
         return _json(state | {"degraded": degraded} if degraded else state)
@@ -83,7 +84,7 @@ def _present_state(runtime: Runtime) -> list[Entry]:
     if status.triton_up is not None:
         values["triton_up"] = status.triton_up and served.engine.healthy
     if runtime.store is not None:
-        values["store_up"] = not runtime.changes.failing
+        values["store_up"] = not (runtime.changes.failing or runtime.writes_fail)
     age = time.time() - datetime.fromisoformat(served.release.manifest.created).timestamp()
     entries: list[Entry] = [(name, (), [float(value)]) for name, value in values.items()]
     return [*entries, ("release_age_seconds", (served.name,), [round(age)])]

@@ -1,5 +1,6 @@
 """The page in headless Chromium, against real gateways."""
 
+import re
 import tarfile
 from pathlib import Path
 
@@ -33,14 +34,15 @@ def visit(tab):
     asked.clear()
     errors.clear()
 
-    def open_page(gateway, key=None, prefix=""):
+    def open_page(gateway, key=None, prefix="", slash="/"):
         def proxy(route):
-            route.continue_(url=route.request.url.replace(prefix, "", 1))
+            route.continue_(url=re.sub(f"{prefix}/?", "/", route.request.url, count=1))
 
         if prefix:
-            page.route(f"**{prefix}/**", proxy)
-        opened.append(f"{gateway.url}{prefix}/")
-        page.goto(opened[-1])
+            page.route(re.compile(prefix), proxy)
+        # Without the slash, the browser looks for the page's files outside the prefix at first.
+        opened.append(f"{gateway.url}{prefix if slash else ''}/")
+        page.goto(f"{gateway.url}{prefix}{slash}")
         if key:
             enter(page, "#key", key)
         return page
@@ -71,6 +73,12 @@ def listed(page, release, name="ranked"):
 
 def answered(gateway, route="recommend", variant="live", **question):
     return [i["id"] for i in gateway.post(f"/v1/{route}", variant=variant, **question)["items"]]
+
+
+def test_a_path_prefix_needs_no_closing_slash(visit, keyed):
+    page = visit(keyed, "writer-key", prefix="/tools/rankline", slash="")
+    expect(page.locator("#answers")).to_contain_text("Choose a customer")
+    assert page.url == f"{keyed.url}/tools/rankline/"
 
 
 def test_a_customer_in_two_releases_behind_a_path_prefix(visit, keyed, shop):

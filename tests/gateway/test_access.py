@@ -1,4 +1,6 @@
 import json
+import re
+from urllib.parse import urljoin
 
 import pytest
 
@@ -149,3 +151,25 @@ def test_where_reads_are_open_they_need_the_write_key_to_write():
     keys = Keys([], ["w"])
     assert keys.may_write([(b"x-api-key", b"w")])
     assert not keys.may_write([]) and not keys.may_write([(b"x-api-key", b"other")])
+
+
+@pytest.mark.parametrize(
+    ("origin", "is_open"), [("http://rebound.test", False), ("http://127.0.0.1:8000", True)]
+)
+def test_a_proxy_that_rewrites_the_host_does_not_open_the_console(shop, origin, is_open):
+    overview = shop.http.post("/console/overview", json={}, headers={"origin": origin}).json()
+    assert bool(overview["customers"]) == is_open == (overview["locked"] is None)
+
+
+def test_the_docs_and_the_schema_stay_behind_a_path_prefix(shop):
+    outside = "https://shop.test/tools/rankline"
+
+    def get(url):
+        assert url.startswith(f"{outside}/")
+        return shop.http.get(url.removeprefix(outside))
+
+    page = urljoin(f"{outside}/docs/", get(f"{outside}/docs/").headers["location"])
+    schema = urljoin(page, re.search(r"url: '(.+)'", get(page).text)[1])
+    (server,) = get(schema).json()["servers"]
+    assert urljoin(schema, server["url"]) == f"{outside}/"
+    assert "location" not in get(f"{outside}/v1/releases/").headers

@@ -55,6 +55,7 @@ def test_schemathesis_finds_no_fault(gateway, clicks, tmp_path):
         ("recommend", b'{"filter": {"a": {"min": NaN}}}', 422),
         ("recommend", b'{"filter": {"a": ' + b"[" * 150 + b"]" * 150 + b"}}", 422),
         ("recommend", b'{"filter": {"a": ' + b"[" * 250 + b"]" * 250 + b"}}", 400),
+        ("recommend", b"[" * 1_000_000, 400),
         ("recommend", b'{"attributes": "title"}', 422),
         ("recommend", b'{"history": [' + b"null," * 800_000 + b"null]}", 422),
         ("events", b'{"events": [' + b"{}," * 10_000 + b"{}]}", 422),
@@ -66,6 +67,36 @@ def test_odd_values(shop, route, body, status):
     reply = shop.http.post(f"/v1/{route}", content=body)
     assert reply.status_code == status, reply.text
     assert all(isinstance(item["score"], float) for item in reply.json().get("items", ()))
+
+
+def fields(count):
+    return b",".join(b'"f%d":0' % number for number in range(count))
+
+
+MULTIPLYING = [
+    ("POST /v1/recommend", b"{%b}" % fields(300_000), "f0 is not a field"),
+    ("POST /v1/rank", b'{"history": [{%b}]}' % fields(300_000), "history[0].f0 is not a field"),
+    ("POST /v1/retrieve", b'{"filter": {%b}}' % fields(300_000), "at most 10,000 fields"),
+    ("POST /v1/recommend", b'{"k": 1%b}' % (b',"k": 1' * 20_000), "at most 10,000 fields"),
+    ("POST /v1/recommend", b'{"filter": {"a": [%b0]}}' % (b"[]," * 10**6), "125,000 lists"),
+    ("POST /v1/events", b'{"events": [%b0]}' % (b"{}," * 10**6), "50,000 objects"),
+    ("POST /v1/events", b'{"events": [{%b}]}' % fields(300_000), "at most 10,000 fields"),
+    ("PUT /v1/items", b'{"items": [], %b}' % fields(300_000), "at most 10,000 fields"),
+    ("POST /v1/score", b'{"rows": [], %b}' % fields(10**6), "at most 10,000 fields"),
+    ("POST /v1/score", b'{"rows": [], %b}' % fields(50_000), "at most 10,000 fields"),
+    ("POST /v1/score", b'{"rows": [{%b}]}' % fields(10**6), "at most 10,000 fields"),
+    (
+        "POST /v1/recommend",
+        b'{"history": [{"item_id": "i1", "%b": 0}]}' % (b"x" * 10**6),
+        "is not a field",
+    ),
+]
+
+
+@pytest.mark.parametrize(("route", "body", "cause"), MULTIPLYING, ids=lambda v: str(v)[:30])
+def test_a_body_whose_cost_would_multiply_is_refused_by_its_shape(shop, clicks, route, body, cause):
+    reply = (clicks if "score" in route else shop).http.request(*route.split(), content=body)
+    assert reply.status_code == 422 and cause in reply.json()["detail"] and len(reply.text) < 500
 
 
 def test_scores_are_those_of_the_notebook_api(clicks, click_log):

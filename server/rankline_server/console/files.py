@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import re
 from pathlib import Path
 
 from starlette.requests import Request
@@ -16,9 +19,11 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
+# The page's one inline script adds a missing closing slash, without which no other file is found.
+(_INLINE,) = re.findall(rb"<script>(.*)</script>", (_FOLDER / "index.html").read_bytes())
 _POLICY = (
     "default-src 'none'",
-    "script-src 'self'",
+    f"script-src 'self' 'sha256-{base64.b64encode(hashlib.sha256(_INLINE).digest()).decode()}'",
     "style-src 'self'",
     "img-src 'self'",
     "connect-src 'self'",

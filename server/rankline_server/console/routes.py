@@ -19,7 +19,7 @@ from ..engines import LocalEngine
 from ..json_routes import Call, Route
 from ..overload import ALWAYS_ROOM_FOR, Overloaded
 from ..runtime import Runtime
-from ..schemas import ListRequest
+from ..schemas import Listed, ListRequest
 from ..served import Served
 from ..store.base import StoreError
 from .answers import Source, Stopwatch, answer
@@ -45,7 +45,7 @@ class _Words(_Body):
 class _Question(_Body):
     release: str = Field(pattern=r"^[1-9][0-9]{0,8}$")
     user_id: str | None = None
-    history: Annotated[list[str], Field(max_length=200)] | None = None
+    history: Annotated[Listed[str], Field(max_length=200)] | None = None
     k: int = Field(10, ge=1, le=100)
     exclude_seen: bool | None = None
 

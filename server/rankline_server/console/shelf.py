@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 from starlette.exceptions import HTTPException
 
@@ -19,7 +18,8 @@ from rankline_contract.release import Manifest, Release
 
 from ..background import in_thread
 from ..changes import Changes
-from ..engines import LocalEngine, short_turns
+from ..engines import LocalEngine
+from ..heavy import aside
 from ..queries import QueryMaker
 from ..stamps import release_stamp
 from .answers import Source
@@ -54,7 +54,7 @@ class Shelf:
             try:
                 opened = await self._current(sibling, folder, number)
                 # A snapshot that stayed mapped would keep an erased user's bytes on disk.
-                queries = await _aside(QueryMaker, opened.release, self._changes.erased)
+                queries = await aside(QueryMaker, opened.release, self._changes.erased)
             except RanklineError as error:
                 # Asked only now, since a prune may take the release while it is being opened.
                 if not await in_thread(folder.exists):
@@ -63,20 +63,20 @@ class Shelf:
                 raise HTTPException(409, str(error)) from None
             await self._changes.catch_up()
             serial, changes = self._changes.items_after(opened.changes_applied)
-            await _aside(opened.release.pipeline.catalogue.apply_changes, changes)
+            await aside(opened.release.pipeline.catalogue.apply_changes, changes)
             opened.changes_applied = serial
-            yield Source(opened.release, queries, partial(_aside, opened.engine.run_now), "console")
+            yield Source(opened.release, queries, partial(aside, opened.engine.run_now), "console")
 
     async def _current(self, sibling: Release, folder: Path, number: int) -> _Opened:
         """A release whose files were changed or pruned is not answered from memory."""
         opened = self.opened.pop(number, None)
-        stamp = await _aside(lambda: release_stamp(sibling.repository, Manifest.read(folder)))
+        stamp = await aside(lambda: release_stamp(sibling.repository, Manifest.read(folder)))
         if opened is None or opened.stamp != stamp:
             # First, so that there are never more in memory than is allowed.
             opened = None
             if len(self.opened) >= MOST_OPEN:
                 self._close(next(iter(self.opened)))
-            opened = await _aside(_open, sibling, number, stamp)
+            opened = await aside(_open, sibling, number, stamp)
         self.opened[number], opened.used = opened, monotonic()
         loop = asyncio.get_running_loop()
         loop.call_later(IDLE_SECONDS, self._close_if_unused, number, opened.used)
@@ -90,11 +90,6 @@ class Shelf:
         del self.opened[number]
         # Cycles would keep its memory until the next full collection, which is rare.
         gc.collect()
-
-
-async def _aside(function: Callable[..., Any], *arguments: Any) -> Any:
-    with short_turns():
-        return await in_thread(function, *arguments)
 
 
 def _open(sibling: Release, number: int, stamp: str) -> _Opened:
