@@ -46,6 +46,10 @@ class _Round:
     before: dict[str, Any]
     started: set[_File] = field(default_factory=set)
 
+    def is_outdated(self, due: list[str], state: dict[str, Any]) -> bool:
+        """A later expiry waits for the next round, or a busy store might never finish one."""
+        return due[0] != self.due[0] or state["run_id"] != self.before["run_id"]
+
     def has_rewritten(self, file: _File, state: dict[str, Any]) -> bool:
         # Redis counts its rewrites, whoever asks for them, from version 7.
         started = file in self.started or state.get(file.starts) != self.before.get(file.starts)
@@ -65,7 +69,7 @@ class RedisPurge:
         while any(due := await self._due()):
             state = await self._state()
             current = self._round
-            if not current or current.due != due or current.before["run_id"] != state["run_id"]:
+            if current is None or current.is_outdated(due, state):
                 if due[1]:
                     await self._drop_expired_sessions()
                     state = await self._state()
@@ -74,7 +78,8 @@ class RedisPurge:
             stale = [f for f in await self._files(state) if not current.has_rewritten(f, state)]
             if not stale:
                 keys = layout.UNPURGED, layout.PURGES
-                await self._link.run(layout.PURGED, keys, due, WRITE_SECONDS)
+                await self._link.run(layout.PURGED, keys, current.due, WRITE_SECONDS)
+                self._round = None
                 continue
             # Redis writes one file at a time.
             if not any(state.get(n) for n in (_AOF.running, _RDB.running, "aof_rewrite_scheduled")):
