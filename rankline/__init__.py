@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from ._api import evaluate, export, load, train
     from ._click_model import ClickModel
+    from ._erasure import erase
     from ._recommender import Recommender
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "RanklineError",
     "Recommendations",
     "Recommender",
+    "erase",
     "evaluate",
     "export",
     "load",
@@ -40,6 +42,7 @@ __all__ = [
 _HOMES = {
     "rankline._api": ("evaluate", "export", "load", "train"),
     "rankline._click_model": ("ClickModel",),
+    "rankline._erasure": ("erase",),
     "rankline._recommender": ("Recommender",),
     "rankline_client": ("AsyncClient", "Client", "Event", "Recommendations"),
     "rankline_training.reading": ("Columns",),

@@ -13,6 +13,7 @@ from rankline_contract.errors import NotPromotedError, RanklineError
 
 from .commands.bench import bench
 from .commands.demo import demo
+from .commands.erase import erase
 from .commands.evaluate import evaluate
 from .commands.events import events
 from .commands.export import export
@@ -28,7 +29,7 @@ _MISTAKE, _NOT_PROMOTED = 2, 3
 _WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, inspect, train, evaluate, export, serve, predict, bench):
+for command in (demo, inspect, train, evaluate, export, serve, predict, bench, erase):
     app.command()(command)
 app.add_typer(releases, name="releases")
 app.add_typer(variants, name="variants")

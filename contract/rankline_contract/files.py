@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
@@ -74,6 +75,20 @@ def tighten(*paths: Path) -> None:
         with suppress(OSError):
             if (mode := path.stat().st_mode) & stat.S_IRWXO:
                 path.chmod(stat.S_IMODE(mode) & ~stat.S_IRWXO)
+
+
+@contextmanager
+def flocked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Lock a folder, or a file that is made if need be. Without `wait`, raises BlockingIOError."""
+    # NFS gives an exclusive lock only to a writer, and a local disk to anyone.
+    reading = path.is_dir() or (path.exists() and not os.access(path, os.W_OK))
+    descriptor = os.open(path, os.O_RDONLY if reading else os.O_RDWR | os.O_CREAT, _PRIVATE_FILE)
+    try:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def sync(path: Path) -> None:

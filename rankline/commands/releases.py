@@ -138,6 +138,14 @@ def prune(
     keep: Annotated[
         int, typer.Option(metavar="N", help="How many of the newest releases stay in any case.")
     ] = 7,
+    runs: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Also delete the runs in DIR that were warm-started from this repository and "
+            "whose releases have been pruned.",
+        ),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -145,12 +153,14 @@ def prune(
     from rankline_training.export import pruning
     from rankline_training.export.repository import Repository
 
-    pruned = pruning.prune(Repository.at(repository), keep, dry_run)
+    pruned = pruning.prune(Repository.at(repository), keep, dry_run, runs)
     if as_json:
         content = {
             "kept": {str(number): reasons for number, reasons in pruned.kept.items()},
             "removed": list(map(str, pruned.removed)),
             "leftovers": list(map(str, pruned.leftovers)),
+            "runs_kept": {str(run): why for run, why in pruned.runs.items() if why},
+            "runs_removed": [str(run) for run, why in pruned.runs.items() if not why],
             "freed_bytes": pruned.freed_bytes,
             "dry_run": dry_run,
         }
@@ -161,8 +171,9 @@ def prune(
     fates |= {number: f"kept: {', '.join(reasons)}" for number, reasons in pruned.kept.items()}
     rows = [(f"Release {number}", fates[number]) for number in sorted(fates)]
     rows += [(path.name, f"{fate}: left by interrupted work") for path in pruned.leftovers]
+    rows += [(f"Run {r.name}", f"kept: {why}" if why else fate) for r, why in pruned.runs.items()]
     typer.echo(table(rows))
-    if pruned.removed or pruned.leftovers:
+    if pruned.removed or pruned.leftovers or None in pruned.runs.values():
         typer.echo(f"{'It would free' if dry_run else 'Freed'} {pruned.freed_bytes / 1e6:,.1f} MB.")
     else:
         typer.echo("There is nothing to remove.")

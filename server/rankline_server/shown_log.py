@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
 from itertools import groupby
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from rankline_contract.errors import ConfigError
+from rankline_contract.files import private_opener
 from rankline_contract.history import user_digest
 from rankline_contract.live import Ranges, Variant
 
@@ -29,6 +30,7 @@ from .store.base import NewEvent, fingerprint
 FORMAT_VERSION = 1
 LIST, EVENT = "list", "event"
 BY_HASH, NAMED, NO_ID, NOT_LOADED = "hash", "named", "no_id", "not_loaded"
+ERASED = "erased"
 SUFFIX = ".jsonl"
 
 _MOST_BYTES_WAITING = 32 << 20
@@ -119,7 +121,7 @@ def prepare_shown_log(given: str) -> Path:
         file = path / _file_name(int(time.time() // _DAY)) if path.is_dir() else path
         if file.exists() and not file.is_file():
             raise OSError("it is not an ordinary file")
-        with open(file, "a+b", opener=_private) as opened:
+        with open(file, "a+b", opener=private_opener) as opened:
             opened.seek(0)
             if not b'{"format_version":'.startswith(opened.read(18)):
                 raise OSError("it holds something else")
@@ -135,7 +137,9 @@ class ShownLog:
     """Lines wait in memory, up to a limit, so that no disk holds up or fails a request."""
 
     def __init__(self, path: Path, log: Log) -> None:
-        self._path, self._daily, self._log = path, path.is_dir(), log
+        self.path, self._daily, self._log = path, path.is_dir(), log
+        self.redact: Callable[[bytes], bytes] = lambda line: line
+        """Applied to each line as it is written, since its user may have been erased meanwhile."""
         self._waiting: deque[tuple[int, bytes]] = deque()
         # Each of these has one thread that changes it.
         self._bytes_added = self._refused = self._drops_taken = 0
@@ -185,19 +189,21 @@ class ShownLog:
             stopping = self._stop.wait(_PAUSE_SECONDS)
             taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
             for day, entries in groupby(taken, itemgetter(0)):
-                chunk = b"".join(map(itemgetter(1), entries))
-                self._append(self._path / _file_name(day) if self._daily else self._path, chunk)
-                self._bytes_taken += len(chunk)
+                lines = list(map(itemgetter(1), entries))
+                self._append(self.path / _file_name(day) if self._daily else self.path, lines)
+                self._bytes_taken += sum(map(len, lines))
 
-    def _append(self, path: Path, chunk: bytes) -> None:
+    def _append(self, path: Path, lines: list[bytes]) -> None:
         """The file is opened each time, so it or its daily folder can be moved at any moment."""
+        chunk = b"".join(lines)
         try:
             if self._daily:
-                self._path.mkdir(exist_ok=True)
-            with open(path, "a+b", buffering=0, opener=_private) as file:
+                self.path.mkdir(exist_ok=True)
+            with open(path, "a+b", buffering=0, opener=private_opener) as file:
                 # A file system without locks still appends each write whole.
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_EX)
+                chunk = b"".join(map(self.redact, lines))
                 size = os.fstat(file.fileno()).st_size
                 # A crash or a full disk may have cut the last line, which must not spoil the next.
                 if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
@@ -214,7 +220,3 @@ class ShownLog:
 
 def _file_name(day: int) -> str:
     return f"{datetime.fromtimestamp(day * _DAY, timezone.utc):%Y-%m-%d}{SUFFIX}"
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o640)

@@ -18,9 +18,10 @@ from torch import nn
 from rankline_contract.arrays import Arrays
 from rankline_contract.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, Catalogue
-from rankline_contract.files import checksum, read_json, replacing, verify, write_json
+from rankline_contract.files import checksum, read_json, replacing, write_json
 from rankline_contract.history import Snapshot
 from rankline_contract.release import RECOMMENDER
+from rankline_contract.run_files import HISTORY_FILE, LOG_FILE, tighten_run, verify_run
 from rankline_contract.settings import RANK, RETRIEVE, Settings
 from rankline_kernels import implementation
 
@@ -30,10 +31,8 @@ from .distributed import ranks
 from .graphs import Eager
 from .item_file import raw_attributes
 from .reading import AttributeTable
-from .run_log import LOG_FILE, RunLog
+from .run_log import RunLog
 from .run_record import FORMAT_VERSION, RUN_FILE, read_record
-
-HISTORY_FILE = "history.safetensors"
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Run:
     @classmethod
     def open(cls, folder: Path) -> Run:
         record = read_record(folder)
-        verify(folder, record["checksums"])
+        verify_run(folder, record["checksums"])
         return cls(folder, record)
 
     def snapshot(self) -> Snapshot:
@@ -108,6 +107,7 @@ def save_run(
 def finish_run(folder: Path, record: dict[str, Any], fixed: Sequence[str]) -> dict[str, Any]:
     checksums = {name: checksum(folder / name) for name in fixed}
     record = record | {"format_version": FORMAT_VERSION, "checksums": checksums}
+    tighten_run(folder)
     write_json(folder / RUN_FILE, record)
     return record
 
@@ -124,5 +124,5 @@ def training_facts(started: float, device: torch.device, curves: dict[str, Any])
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
-    with replacing(path) as scratch:
+    with replacing(path, private=True) as scratch:
         save_arrays({name: np.ascontiguousarray(a) for name, a in arrays.items()}, scratch)

@@ -8,10 +8,9 @@ from typing import Any
 from rankline_contract.errors import StorageError
 from rankline_contract.files import read_versioned_json
 from rankline_contract.release import RECOMMENDER
+from rankline_contract.run_files import RUN_FILE, UNFINISHED_FILE, tighten_run
 
 FORMAT_VERSION = 2
-RUN_FILE = "run.json"
-UNFINISHED_FILE = "unfinished.json"
 REPORT_FILE = "report.html"
 _PARTS = ("recipe", "data", "training", "evaluation", "settings", "models", "checksums")
 
@@ -24,6 +23,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise StorageError(
             f"{folder} is not a run: it has no {RUN_FILE}. Make one with `rankline train`."
         )
+    tighten_run(folder)
     record = read_versioned_json(path, FORMAT_VERSION)
     if absent := [part for part in _PARTS if not isinstance(record.get(part), dict)]:
         raise StorageError(f"{path} is damaged: it lacks {', '.join(absent)}.")

@@ -13,14 +13,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rankline_contract.errors import ConfigError, StorageError
-from rankline_contract.files import read_versioned_json, write_json
+from rankline_contract.files import make_private_folder, read_versioned_json, write_json
+from rankline_contract.run_files import CHECKPOINTS, ENCODED_ROWS, LOCK_FILE
 
 from .distributed import ranks
 from .run_record import FORMAT_VERSION, RUN_FILE, UNFINISHED_FILE
 
-CHECKPOINTS = "checkpoints"
-ENCODED_ROWS = "encoded-rows"
-_LOCK_FILE = ".lock"
+# An erasure takes the lock of an unfinished run for a moment.
+_LOCK_SECONDS = 1
 # A network file system may take this long to show a new file.
 _SHARING_SECONDS = 60
 
@@ -66,8 +66,8 @@ def _claim(folder: Path, resume: bool, held: ExitStack) -> None:
     _check_destination(folder, resume)
     is_new = not folder.exists()
     try:
-        (folder / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(folder / _LOCK_FILE).acquire(timeout=0))
+        make_private_folder(folder / CHECKPOINTS)
+        held.enter_context(FileLock(folder / LOCK_FILE).acquire(timeout=_LOCK_SECONDS))
         if not (folder / UNFINISHED_FILE).exists():
             write_json(folder / UNFINISHED_FILE, {"format_version": FORMAT_VERSION})
     except Timeout:
@@ -111,7 +111,7 @@ def _tidy(folder: Path, is_new: bool) -> None:
     # If nothing was learned, the corrected command should find the place free.
     for name in (CHECKPOINTS, ENCODED_ROWS, *(() if finished else ("tensorboard",))):
         shutil.rmtree(folder / name, ignore_errors=True)
-    for name in (UNFINISHED_FILE, _LOCK_FILE):
+    for name in (UNFINISHED_FILE, LOCK_FILE):
         (folder / name).unlink(missing_ok=True)
     if is_new and not any(folder.iterdir()):
         folder.rmdir()

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 
 from rankline_contract.history import Erased
 
-from ..shown_log import BY_HASH, Split, digest_hash
+from ..shown_log import BY_HASH, ERASED, Split, digest_hash
+from ..store.base import session_digest
 from .reading import Echo, Shown
-
-ERASED = "erased"
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,10 @@ class Tally:
         sessions_of_erased: set[str] = set()
         for shown in lists:
             echoes = self.unmatched.pop(shown.request_id, ())
-            is_erased = shown.time <= erased_until.get(shown.user or "", -math.inf)
+            if shown.session and not shown.user:
+                is_erased = shown.time <= erased.get(session_digest(shown.session), -math.inf)
+            else:
+                is_erased = shown.time <= erased_until.get(shown.user or "", -math.inf)
             if shown.user and shown.session:
                 (sessions_of_erased if is_erased else self.logged_in).add(shown.session)
             if not question.since <= shown.time < question.until:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rankline_contract.errors import ConfigError, StorageError
@@ -13,8 +13,10 @@ from rankline_contract.history import ERASED_FILE
 from rankline_contract.leases import is_leased
 from rankline_contract.live import LIVE, LIVE_FILE, Live
 from rankline_contract.release import CLICK, MANIFEST_FILE, REQUESTS_FILE, Manifest
+from rankline_contract.repository_files import tighten_repository
 
 from .repository import EXPORT_LOCK_FILE, TAKEN_SUFFIX, Repository
+from .spent_runs import judge_runs, known_runs, remove_run
 
 # What a killed `files.replacing` leaves. Whoever writes these files holds the repository's lock.
 _SCRATCH = [
@@ -30,10 +32,19 @@ class Pruned:
     leftovers: list[Path]
     """Parts of no release."""
     freed_bytes: int
+    runs: dict[Path, str | None] = field(default_factory=dict)
+    """Why each run stays, or None if it goes."""
 
 
-def prune(repository: Repository, keep: int, dry_run: bool = False) -> Pruned:
-    """Keep the newest `keep` releases, and each older one that is in use or may come to be."""
+def prune(
+    repository: Repository, keep: int, dry_run: bool = False, runs: Path | None = None
+) -> Pruned:
+    """Keep the newest `keep` releases, and each older one that is in use or may come to be.
+
+    The spent runs in the folder `runs` go too.
+    """
+    if runs is not None and not runs.is_dir():
+        raise ConfigError(f"--runs takes the folder of the nightly runs, and there is no {runs}.")
     if keep < 1:
         raise ConfigError("--keep takes 1 or more: the newest release always stays.")
     # Before the locks, whose files must not be left in a folder that is no repository.
@@ -45,10 +56,16 @@ def prune(repository: Repository, keep: int, dry_run: bool = False) -> Pruned:
         bin_ = None if dry_run else Path(stack.enter_context(repository.scratch()))
         with repository.locked():
             plan = _plan(repository, keep)
+            known = known_runs(repository.root, record=not dry_run)
+            fates = {} if runs is None else judge_runs(repository, plan.kept, known, runs)
             if bin_ is not None:
                 _carry_out(plan, repository, bin_)
+        spent = [folder for folder, reason in fates.items() if reason is None]
+        cleared += _size(spent)
+        for folder in () if dry_run else spent:
+            remove_run(folder)
     leftovers = [*plan.leftovers, *abandoned]
-    return replace(plan, leftovers=leftovers, freed_bytes=plan.freed_bytes + cleared)
+    return replace(plan, leftovers=leftovers, freed_bytes=plan.freed_bytes + cleared, runs=fates)
 
 
 def _plan(repository: Repository, keep: int) -> Pruned:
@@ -117,6 +134,7 @@ def _carry_out(plan: Pruned, repository: Repository, bin_: Path) -> None:
         lambda live: replace(live, earlier=[n for n in live.earlier if n in plan.kept])
     )
     repository.follow_live()
+    tighten_repository(repository.root)
     # A release exists while this folder does. Deltas go before their bases.
     for number in reversed(plan.removed):
         repository.folder(number).replace(bin_ / str(number))

@@ -12,6 +12,7 @@ from rankline_contract.files import sync
 from rankline_contract.history import read_erased
 from rankline_contract.live import LIVE, check_variant_name
 from rankline_contract.release import CLICK, REQUESTS_FILE, Manifest
+from rankline_contract.repository_files import tighten_repository
 
 from ..reading import Source
 from ..run import Run
@@ -19,9 +20,10 @@ from ..run_record import read_record
 from . import promotion
 from .options import ExportOptions
 from .provenance import Provenance
-from .recommender import stage_recommender
+from .recommender import leave_out, stage_recommender
 from .repository import EXPORT_LOCK_FILE, Repository
 from .returns import warn_of_returns
+from .spent_runs import adopt_run
 from .staging import Staged
 
 
@@ -60,7 +62,10 @@ def export(
         manifest = stage(building, repository)
         falls = promotion.judge(repository, staged, number, run, variant, say)
         with repository.locked():
+            if run is not None:
+                leave_out(building, manifest, read_erased(root))
             _move_in(staged, repository, manifest)
+            adopt_run(run_folder, root, say)
             if promote:
                 promotion.promote(repository, number, variant, [] if force else falls)
     return number
@@ -100,15 +105,17 @@ def _stage_recommender(
         return stage_recommender(run, staged, erased)
     from .new_items import with_items
 
-    with tempfile.TemporaryDirectory() as scratch:
+    # Named like the staging folder, so that an erasure finds it if the export is killed.
+    root = staged.repository.root
+    with tempfile.TemporaryDirectory(prefix=root.name, dir=root.parent) as scratch:
         return stage_recommender(with_items(run, items, Path(scratch), staged.say), staged, erased)
 
 
 def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> None:
-    """The entry model's folder goes last: a release exists once that does."""
+    """A release exists once the entry model's folder does, so its parts go before that."""
     for path in staged.root.rglob("*"):
         sync(path)
-    parts = *manifest.tensor_models.values(), manifest.history_file, REQUESTS_FILE
+    parts = *manifest.tensor_models.values(), manifest.history_file
     for name in filter(None, parts):
         (staged.root / name).replace(repository.root / name)
     entry = repository.folder(manifest.number)
@@ -116,3 +123,7 @@ def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> 
     sync(repository.root)
     staged.folder(manifest.number).replace(entry)
     sync(entry.parent)
+    # An erasure tells whose a sample is by a release's histories.
+    (staged.root / REQUESTS_FILE).replace(repository.root / REQUESTS_FILE)
+    tighten_repository(repository.root)
+    sync(repository.root)

@@ -12,10 +12,10 @@ from rankline_contract.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
 from rankline_contract.errors import StorageError
 from rankline_contract.files import write_json
-from rankline_contract.history import Erased
-from rankline_contract.release import Manifest
+from rankline_contract.history import Erased, Snapshot
+from rankline_contract.release import Manifest, Release
 
-from ..run import HISTORY_FILE, Run
+from ..run import Run
 from .artifacts import check_parity, write_artifact
 from .configs import write_tensor_config
 from .index import with_index
@@ -31,8 +31,7 @@ _MAPPED_IDS = 100_000
 
 def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) -> Manifest:
     """Users who were `erased` from the repository do not come back with the run's histories."""
-    stored = run.snapshot()
-    snapshot = stored.without(erased) if erased else stored
+    snapshot = run.snapshot().without(erased or {})
     eager, histories = run.eager(), sample_histories(snapshot)
     if not np.isfinite(eager.pipeline.catalogue.vectors).all():
         raise StorageError(
@@ -56,11 +55,17 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
     _write_catalogue(pipeline.catalogue, run, staged)
     requests = load_test_data(histories, pipeline)
     withdrawn = len(pipeline.catalogue) - pipeline.catalogue.offered
-    history = run.folder / HISTORY_FILE
-    manifest = staged.seal(pipeline.settings, requests, history, withdrawn=withdrawn)
-    if snapshot is not stored:
-        (staged.repository.root / manifest.history_file).write_bytes(save(snapshot.arrays))
-    return manifest
+    return staged.seal(pipeline.settings, requests, snapshot.arrays, withdrawn=withdrawn)
+
+
+def leave_out(staged: Staged, manifest: Manifest, erased: Erased) -> None:
+    """Take from a staged release the users who were erased while it was built."""
+    if not Snapshot.open(staged.repository.root / manifest.history_file).to_erase(erased):
+        return
+    release = Release(staged.repository.root, manifest.entry_model, manifest.number, check=False)
+    snapshot = release.open_snapshot().without(erased)
+    requests = load_test_data(sample_histories(snapshot), release.pipeline)
+    staged.write_personal(manifest, requests, snapshot.arrays)
 
 
 def _write_catalogue(catalogue: Catalogue, run: Run, staged: Staged) -> None:

@@ -10,8 +10,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from safetensors.numpy import save_file
+
 import rankline_contract
-from rankline_contract.files import checksum, write_json
+from rankline_contract.arrays import Arrays
+from rankline_contract.files import checksum, replacing, write_json, write_text
 from rankline_contract.release import MANIFEST_FILE, MODEL_FILES, REQUESTS_FILE, Manifest
 
 from .configs import CONFIG_FILE
@@ -49,7 +52,7 @@ class Staged:
         self,
         settings: Any,
         requests: Any,
-        history: Path | None = None,
+        history: Arrays | None = None,
         borrowed: Mapping[str, str] | None = None,
         withdrawn: int = 0,
     ) -> Manifest:
@@ -80,8 +83,13 @@ class Staged:
             withdrawn=withdrawn,
         )
         write_json(self.entry / MANIFEST_FILE, manifest.to_json())
-        if history:
-            shutil.copyfile(history, root / manifest.history_file)
-        text = json.dumps(requests, separators=(",", ":"))
-        (root / REQUESTS_FILE).write_text(text, encoding="utf-8")
+        self.write_personal(manifest, requests, history)
         return manifest
+
+    def write_personal(self, manifest: Manifest, requests: Any, history: Arrays | None) -> None:
+        """Triton reads neither file, so it may run as any user."""
+        root = self.repository.root
+        if history:
+            with replacing(root / manifest.history_file, private=True) as scratch:
+                save_file(history, scratch)
+        write_text(root / REQUESTS_FILE, json.dumps(requests, separators=(",", ":")), private=True)

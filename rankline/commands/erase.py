@@ -1,0 +1,67 @@
+"""`rankline erase`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import _erasure
+from .terminal import JsonOption, printable
+
+_PENDING = 3
+
+
+def erase(
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[PATH]...",
+            help="Runs, dumps, impression logs or output of `predict`, or folders that hold them.",
+        ),
+    ] = None,
+    user: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="A user to erase. Repeat it for more.")
+    ] = None,
+    repository: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Erase the users that it has erased, and erase from it, its store and every "
+            "file that it knows. It knows each PATH from then on.",
+        ),
+    ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|URL",
+            help="The gateway's store, as for `serve`. By default RANKLINE_STORE, or else "
+            "store.sqlite in the repository.",
+        ),
+    ] = None,
+    tombstones: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Erase the users in this erased.json too.")
+    ] = None,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Take the files that cannot be found for deleted.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Erase users from runs, dumps and logs. Exits with code 3 if anything is pending."""
+    pending = _erasure.erase(
+        *paths or (),
+        users=user or (),
+        repository=repository,
+        store=store,
+        tombstones=tombstones,
+        forget=forget,
+    )
+    if as_json:
+        typer.echo(json.dumps({"pending": pending}, indent=1))
+    else:
+        lines = [f"Pending: {printable(reason)}" for reason in pending]
+        typer.echo("\n".join(lines) or "No erased user is left in these files.")
+    if pending:
+        raise typer.Exit(_PENDING)
