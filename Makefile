@@ -66,8 +66,8 @@ build/rectools/installed:
 	build/rectools/bin/python $(INSTALL) $(shell grep '^torch==' constraints.txt) 'rectools[torch]==0.19.*'
 	touch $@
 
-# The tests run a real Redis and check the Compose files. Those tests skip without the programs.
+# Tests run a real Redis and nginx, and check the Compose files. They skip without the programs.
 build/tools/installed:
-	@(command -v redis-server && command -v docker-compose) >/dev/null || \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" -c conda-forge redis-server docker-compose
+	@(command -v redis-server && command -v docker-compose && command -v nginx) >/dev/null || \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" -c conda-forge redis-server docker-compose nginx
 	mkdir -p $(@D) && touch $@

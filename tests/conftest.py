@@ -16,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BUNDLED = ROOT / "rankline" / "data" / "online-retail"
+TOOLS = ROOT / "build" / "tools"
 DAY = 86_400
 
 
@@ -88,9 +89,9 @@ def program():
     """Finds an outside program, or skips the test."""
 
     def find(name):
-        places = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"], "/usr/sbin"])
+        places = os.pathsep.join(map(str, (TOOLS / "sbin", TOOLS / "bin", os.environ["PATH"])))
         if (found := shutil.which(name, path=places)) is None:
-            pytest.skip(f"{name} is neither in build/tools/bin nor on PATH.")
+            pytest.skip(f"{name} is neither in build/tools nor on PATH.")
         return found
 
     return find

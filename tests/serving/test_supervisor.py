@@ -65,7 +65,7 @@ def test_a_first_release_that_cannot_load_is_explained(command, repository, engi
 
 
 @pytest.mark.parametrize("flag", ["--port", "--triton-grpc-port"])
-def test_a_taken_port_is_named(command, repositories, flag):
+def test_a_taken_port_is_named(needs_triton, command, repositories, flag):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
         ports = {"--port": 0, "--triton-grpc-port": 0, flag: port}

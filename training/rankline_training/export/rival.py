@@ -96,6 +96,9 @@ class Rival:
             own = Figures.of(self.number, self.provenance)
         elif self._stored is not None:
             own = Figures(self.number, size_of(self._stored))
+        elif self.release is not None and not self.faults:
+            # A whole click model's release, from before anything was recorded.
+            own = Figures(self.number, {})
         else:
             return []
         if own.newest is not None and own.newest > time.time() + DAY:
