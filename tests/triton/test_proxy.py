@@ -22,8 +22,9 @@ from rankline_server.triton.control import Control
 from rankline_server.triton.errors import UnavailableError
 from rankline_server.triton.process import TritonProcess
 
+# Run as root, it looks up its user's group, and some systems lack the default one.
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr crit;
+user root; daemon off; master_process off; pid nginx.pid; error_log stderr crit;
 events {{}}
 http {{
     access_log off;
