@@ -13,9 +13,9 @@ from rankline_contract.history import ERASED_FILE
 from rankline_contract.leases import is_leased
 from rankline_contract.live import LIVE, LIVE_FILE, Live
 from rankline_contract.release import CLICK, MANIFEST_FILE, REQUESTS_FILE, Manifest
-from rankline_contract.repository_files import tighten_repository
+from rankline_contract.repository_files import EXPORT_LOCK_FILE, tighten_repository
 
-from .repository import EXPORT_LOCK_FILE, TAKEN_SUFFIX, Repository
+from .repository import TAKEN_SUFFIX, Repository
 from .spent_runs import judge_runs, known_runs, remove_run
 
 # What a killed `files.replacing` leaves. Whoever writes these files holds the repository's lock.

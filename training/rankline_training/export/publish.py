@@ -12,7 +12,7 @@ from rankline_contract.files import sync
 from rankline_contract.history import read_erased
 from rankline_contract.live import LIVE, check_variant_name
 from rankline_contract.release import CLICK, REQUESTS_FILE, Manifest
-from rankline_contract.repository_files import tighten_repository
+from rankline_contract.repository_files import EXPORT_LOCK_FILE, tighten_repository
 
 from ..reading import Source
 from ..run import Run
@@ -21,7 +21,7 @@ from . import promotion
 from .options import ExportOptions
 from .provenance import Provenance
 from .recommender import leave_out, stage_recommender
-from .repository import EXPORT_LOCK_FILE, Repository
+from .repository import Repository
 from .returns import warn_of_returns
 from .spent_runs import adopt_run
 from .staging import Staged
