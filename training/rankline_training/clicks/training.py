@@ -69,13 +69,14 @@ def train(
         evaluation = stages.run()
         ranks.on_leader(lambda: shutil.rmtree(out / TABLES_FOLDER, ignore_errors=True))
         stages.tables.save(out / TABLES_FOLDER)
+        tails = [tail for tail in (data.tail, *_tails(parent)) if tail is not None][:_ANCESTORS]
         record = {
             "kind": CLICK,
             "id": uuid.uuid4().hex,
             "ancestors": [parent.id, *parent.record["ancestors"]][:_ANCESTORS] if parent else [],
             "recipe": recipe.model_dump(mode="json"),
             "asked": asked.model_dump(mode="json", exclude_unset=True),
-            "data": _describe(data) | {"table_rows": stages.table_rows()},
+            "data": _describe(data) | {"table_rows": stages.table_rows(), "tails": tails},
             "training": training_facts(started, device, stages.curves),
             "evaluation": evaluation | {"notes": stages.notes},
             "settings": {"schema": data.schema.to_json()},
@@ -83,6 +84,10 @@ def train(
         }
         ranks.gather(None)
         ranks.on_leader(lambda: _save(out, stages, record))
+
+
+def _tails(run: ClickRun | None) -> list[int]:
+    return run.record["data"].get("tails", []) if run else []
 
 
 def _open(
@@ -97,7 +102,7 @@ def _open(
         choices = recipe.features, recipe.holdout, recipe.seed
         schema = continuing.schema(parent, recipe.features) if parent else None
         earlier = Earlier((parent and parent.record["data"].get("reading")) or {})
-        open_rows(source, columns, *choices, folder, schema, progress, earlier)
+        open_rows(source, columns, *choices, folder, schema, progress, earlier, _tails(parent))
 
     ranks.on_leader(encode)
     data = reopen_rows(folder)

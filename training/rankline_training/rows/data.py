@@ -59,6 +59,8 @@ class LabelledData:
     skipped: dict[str, int]
     reading: dict[str, Any] | None = None
     """The reading options, for a warm start. Split binary data has none."""
+    tail: int | None = None
+    """Stands for the file's last rows, so that a warm start can tell where the new ones begin."""
 
 
 class RecordFile:

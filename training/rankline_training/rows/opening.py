@@ -56,15 +56,17 @@ def open_rows(
     schema: RowSchema | None = None,
     progress: Progress | None = None,
     earlier: Earlier = NO_EARLIER_RUN,
+    learned: Sequence[int] = (),
 ) -> LabelledData:
     """Encode and split `source` into `work_folder`, unless that is done already.
 
-    `schema`, an earlier run's, is kept as it is.
+    `schema`, an earlier run's, is kept as it is. `learned` has the `tail` of earlier runs' data.
     """
     folder = Path(work_folder)
     settings = [
         dataclasses.asdict(columns),
         earlier.reading,
+        learned,
         features.model_dump(exclude={"min_count", "hash_rows"}),
         holdout.model_dump(),
         seed,
@@ -87,7 +89,9 @@ def open_rows(
                 shutil.rmtree(scratch, ignore_errors=True)
                 make_private_folder(scratch)
                 try:
-                    record = prepare(log, features, holdout, seed, schema, folder, scratch, say)
+                    record = prepare(
+                        log, features, holdout, seed, schema, folder, scratch, say, learned
+                    )
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
             record = {"format_version": FORMAT_VERSION, "stamp": stamp, **record}
@@ -116,7 +120,13 @@ def reopen_rows(work_folder: Path) -> LabelledData:
     except (KeyError, TypeError) as error:
         raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
     return LabelledData(
-        schema, parts[0], parts[1], parts[2], **details, reading=record.get("reading")
+        schema,
+        parts[0],
+        parts[1],
+        parts[2],
+        **details,
+        reading=record.get("reading"),
+        tail=record.get("tail"),
     )
 
 

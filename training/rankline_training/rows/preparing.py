@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from rankline_contract.rows import RowSchema
 
 from ..reading.log import Log
 from ..reading.report import listed, quoted
+from . import tails
 from .data import PARTS, SAMPLE_ROWS, record_type, require_both_classes
 from .fitting import fitted
 from .options import Features, Holdout
@@ -61,9 +62,13 @@ class _Spool:
             self._say(f"Read {start + len(labels):,} rows so far.")
             self._said = time.monotonic()
 
-    def records(self, delete: bool = False) -> Iterator[NDArray[Any]]:
+    def records(self, first: int = 0, delete: bool = False) -> Iterator[NDArray[Any]]:
+        """From row number `first` on."""
         for path in self._segments.values():
-            yield np.fromfile(path, self._record)
+            rows = path.stat().st_size // self._record.itemsize
+            if first < rows:
+                yield np.fromfile(path, self._record)[first:]
+            first = max(first - rows, 0)
             if delete:
                 path.unlink()
 
@@ -77,21 +82,32 @@ def prepare(
     folder: Path,
     scratch: Path,
     say: Callable[[str], None],
+    learned: Sequence[int],
 ) -> dict[str, Any]:
-    """Write the parts into `folder`, and return their description as JSON."""
+    """Write the parts into `folder`, and return their description as JSON.
+
+    `learned` has the tails of the files that earlier runs read.
+    """
     spool = _Spool(scratch, say)
     found = survey(log, features, known, spool.add)
     _require_signal(found)
     method = _method(found, holdout)
     numeric, slots = _kept_columns(found.encoder.schema, found.schema)
 
+    def hashes(first: int) -> Iterator[Keys]:
+        return (tails.row_hashes(records, numeric, slots) for records in spool.records(first))
+
+    first = _first_new_row(found, tails.rows_through(learned, hashes(0)) if learned else 0)
+    tail = tails.tail(np.concatenate(list(hashes(max(found.rows - tails.TAIL_ROWS, 0)))))
+
     def split(delete: bool = False) -> Iterator[tuple[NDArray[Any], NDArray[np.intp]]]:
-        assign = _Assignment(method, holdout, seed, found.rows)
-        return ((records, assign(records["label"])) for records in spool.records(delete))
+        assign = _Assignment(method, holdout, seed, found.rows - first)
+        return ((records, assign(records["label"])) for records in spool.records(first, delete))
 
     training = (records["numbers"][parts == 0][:, numeric] for records, parts in split())
     schema = known or fitted(found.schema, training, found.rows)
-    counts, is_training, start = np.zeros((len(PARTS), 2), np.int64), [], 0
+    counts, start = np.zeros((len(PARTS), 2), np.int64), first
+    is_training = [False] * int((found.spread_rows < first).sum())
     with contextlib.ExitStack() as stack:
         paths = [
             stack.enter_context(replacing(folder / f"{part}.rows", private=True)) for part in PARTS
@@ -122,11 +138,26 @@ def prepare(
         "parts": dict(zip(PARTS, counts.tolist(), strict=True)),
         "columns": found.log.roles,
         "reading": found.log.reading(),
+        "tail": tail,
         "fingerprint": spool.digest.hexdigest(),
         "sample": found.encoder.as_requests(sample, schema),
         "notes": [*_left_out(found), *found.log.report.notes],
         "skipped": found.log.report.skipped,
     }
+
+
+def _first_new_row(found: Survey, known: int) -> int:
+    """Rows that the model has learned would flatter its test."""
+    report = found.log.report
+    if known == found.rows:
+        report.note(
+            "An earlier run read all of these rows, so this is another pass over them, and its "
+            "test cannot show how the model does on new ones."
+        )
+        return 0
+    if known:
+        report.skipped["read by an earlier run"] = known
+    return known
 
 
 def _left_out(found: Survey) -> list[str]:
