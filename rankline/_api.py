@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from rankline_contract.errors import ConfigError
 
+from ._erasure import exporting_to, training_for
+
 if TYPE_CHECKING:
     from rankline_training.reading import Columns, Source
 
@@ -48,12 +50,13 @@ def train(
     chosen = choose_recipe(data, columns, recipe, settings, earlier)
     common: dict[str, Any] = {"columns": columns, "resume": resume, "progress": Progress(quiet)}
     common["warm_start"] = earlier
+    recorded = training_for(given if given != earlier else None, folder, common["progress"].say)
     if isinstance(chosen, Recipe):
         from rankline_contract.history import read_erased
         from rankline_training import training
 
         common["erased"] = read_erased(given) if given and given != earlier else {}
-        with fitting_in_memory(chosen):
+        with recorded, fitting_in_memory(chosen):
             training.train(data, folder, chosen, items=items, users=users, afresh=afresh, **common)
         return folder
     if afresh:
@@ -68,7 +71,7 @@ def train(
         )
     from rankline_training.clicks import training as clicks
 
-    with fitting_in_memory(chosen):
+    with recorded, fitting_in_memory(chosen):
         clicks.train(data, folder, chosen, **common)
     return folder
 
@@ -109,18 +112,20 @@ def export(
     from rankline_training.progress import Progress
 
     options = ExportOptions(format, instances, threads, device, index, recall, int8)
-    return publish.export(
-        Path(run),
-        Path(repository),
-        options,
-        name=name,
-        promote=promote,
-        base=base,
-        items=items,
-        force=force,
-        variant=variant,
-        say=Progress(quiet).say,
-    )
+    say = Progress(quiet).say
+    with exporting_to(Path(repository), say):
+        return publish.export(
+            Path(run),
+            Path(repository),
+            options,
+            name=name,
+            promote=promote,
+            base=base,
+            items=items,
+            force=force,
+            variant=variant,
+            say=say,
+        )
 
 
 def load(repository: str | Path) -> Any:

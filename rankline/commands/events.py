@@ -11,7 +11,8 @@ import typer
 
 from rankline_contract.errors import ConfigError, StorageError
 
-from .terminal import RepositoryOption, printable
+from .._erasure import writing_table
+from .terminal import RepositoryOption, printable, tell
 
 events = typer.Typer(no_args_is_help=True, help="Work with the events that the gateway stores.")
 
@@ -41,6 +42,7 @@ def dump(
 
     Erased users are left out, and listed by hash in FILE.erased.json.
     """
+    from rankline_contract.copies import DUMP
     from rankline_contract.history import session_user
     from rankline_server.store import open_scan
     from rankline_training.reading import dumps
@@ -50,11 +52,12 @@ def dump(
     start = None if since is None else epoch_seconds(since)
     _require_recommender(repository)
     scan = open_scan(store, repository)
-    rows = dumps.gather(scan.pages(start))
-    owners = rows["user_id"].fill_null(session_user("") + rows["session"])
-    void = rows["received"] < dumps.limits(owners, scan.void)
-    rows = rows.filter(~void.fill_null(False))
-    dumps.write_dump(rows, scan.erased, out)
+    with writing_table(repository, DUMP, out, tell):
+        rows = dumps.gather(scan.pages(start))
+        owners = rows["user_id"].fill_null(session_user("") + rows["session"])
+        void = rows["received"] < dumps.limits(owners, scan.void)
+        rows = rows.filter(~void.fill_null(False))
+        dumps.write_dump(rows, scan.erased, out)
     if rows.height:
         users, sessions = (rows[name].drop_nulls().n_unique() for name in ("user_id", "session"))
         said = f"Wrote {rows.height:,} event(s) of {users:,} user(s) and {sessions:,} session(s) to"
