@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from .errors import StorageError, UnknownAttributeError
 from .rules import Rules, Value, Values
 
 ATTRIBUTES_FILE = "attributes.safetensors"
+# For each attribute, when an item file last changed each item's value, in epoch microseconds.
+REVISED_FILE = "revised.safetensors"
 FORMAT_VERSION = 1
 _NAMES_SHOWN = 50
 
@@ -25,16 +28,21 @@ def pack_attributes(
 ) -> Arrays:
     """Each column has a number, text, a list of texts or None for every item, in index order."""
     names = [name for name, values in columns.items() if any(v not in (None, []) for v in values)]
-    header = json.dumps(
-        {"names": names, "title": title if title in names else None, "prose": prose}
-    )
-    arrays: Arrays = {
-        "format_version": np.array([FORMAT_VERSION], np.int32),
-        "header": np.frombuffer(header.encode(), np.uint8),
-    }
+    arrays = _heading(names=names, title=title if title in names else None, prose=prose)
     for place, name in enumerate(names):
         arrays |= pack_column(columns[name], str(place))
     return arrays
+
+
+def pack_revised(revised: Mapping[str, np.ndarray]) -> Arrays:
+    return _heading(names=list(revised)) | {str(n): a for n, a in enumerate(revised.values())}
+
+
+def _heading(**header: object) -> Arrays:
+    return {
+        "format_version": np.array([FORMAT_VERSION], np.int32),
+        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+    }
 
 
 class ItemAttributes:
@@ -44,6 +52,7 @@ class ItemAttributes:
         """The attribute that names an item for people."""
         self.prose: list[str] = []
         """The attributes that were read as free text, not as categories."""
+        self.revised: dict[str, np.ndarray] = {}
         self._columns: dict[str, Column] = {}
         if arrays is not None:
             header = json.loads(arrays["header"].tobytes())
@@ -55,19 +64,14 @@ class ItemAttributes:
     def open(cls, folder: Path, size: int) -> ItemAttributes:
         """A run or release made without an item file, or by an early version, has none."""
         path = folder / ATTRIBUTES_FILE
-        if not path.exists():
-            return cls(size)
-        arrays = map_arrays(path)
         try:
-            version = int(arrays["format_version"][0])
-            if version <= FORMAT_VERSION:
-                return cls(size, arrays)
+            attributes = cls(size, _mapped(path))
+            if (revised := _mapped(path := folder / REVISED_FILE)) is not None:
+                names = json.loads(revised["header"].tobytes())["names"]
+                attributes.revised = {name: revised[str(n)] for n, name in enumerate(names)}
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise StorageError(f"{path} is damaged: {error!r}") from error
-        raise StorageError(
-            f"{path} has format version {version}, and this Rankline reads up to "
-            f"{FORMAT_VERSION}. Upgrade Rankline."
-        )
+        return attributes
 
     @property
     def names(self) -> list[str]:
@@ -89,7 +93,10 @@ class ItemAttributes:
                 found[name] = value
         return found
 
-    def set(self, item: int | None, name: str, value: Value | None) -> None:
+    def values(self, name: str, items: np.ndarray) -> Iterable[Value | None]:
+        return map((self._columns.get(name) or Changed(None, self.size)).value, items.tolist())
+
+    def set(self, item: int | None, name: str, value: Value | None, time: float = math.inf) -> None:
         """The name is known from now on, even if no item of this release has a value for it.
 
         Or else the end of a sale, or a release that lacks its items, would fail every filter on it.
@@ -97,7 +104,7 @@ class ItemAttributes:
         column = self._columns.get(name)
         if not isinstance(column, Changed):
             column = self._columns[name] = Changed(column, self.size)
-        if item is not None:
+        if item is not None and (name not in self.revised or self.revised[name].item(item) < time):
             column.set(item, value)
 
     def passing(self, rules: Rules) -> np.ndarray:
@@ -126,6 +133,18 @@ class ItemAttributes:
         guess = f"Did you mean {lowered[close[0]]!r}? " if close else ""
         more = f" and {len(known) - len(shown):,} more" if len(known) > len(shown) else ""
         return f"{guess}The known ones are {', '.join(map(repr, shown))}{more}."
+
+
+def _mapped(path: Path) -> Arrays | None:
+    if not path.exists():
+        return None
+    arrays = map_arrays(path)
+    if (version := int(arrays["format_version"][0])) > FORMAT_VERSION:
+        raise StorageError(
+            f"{path} has format version {version}, and this Rankline reads up to "
+            f"{FORMAT_VERSION}. Upgrade Rankline."
+        )
+    return arrays
 
 
 def _having(column: Column, values: Values) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from .arrays import Arrays, map_arrays
 from .attributes import ItemAttributes
 from .files import read_json
 from .filters import FilterCache
+from .history import NO_ITEMS
 from .index import ItemIndex
 from .rules import ItemChange, Rules, Value
 from .strings import Positions, Strings, pack_strings
@@ -31,7 +32,7 @@ class Catalogue:
     """`popularity[m]` describes the events strictly before `moments[m]`.
 
     A withdrawn item keeps its index and vector, for histories, and is never available. Retrieval
-    and the search index hold the offered items alone.
+    and the search index hold only the items that were offered at the export.
     """
 
     def __init__(
@@ -55,23 +56,20 @@ class Catalogue:
         self.recent_popularity = self._popularity[-1, :, RECENT_POPULARITY].astype(np.float32)
         self.offered_items = arrays.get(OFFERED)
         self.offered = len(ids if self.offered_items is None else self.offered_items)
-        """How many items the release can recommend, whatever changes at run time."""
-        self.withdrawn = np.zeros(len(ids), np.bool_)
+        """How many items the release could recommend at its export."""
+        self._left_out = np.zeros(len(ids), np.bool_)
         if self.offered_items is not None:
-            self.withdrawn[:] = True
-            self.withdrawn[self.offered_items] = False
-        order = arrays.get("most_popular_first")
-        self.most_popular_first = (
-            np.lexsort((-self.recent_popularity, self.withdrawn)) if order is None else order
-        )
-        """With the withdrawn items last."""
+            self._left_out[:] = True
+            self._left_out[self.offered_items] = False
         self.attributes = attributes or ItemAttributes(len(ids))
-        self.filters = FilterCache(self.attributes, self.most_popular_first, self.withdrawn)
-        self.available = ~self.withdrawn
+        self.withdrawn = self._left_out
+        self.withdrawn_ids: Set[str] = frozenset()
         self.unavailable_ids: set[str] = set()
-        """With those that the release lacks, since they can still come as candidates."""
-        self.unavailable_count = 0
-        """Of the offered items."""
+        """Both have ids that the release lacks too, since those can still come as candidates."""
+        self.returned = NO_ITEMS
+        """Offered again since the export, so retrieval and the search index lack them."""
+        self._index_offered(arrays.get("most_popular_first"))
+        self._update_available()
 
     @classmethod
     def open(cls, folder: Path) -> Catalogue:
@@ -120,6 +118,21 @@ class Catalogue:
         item = self.index.get(item_id)
         return {} if item is None else self.attributes.of(item, names)
 
+    def withdraw(self, item_ids: Set[str], only: bool) -> None:
+        """`only` says that those withdrawn at the export are offered again, unless listed."""
+        self.withdrawn_ids, self.withdrawn = item_ids, self._mask(item_ids)
+        if not only:
+            self.withdrawn |= self._left_out
+        returned = (self._left_out & ~self.withdrawn).nonzero()[0].astype(np.int32)
+        if not np.array_equal(returned, self.returned):
+            self.returned = returned
+            self._index_offered()
+        self._update_available()
+
+    def set_unavailable(self, item_ids: Set[str]) -> None:
+        self.unavailable_ids = set(item_ids)
+        self._update_available()
+
     def apply_changes(self, changes: Iterable[ItemChange]) -> None:
         """Merge, in order, changes that have passed `check_change`."""
         touched: set[str] = set()
@@ -130,7 +143,7 @@ class Catalogue:
             if change.attributes:
                 touched.update(change.attributes)
                 for name, value in change.attributes.items():
-                    self.attributes.set(item, name, value)
+                    self.attributes.set(item, name, value, change.time)
         if touched:
             self.filters.forget(touched)
 
@@ -140,5 +153,24 @@ class Catalogue:
         else:
             self.unavailable_ids.add(item_id)
         if item is not None and not self.withdrawn[item]:
-            self.unavailable_count += int(self.available[item]) - available
+            if not self._left_out[item]:
+                self.unavailable_count += int(self.available[item]) - available
             self.available[item] = available
+
+    def _index_offered(self, most_popular_first: np.ndarray | None = None) -> None:
+        absent = self._left_out & self.withdrawn
+        if most_popular_first is None:
+            most_popular_first = np.lexsort((-self.recent_popularity, absent))
+        self.most_popular_first = most_popular_first
+        """Those that are neither `offered` nor `returned` come last."""
+        self.filters = FilterCache(self.attributes, most_popular_first, absent)
+
+    def _update_available(self) -> None:
+        self.available = ~(self.withdrawn | self._mask(self.unavailable_ids))
+        self.unavailable_count = int(np.count_nonzero(~(self.available | self._left_out)))
+        """Of the `offered` items."""
+
+    def _mask(self, item_ids: Iterable[str]) -> np.ndarray:
+        mask, find = np.zeros(len(self.ids), np.bool_), self.index.get
+        mask[[item for item in map(find, item_ids) if item is not None]] = True
+        return mask

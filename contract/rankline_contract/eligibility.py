@@ -40,6 +40,11 @@ class Eligible:
         banned = np.concatenate((self.banned, items)) if len(self.banned) else items
         return Eligible(self.catalogue, banned, self.matches)
 
+    def returned(self) -> np.ndarray:
+        """Those that retrieval and the search index lack."""
+        items = self.catalogue.returned
+        return items[self.keeps(items)] if len(items) else items
+
     def share(self) -> float:
         """About what part of the offered items is available and passes the filter."""
         size = self.catalogue.offered

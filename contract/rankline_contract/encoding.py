@@ -61,10 +61,13 @@ def encode(
             row[:, NEXT_TIME] = np.concatenate((times, (now,)))[following]
         if history.types is not None:
             row[:, TYPE] = history.types[-width:]
-        filtered_later = len(query.exclude)
+        filtered_later = len(query.exclude) + len(history.disliked)
         if settings.excludes_seen(query):
             types = settings.event_types
-            row[:, HIDE] = 1 if types is None else np.take(types.seen, row[:, TYPE])
+            if types is not None:
+                row[:, HIDE] = np.take(types.seen, row[:, TYPE])
+            else:
+                row[:, HIDE] = 1 if history.browsed is None else ~history.browsed[-width:]
             filtered_later += len(history.items) - len(items)
         sizes.append((width, max(query.k, least) + min(filtered_later, _SPARE_ITEMS)))
     return {"events": events, "sizes": np.array(sizes, np.int64)}

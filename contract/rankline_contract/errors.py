@@ -39,3 +39,12 @@ class NotPromotedError(RanklineError):
 
 class ServingError(RanklineError):
     """A server cannot start or cannot be reached."""
+
+
+class ScoreError(ServingError):
+    """A model gave a score that is not finite. Other requests of the same batch may be sound."""
+
+    def __init__(
+        self, message: str = "The model gave a score that is not a finite number."
+    ) -> None:
+        super().__init__(message)

@@ -94,7 +94,3 @@ class EventTypes:
     @cached_property
     def dislikes(self) -> np.ndarray:
         return np.array([meaning(name) is Meaning.DISLIKE for name in self.names])
-
-    @cached_property
-    def codes(self) -> dict[str | None, int]:
-        return {None: 0, **{name: code for code, name in enumerate(self.names)}}

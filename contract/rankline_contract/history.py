@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ LOGGED, LOCAL, POSTED = range(3)
 # No local time is further from UTC.
 ZONE_REACH = 14 * 3_600
 NO_ITEMS = np.empty(0, np.int32)
-_EVENT_FIELDS = ("items", "times", "types", "ids", "origins")
+_EVENT_FIELDS = ("items", "times", "types", "browsed", "ids", "origins")
 
 
 @dataclass(slots=True)
@@ -39,8 +39,10 @@ class History:
     types: np.ndarray | None = None
     user_attributes: np.ndarray | None = None
     unknown_items: Sequence[str] = ()
-    disliked: np.ndarray | None = None
+    disliked: np.ndarray = field(default_factory=lambda: NO_ITEMS)
     """Items that no list of this user may hold."""
+    browsed: np.ndarray | None = None
+    """For a release without types: whether each event is unlike its log's, and so is not seen."""
     ids: np.ndarray | None = None
     """The identity of each event that was ever posted, and 0 for the others."""
     origins: np.ndarray | None = None

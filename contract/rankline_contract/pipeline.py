@@ -16,10 +16,11 @@ from .arrays import Arrays
 from .catalogue import Catalogue
 from .eligibility import Eligible
 from .encoding import encode, user_attributes
+from .errors import ScoreError
 from .features import FEATURES, candidate_features
+from .history import NO_ITEMS
 from .query import Answer, Query
 from .selection import (
-    NO_ITEMS,
     NO_SCORES,
     Retrieved,
     best_first,
@@ -90,7 +91,7 @@ def shortlists(
             inputs["user_attributes"] = user_attributes(batch, settings)
         outputs = yield stage, inputs
         items, scores = outputs.get("items"), outputs.get("scores")
-        vectors = outputs["user_vector"]
+        vectors = _finite(outputs["user_vector"])
         for place, row in enumerate(rows):
             if items is None or scores is None:
                 found[row] = Retrieved(NO_ITEMS, NO_SCORES, vectors[place])
@@ -115,7 +116,7 @@ def _by_length(lengths: Sequence[int]) -> list[list[int]]:
 
 
 class Pipeline:
-    """No operation raises for one query's sake, or returns a score that is not finite."""
+    """A score that is not finite raises ScoreError. Nothing else fails for one query's sake."""
 
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         self.settings = settings
@@ -171,8 +172,7 @@ class Pipeline:
             if retrieved:
                 vectors = self.catalogue.vectors
                 own = vectors[items] @ retrieved.user_vector if ranked is None else ranked[row]
-                if np.isfinite(own).all():
-                    source, scores = FROM_MODEL, own
+                source, scores = FROM_MODEL, _finite(own)
             items, scores = best_first(items, scores, len(items))
             answer = self._answer(query, items, scores.tolist(), source)
             if unknown:
@@ -190,11 +190,7 @@ class Pipeline:
         if item is None:
             return None
         others = self.eligible(query).without(np.array([item], np.int32))
-        items, scores = nearest(self.catalogue.vectors[item], others, query.k)
-        if np.isfinite(scores).all():
-            return self._answer(query, items, scores.tolist(), FROM_MODEL)
-        items, scores = top_popular(others, query.k)
-        return self._answer(query, items, scores.tolist(), FROM_POPULARITY)
+        return self._listed(query, *nearest(self.catalogue.vectors[item], others, query.k))
 
     def candidates(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
         """What the ranker is shown for a query, in index order."""
@@ -241,7 +237,7 @@ class Pipeline:
         for start in range(0, len(inputs["items"]), MAX_BATCH):
             batch = {name: array[start : start + MAX_BATCH] for name, array in inputs.items()}
             outputs.append((yield RANK, batch))
-        flat, start = join(outputs)["scores"].reshape(-1), 0
+        flat, start = _finite(join(outputs)["scores"].reshape(-1)), 0
         for row, part in parts.items():
             scores[row] = flat[start : start + len(candidates[row])]
             start += part["items"].size
@@ -259,6 +255,8 @@ class Pipeline:
         seen = seen_items(query.history, self.settings) if exclude_seen else NO_ITEMS
         matches = catalogue.filters.matches(query.rules) if query.rules else None
         eligible = Eligible(catalogue, seen, matches)
+        if len(query.history.disliked):
+            eligible = eligible.without(query.history.disliked)
         if not query.exclude:
             return eligible
         excluded, _ = catalogue.look_up(query.exclude)
@@ -278,7 +276,7 @@ class Pipeline:
     def _listed(self, query: Query, items: np.ndarray, scores: np.ndarray) -> Answer:
         values = scores.tolist()
         if not math.isfinite(sum(values)):
-            return self._popular(query)
+            raise ScoreError
         return self._answer(query, items, values, FROM_MODEL)
 
     def _popular(self, query: Query) -> Answer:
@@ -298,10 +296,17 @@ class Pipeline:
         answer.unknown_items = list(dict.fromkeys([*answer.unknown_items, *unknown]))
         # Nothing shows that an unknown item passes a filter.
         if not query.rules:
-            excluded, unavailable = set(query.exclude), self.catalogue.unavailable_ids
-            kept = [id_ for id_ in unknown if id_ not in excluded and id_ not in unavailable]
+            catalogue = self.catalogue
+            barred = set(query.exclude), catalogue.unavailable_ids, catalogue.withdrawn_ids
+            kept = [id_ for id_ in unknown if not any(id_ in ids for ids in barred)]
             answer.item_ids += kept
             answer.scores += [None] * len(kept)
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ScoreError
+    return values
 
 
 def join(parts: Sequence[Arrays]) -> Arrays:

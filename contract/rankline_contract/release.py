@@ -15,6 +15,7 @@ from .errors import StorageError
 from .files import read_versioned_json, verify
 from .history import History, Snapshot
 from .live import read_live
+from .offer import Offer
 from .pipeline import Pipeline, Steps
 from .query import Query
 from .scoring import Scorer, ScoreSettings
@@ -104,6 +105,11 @@ class Release:
         if self.kind == CLICK:
             return self.scorer.score([self.scorer.encode_rows([{}])])
         return self.pipeline.recommend([Query(History(np.zeros(2, np.int32)))])
+
+    def follow_offer(self, own_availability: bool = False) -> Offer:
+        """From now on, recommend only what the repository offers."""
+        number, catalogue = self.manifest.number, self.pipeline.catalogue
+        return Offer(self.repository, number, catalogue, own_availability)
 
     def open_snapshot(self) -> Snapshot:
         event_types = self.manifest.settings.event_types

@@ -60,6 +60,8 @@ class ItemChange:
     item_id: str
     attributes: dict[str, Any] | None = None
     available: bool | None = None
+    time: float = math.inf
+    """In epoch microseconds. An item file that changes one of the attributes later overrides it."""
 
 
 def as_number(value: Scalar) -> float:

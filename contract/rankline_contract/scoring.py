@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Arrays, map_arrays
-from .errors import RequestError
+from .errors import RequestError, ScoreError
 from .pipeline import Steps
 from .rows import RowSchema, Vocabulary
 from .served_tables import ServedTables
@@ -92,6 +92,9 @@ class Scorer:
             rows = slice(start, start + MAX_ROWS)
             parts.append((yield SCORE, self.inputs(numbers[rows], keys[rows]))["scores"][:, 0])
         scores, answers, start = _joined(parts or [np.empty(0, np.float32)]), [], 0
+        if not np.isfinite(scores).all():
+            row = int(np.isfinite(scores).argmin())
+            raise ScoreError(f"The model has no finite score for row {row}.")
         for request in requests:
             answers.append(scores[start : start + len(request)])
             start += len(request)

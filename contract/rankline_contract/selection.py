@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from .eligibility import Eligible
-from .history import History
+from .history import NO_ITEMS, History
 from .index import ItemIndex
 from .settings import Settings
 
-NO_ITEMS = np.empty(0, np.int32)
 NO_SCORES = np.empty(0, np.float32)
 # Scoring scattered items costs this many times as much, for each, as scoring a run of them.
 _GATHER_COST = 4
@@ -47,7 +46,7 @@ def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarra
 def seen_items(history: History, settings: Settings) -> np.ndarray:
     """What `exclude_seen` leaves out."""
     if settings.event_types is None:
-        return history.items
+        return history.items if history.browsed is None else history.items[~history.browsed]
     seen = np.array(settings.event_types.seen)
     if history.types is None:
         return history.items if seen[0] else NO_ITEMS
@@ -59,9 +58,13 @@ def top_retrieved(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best `k` eligible items of the whole catalogue, even where the shortlist runs out."""
     kept = eligible.keeps(retrieved.items).nonzero()[0][:k]
-    if len(kept) == k:
-        return best_first(retrieved.items[kept], retrieved.scores[kept], k)
-    return nearest(retrieved.user_vector, eligible, k)
+    if len(kept) < k:
+        return nearest(retrieved.user_vector, eligible, k)
+    items, scores = retrieved.items[kept], retrieved.scores[kept]
+    if len(returned := eligible.returned()):
+        items = np.concatenate((items, returned))
+        scores = np.append(scores, eligible.catalogue.vectors[returned] @ retrieved.user_vector)
+    return best_first(items, scores, k)
 
 
 def nearest(vector: np.ndarray, eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -69,8 +72,7 @@ def nearest(vector: np.ndarray, eligible: Eligible, k: int) -> tuple[np.ndarray,
     catalogue = eligible.catalogue
     index = catalogue.search_index
     items = None if index is None else _from_index(index, vector, eligible, k)
-    if items is None:
-        items = eligible.items()
+    items = eligible.items() if items is None else np.concatenate((items, eligible.returned()))
     if len(items) * _GATHER_COST > len(catalogue):
         return best_first(items, (catalogue.vectors @ vector).take(items), k)
     return best_first(items, catalogue.vectors.take(items, axis=0) @ vector, k)
@@ -114,7 +116,7 @@ def top_popular(eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
     while True:
         items = order[:depth]
         items = items[eligible.keeps(items)][:k]
-        if len(items) == k or depth >= min(len(order), catalogue.offered):
+        if len(items) == k or depth >= min(len(order), catalogue.offered + len(catalogue.returned)):
             return items, catalogue.recent_popularity[items]
         depth *= 8
 

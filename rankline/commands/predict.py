@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,6 +39,14 @@ def predict(
         typer.Option("--exclude-seen/--include-seen", help="By default as the release says."),
     ] = None,
     user_column: Annotated[str | None, typer.Option(help="The ids' column in INPUT.")] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|URL",
+            envvar="RANKLINE_STORE",
+            help="The gateway's store, as for `serve`. Lists leave out what users have disliked.",
+        ),
+    ] = None,
     score_column: Annotated[str, _click_option("The name of the new column.")] = _SCORE,
     delimiter: Annotated[str | None, _click_option("What separates INPUT's fields.")] = None,
     encoding: Annotated[str | None, _click_option("INPUT's text encoding.")] = None,
@@ -57,7 +65,7 @@ def predict(
             raise ConfigError(
                 "--score-column, --delimiter, --encoding and --sheet are for click models."
             )
-        _recommend(release, source, out, k, exclude_seen, user_column)
+        _recommend(release, source, out, k, exclude_seen, user_column, store)
     elif source is None:
         raise ConfigError(f"{repository} holds a click model. Name a file of rows to score.")
     elif exclude_seen is not None or user_column is not None:
@@ -93,6 +101,19 @@ def _score(release: Release, source: str, columns: Columns, out: Path, name: str
     tell(f"Wrote {total:,} rows with their scores to {out}.")
 
 
+def _disliked(store: str | None, repository: Path) -> dict[str, list[str]]:
+    """The release knows only the dislikes that came before its training."""
+    from rankline_contract.event_types import Meaning, meaning
+    from rankline_server.store import DEFAULT_FILE, NO_STORE, open_scan
+
+    found: dict[str, list[str]] = {}
+    if store != NO_STORE and (store or (repository / DEFAULT_FILE).exists()):
+        for event in chain.from_iterable(open_scan(store, repository).pages(None)):
+            if event.user_id and event.type and meaning(event.type) is Meaning.DISLIKE:
+                found.setdefault(event.user_id, []).append(event.item_id)
+    return found
+
+
 def _recommend(
     release: Release,
     users: str | None,
@@ -100,6 +121,7 @@ def _recommend(
     k: int,
     exclude_seen: bool | None,
     user_column: str | None,
+    store: str | None,
 ) -> None:
     import polars as pl
 
@@ -111,7 +133,8 @@ def _recommend(
     from rankline_training.reading import read_user_ids, write_table
 
     snapshot = release.open_snapshot().without(read_erased(release.repository))
-    engine = LocalEngine(release, threads=0)
+    engine, offer = LocalEngine(release, threads=0), release.follow_offer()
+    disliked = _disliked(store, release.repository)
     listed = None if users is None else read_user_ids(users, user_column)
     total = len(snapshot if listed is None else listed)
     schema = {"user_id": pl.String, "rank": pl.Int32, "item_id": pl.String, "score": pl.Float32}
@@ -123,7 +146,10 @@ def _recommend(
         yield pl.DataFrame(schema=schema)
         with Progress().bar("Recommending") as show:
             while ids := list(islice(remaining, _USERS_AT_ONCE)):
-                queries = [Query(snapshot.find(id_), k, exclude_seen=exclude_seen) for id_ in ids]
+                offer.refresh()
+                queries = [
+                    Query(snapshot.find(id_), k, disliked.get(id_, ()), exclude_seen) for id_ in ids
+                ]
                 answers = engine.run_now(release.pipeline.recommend(queries))
                 unknown += sum(answer.source != FROM_MODEL for answer in answers)
                 rows = [

@@ -1,4 +1,4 @@
-"""A worker's copy of the item changes and erasures in the store.
+"""A worker's copy of the item changes, erasures and posted event types in the store.
 
 A worker trusts its copy for one lease after reading the store, and a writer waits one lease before
 it acknowledges. So a change is in force on every worker and replica once it is acknowledged, and
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from time import monotonic
 
@@ -24,6 +24,9 @@ from .store.base import CHANGES_PAGE, ERASED, Change, Store, StoredChange, Store
 LEASE_SECONDS = 0.25
 _POLL_SECONDS = 0.1
 _AVAILABLE, _ATTRIBUTE = "available", "attribute"
+_TYPE, _MOST_TYPES = "type", 256
+# A large write goes in parts, with time between them for every worker to take each one in.
+_PART, _PART_PAUSE_SECONDS = 2_000, 0.02
 
 
 def item_entries(change: ItemChange) -> list[Change]:
@@ -39,28 +42,63 @@ def _entry(key: tuple[object, ...], value: object) -> Change:
     return orjson.dumps(key).decode(), orjson.dumps(value).decode()
 
 
+def _item_change(key: str, version: int, text: str) -> ItemChange:
+    (kind, item_id, *name), value = orjson.loads(key), orjson.loads(text)
+    if kind == _AVAILABLE:
+        return ItemChange(item_id, None, value)
+    return ItemChange(item_id, {name[0]: value}, None, version)
+
+
 class Changes:
     def __init__(self, store: Store | None, log: Log) -> None:
         self._store, self._log = store, log
         self.erased: dict[int, int] = {}
         self.erasures = 0
-        """Rises whenever `erased` changes, as `serial` does with the items."""
+        """Rises whenever `erased` changes."""
         self.serial = 0
+        """The version of the latest change to an item."""
+        self.availability_version = 0
+        self.posted_types: set[str] = set()
+        """Noted only while the release has no types."""
+        self.has_store = store is not None
         self.trusted_until = 0.0 if store else math.inf
         self.failing = False
         self.ever_read = store is None
         self.on_items: Callable[[], None] = lambda: None
-        self._items: dict[str, tuple[int, ItemChange]] = {}
+        self._items: dict[str, tuple[int, str]] = {}
+        """As the store has them, which is compact and gives the garbage collector no work."""
         self._version = 0
         self._reading: asyncio.Task[None] | None = None
 
-    def items_after(self, serial: int) -> tuple[int, list[ItemChange]]:
+    def items_after(self, serial: int) -> tuple[int, Iterator[ItemChange]]:
         """The later changes in order, and the serial to go on from. With 0, any thread may ask."""
-        latest = self.serial
-        if not serial:
-            return latest, [change for _, change in list(self._items.values())]
-        later = takewhile(lambda entry: entry[0] > serial, reversed(self._items.values()))
-        return latest, [change for _, change in later][::-1]
+        latest, items = self.serial, self._items if serial else self._items.copy()
+        later = list(takewhile(lambda key: items[key][0] > serial, reversed(items)))
+        return latest, (_item_change(key, *items[key]) for key in reversed(later))
+
+    def availability(self) -> dict[str, bool]:
+        """As it was last set for each item. Any thread may ask."""
+        entries, start = self._items.copy().items(), f'["{_AVAILABLE}"'
+        changes = (_item_change(key, *entry) for key, entry in entries if key.startswith(start))
+        return {change.item_id: bool(change.available) for change in changes}
+
+    async def put(self, entries: Sequence[Change]) -> None:
+        """Store them, and return when this worker's copy has them."""
+        assert self._store is not None
+        for start in range(0, len(entries), _PART):
+            if start:
+                await asyncio.sleep(_PART_PAUSE_SECONDS)
+            await self._store.put_changes(entries[start : start + _PART])
+            self.store_answered()
+            # A read that is under way may have begun before the write.
+            await self._read()
+            await self._read()
+
+    async def note_types(self, names: Iterable[str]) -> None:
+        new = [name for name in names if name not in self.posted_types]
+        await self.put(
+            [_entry((_TYPE, n), True) for n in new[: _MOST_TYPES - len(self.posted_types)]]
+        )
 
     def add_erased(self, erased: Erased) -> None:
         for digest, until in erased.items():
@@ -115,15 +153,18 @@ class Changes:
 
     def _take(self, page: Iterable[StoredChange]) -> None:
         before = self.serial
-        for key, text, _ in page:
-            (kind, *names), value = orjson.loads(key), orjson.loads(text)
+        for key, text, version in page:
+            kind, name, *_ = orjson.loads(key)
             if kind == ERASED:
-                self.add_erased({names[0]: value})
+                self.add_erased({name: orjson.loads(text)})
+            elif kind == _TYPE and len(self.posted_types) < _MOST_TYPES:
+                self.posted_types.add(name)
             elif kind in (_AVAILABLE, _ATTRIBUTE):
-                fields = (None, value) if kind == _AVAILABLE else ({names[1]: value}, None)
-                # It moves to the end, which keeps the entries in the order of their serials.
+                # It moves to the end, which keeps the entries in the order of their versions.
                 self._items.pop(key, None)
-                self._items[key] = self.serial + 1, ItemChange(names[0], *fields)
-                self.serial += 1
+                self._items[key] = version, text
+                self.serial = version
+                if kind == _AVAILABLE:
+                    self.availability_version = version
         if self.serial != before:
             self.on_items()

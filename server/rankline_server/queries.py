@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from rankline_contract.history import NO_HISTORY, Erased, History, read_erased
-from rankline_contract.mapping import StoredEvent, add_stored, map_history
+import numpy as np
+
+from rankline_contract.history import NO_HISTORY, History, read_erased
+from rankline_contract.mapping import StoredEvent, add_stored, map_history, stored_dislikes
 from rankline_contract.query import Query
 from rankline_contract.release import Release
 from rankline_contract.rules import parse_filter
 
-from .schemas import Context, ListRequest, RankRequest, Rules, SimilarRequest, seconds
+from .changes import Changes
+from .schemas import Context, ListRequest, RankRequest, Rules, SimilarRequest, Who, seconds
 
 
 class QueryMaker:
-    def __init__(self, release: Release, erased: Erased | None = None) -> None:
-        """`erased` may grow later. By default it is what the repository records."""
+    def __init__(self, release: Release, changes: Changes | None = None) -> None:
+        """Without a gateway's `changes`, it goes by what the repository records."""
         self.snapshot = release.open_snapshot()
-        self._erased = read_erased(release.repository) if erased is None else erased
+        self._offer = release.follow_offer(changes is not None and changes.has_store)
+        self._erased = read_erased(release.repository) if changes is None else changes.erased
+        self._posted_types = () if changes is None else changes.posted_types
         self._catalogue = release.pipeline.catalogue
         self._event_types = release.pipeline.settings.event_types
         self._exported = datetime.fromisoformat(release.manifest.created).timestamp()
@@ -37,10 +43,12 @@ class QueryMaker:
         )
         return self._ruled(query, request)
 
-    def for_similar(self, request: SimilarRequest) -> Query:
-        return self._ruled(Query(NO_HISTORY, request.k), request)
+    def for_similar(self, request: SimilarRequest, stored: Sequence[StoredEvent] = ()) -> Query:
+        history = self._with_dislikes(NO_HISTORY, self._logged(request), stored)
+        return self._ruled(Query(history, request.k), request)
 
     def _ruled(self, query: Query, request: Rules) -> Query:
+        self._offer.refresh()
         if request.exclude:
             query.exclude = list(map(str, request.exclude))
         if request.filter:
@@ -51,16 +59,29 @@ class QueryMaker:
         return query
 
     def _history(self, request: Context, stored: Sequence[StoredEvent]) -> History:
-        past = NO_HISTORY
-        if request.user_id is not None:
-            past = self.snapshot.find(str(request.user_id), self._erased)
+        past = self._logged(request)
         if request.history is not None:
             history = self._mapped(request.history)
             history.user_attributes = past.user_attributes
-            return history
+            return self._with_dislikes(history, past, stored)
         if not stored:
             return past
-        return add_stored(self._catalogue, self._event_types, past, stored, self._exported)
+        known = self._catalogue, self._event_types
+        return add_stored(*known, past, stored, self._exported, self._posted_types)
+
+    def _logged(self, request: Who) -> History:
+        if request.user_id is None:
+            return NO_HISTORY
+        return self.snapshot.find(str(request.user_id), self._erased)
+
+    def _with_dislikes(
+        self, history: History, past: History, stored: Sequence[StoredEvent]
+    ) -> History:
+        """They hold for a user whatever history the request brings."""
+        if not stored and not len(past.disliked):
+            return history
+        disliked = history.disliked, past.disliked, stored_dislikes(self._catalogue, stored)
+        return replace(history, disliked=np.concatenate(disliked))
 
     def _mapped(self, entries: list[Any]) -> History:
         kinds = set(map(type, entries))
@@ -73,5 +94,6 @@ class QueryMaker:
             self._event_types,
             [str(event["item_id"]) for event in events],
             [seconds(event.get("time")) for event in events],
-            [event.get("type") for event in events] if self._event_types else None,
+            [event.get("type") for event in events],
+            self._posted_types,
         )

@@ -38,13 +38,17 @@ class EventsStored(BaseModel):
     accepted: int = Field(description="New events, which are now durable.")
     duplicates: int = Field(description="Events whose `event_id` had been counted before.")
     unknown_items: list[str] = Field(description="Stored, for a later release that knows them.")
-    unknown_types: list[str] = Field(description="Likewise.")
+    unknown_types: list[str] = Field(description="Stored, for a later release to learn.")
     request_id: str
 
 
 class ItemsChanged(BaseModel):
     updated: int
     unknown_items: list[str] = Field(description="Stored, for a later release that knows them.")
+    pending: list[str] = Field(
+        description="With status 202, why the repository lacks the new availability, which "
+        "`predict`, `rankline.load` and gRPC read there. The gateway keeps trying."
+    )
     request_id: str
 
 

@@ -43,7 +43,7 @@ class Served:
         self.batchers = {operation.__name__: on_engine(operation) for operation in operations}
         self.batchers["similar"] = Batcher(similar, pacing)
         self.catalogue = pipeline.catalogue
-        self.queries = QueryMaker(release, changes.erased)
+        self.queries = QueryMaker(release, changes)
         self.apply_changes()
 
     def apply_changes(self) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 import orjson
 from starlette.exceptions import HTTPException
 
 from rankline_contract.errors import RequestError
+from rankline_contract.mapping import unlearned_types
 from rankline_contract.rules import ItemChange, check_change
 
+from .availability import publish_availability
 from .changes import LEASE_SECONDS, item_entries
 from .json_routes import Call, Route
 from .read_routes import id_parameter
@@ -19,11 +22,14 @@ from .replies import EventsStored, ItemsChanged, UserErased
 from .runtime import Runtime
 from .schemas import EventsRequest, ItemsRequest, PostedEvent, read_body, seconds
 from .served import Served
-from .store.base import CLOCK_SKEW_SECONDS, NewEvent, Store
+from .store.base import CLOCK_SKEW_SECONDS, NewEvent, Store, StoreError
 
 MAX_ID_LENGTH = 1_024
 MAX_CHANGED_FIELDS = 100_000
 _EVENTS = "/v1/events"
+_YEAR = 365 * 86_400
+# Checking this many fields takes about a millisecond.
+_FIELDS_A_TURN = 250
 
 
 class WriteRoutes:
@@ -32,9 +38,10 @@ class WriteRoutes:
         self._received = 0
 
     def routes(self) -> list[Route]:
+        pending = {"responses": {"202": {"description": "In force, with files still to write"}}}
         erasing = {
             "parameters": [id_parameter("The user")],
-            "responses": {"202": {"description": "In force, with files still to be rewritten"}},
+            **pending,
         }
 
         def route(*fields: Any, **more: Any) -> Route:
@@ -42,7 +49,15 @@ class WriteRoutes:
 
         return [
             route("POST", _EVENTS, self._add, "Store events", EventsStored, EventsRequest),
-            route("PUT", "/v1/items", self._change, "Change items", ItemsChanged, ItemsRequest),
+            route(
+                "PUT",
+                "/v1/items",
+                self._change,
+                "Change items",
+                ItemsChanged,
+                ItemsRequest,
+                openapi=pending,
+            ),
             route(
                 "DELETE", "/v1/users/{id}", self._erase, "Erase a user", UserErased, openapi=erasing
             ),
@@ -62,28 +77,35 @@ class WriteRoutes:
         # No two events of this worker are received at once, so their order is never in doubt.
         first = max(now, self._received + 1)
         self._received = first + len(posted)
+        # An unset date falls in 1970 or before, unless the release's log counts time from zero.
+        earliest = min(_YEAR, int(served.catalogue.arrays["moments"][-1]) - 10 * _YEAR)
         for place, event in enumerate(posted):
             try:
-                events.append(_new_event(event, now // 1_000_000, first + place))
+                events.append(_new_event(event, earliest, now // 1_000_000, first + place))
             except RequestError as error:
                 raise RequestError(f"events[{place}]: {error}") from None
         accepted = await self._store.add(events) if events else 0
-        self._runtime.changes.store_answered()
+        changes, known_types = self._runtime.changes, served.release.pipeline.settings.event_types
+        changes.store_answered()
+        types = dict.fromkeys(event.type for event in events if event.type)
+        if known_types is None:
+            # The events are stored, and their type is noted when it next comes.
+            with suppress(StoreError):
+                await changes.note_types(types)
         if self._runtime.shown is not None:
             self._runtime.shown.add_events(events)
         unknown = served.catalogue.look_up([event.item_id for event in events])[1]
-        meter, known_types = served.meter, served.release.pipeline.settings.event_types
+        meter = served.meter
         meter.count("events", "accepted", amount=accepted)
         meter.count("events", "duplicate", amount=len(events) - accepted)
         meter.count("item_ids", _EVENTS, amount=len(events))
         meter.count("unknown_items", _EVENTS, amount=len(unknown))
-        types = dict.fromkeys(event.type for event in events if event.type)
         return orjson.dumps(
             {
                 "accepted": accepted,
                 "duplicates": len(events) - accepted,
                 "unknown_items": unknown,
-                "unknown_types": [t for t in types if known_types and t not in known_types.names],
+                "unknown_types": unlearned_types(types, known_types, changes.posted_types),
                 "request_id": call.request_id,
             }
         )
@@ -94,15 +116,23 @@ class WriteRoutes:
             ids.append(_checked_id(item.item_id, f"items[{place}].item_id"))
             change = ItemChange(ids[-1], item.attributes, item.available)
             check_change(change)
+            turn = len(entries) // _FIELDS_A_TURN
             entries += item_entries(change)
             if len(entries) > MAX_CHANGED_FIELDS:
                 raise RequestError(f"A request may change at most {MAX_CHANGED_FIELDS:,} fields.")
-        if entries:
-            await self._store.put_changes(entries)
-            await self._until_in_force()
-        unknown = served.catalogue.look_up(ids)[1]
-        reply = {"updated": len(items), "unknown_items": unknown, "request_id": call.request_id}
-        return orjson.dumps(reply)
+            if len(entries) // _FIELDS_A_TURN > turn:
+                await asyncio.sleep(0)
+        pending: list[str] = []
+        if entries and self._store:
+            changes = self._runtime.changes
+            await changes.put(entries)
+            in_force = asyncio.ensure_future(self._until_in_force())
+            if any(item.available is not None for item in items):
+                pending = await publish_availability(changes, served.release.repository)
+            await in_force
+        call.status = 202 if pending else 200
+        reply = {"updated": len(items), "unknown_items": served.catalogue.look_up(ids)[1]}
+        return orjson.dumps(reply | {"pending": pending, "request_id": call.request_id})
 
     async def _erase(self, served: Served, call: Call) -> bytes:
         if not call.path_id:
@@ -119,7 +149,7 @@ class WriteRoutes:
         await asyncio.sleep(LEASE_SECONDS + 0.01)
 
 
-def _new_event(event: PostedEvent, now: int, received: int) -> NewEvent:
+def _new_event(event: PostedEvent, earliest: int, now: int, received: int) -> NewEvent:
     user_id, session_id, kind, event_id, request_id = (
         None if (value := event.get(name)) is None else _checked_id(value, name)
         for name in ("user_id", "session_id", "type", "event_id", "request_id")
@@ -134,6 +164,10 @@ def _new_event(event: PostedEvent, now: int, received: int) -> NewEvent:
         raise RequestError(
             f"Its time is {moment - now:,} s in the future. Check the sender's clock and time "
             "zone, or leave the time out to mean now."
+        )
+    elif moment < earliest:
+        raise RequestError(
+            f"Its time, {event['time']}, looks like an unset date. Leave the time out to mean now."
         )
     item_id = _checked_id(event["item_id"], "item_id")
     return NewEvent(user_id, session_id, item_id, moment, received, kind, event_id, request_id)

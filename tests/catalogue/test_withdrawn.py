@@ -1,6 +1,7 @@
 """Releases whose item file lacks most of the run's items."""
 
 import json
+import shutil
 
 import numpy as np
 import polars as pl
@@ -88,9 +89,10 @@ def test_withdrawn_items_are_not_searched(churned, kept):
 def test_http_grpc_and_predict_agree_whatever_changes_at_run_time(
     churned, kept, gone, serve, command, tmp_path
 ):
-    expected = rankline.load(churned()).recommend(history=gone[:3]).ids
+    repository = shutil.copytree(churned(), tmp_path / "repository")
+    expected = rankline.load(repository).recommend(history=gone[:3]).ids
     options = "--engine", "triton", "--store", tmp_path / "store.sqlite"
-    with serve(churned(), *options) as server, rankline.Client(server.url) as client:
+    with serve(repository, *options) as server, rankline.Client(server.url) as client:
         client.change_items([ItemChange(item, available=True) for item in gone])
         assert client.recommend(history=gone[:3]).ids == expected
         assert not client.rank(gone, history=gone[:3]).ids
@@ -100,9 +102,9 @@ def test_http_grpc_and_predict_agree_whatever_changes_at_run_time(
         with triton.InferenceServerClient(server.grpc_url) as grpc:
             ids = triton.InferInput("history", [1, 3], "BYTES")
             reply = grpc.infer("recommend", [ids.set_data_from_numpy(np.array([gone[:3]], object))])
-    assert [id_.decode() for id_ in reply.as_numpy("item_ids")[0]] == expected
-    command("predict", "--repository", churned(), "--out", tmp_path / "all.parquet")
-    assert set(pl.read_parquet(tmp_path / "all.parquet")["item_id"]) <= set(kept)
+    assert [id_.decode() for id_ in reply.as_numpy("item_ids")[0]] == after
+    command("predict", "--repository", repository, "--out", tmp_path / "all.parquet")
+    assert set(pl.read_parquet(tmp_path / "all.parquet")["item_id"]) <= set(kept) - {expected[0]}
 
 
 def test_an_older_gateway_refuses_withdrawals_and_nothing_else(churned, repositories, monkeypatch):
@@ -113,16 +115,10 @@ def test_an_older_gateway_refuses_withdrawals_and_nothing_else(churned, reposito
     assert plain["format_version"] == 2 and "withdrawn" not in plain
 
 
-def test_export_counts_withdrawals_and_warns_before_it_undoes_them(
-    retail_run, whole, kept, gone, command, tmp_path
-):
+def test_export_counts_withdrawals(retail_run, kept, gone, command, tmp_path):
     repository, size = tmp_path / "repository", len(Catalogue.open(retail_run))
     arguments = "export", retail_run, "--repository", repository
     pl.DataFrame({"StockCode": kept[:1]}).write_csv(tmp_path / "items.csv")
     said = command(*arguments, "--items", tmp_path / "items.csv").stderr
     assert f"Added 0 new items and withdrew {size - 1:,} of the run's {size:,}" in said
     assert rankline.load(repository).recommend(history=gone).ids == kept[:1]
-    said = command(*arguments).stderr
-    assert f"can recommend {size - 1:,} items that release 1 had withdrawn" in said
-    back = rankline.load(repository).recommend(history=gone).items
-    assert back == whole.recommend(history=gone).items

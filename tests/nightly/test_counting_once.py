@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankline_contract.errors import DataError
-from rankline_contract.history import user_digest
+from rankline_contract.history import LOCAL, user_digest
 from rankline_training.dataset import build_dataset
 from rankline_training.popularity import popularity_table
 from rankline_training.reading import EventTable
@@ -35,14 +35,14 @@ def frame(rows, **more):
     return pl.DataFrame(rows, SCHEMA, orient="row").with_columns(**more)
 
 
-def join(old, new, erased=None, is_dump=False):
+def join(old, new, erased=None, is_dump=False, local=False):
     data = build_dataset(old)
     log = RunLog(data, data.offsets[1:], split(data, Split())[1], np.empty(0), {})
-    return joined(log, EventTable(new, {}, {}, [], is_dump=is_dump), erased or {})[0]
+    return joined(log, EventTable(new, {}, {}, [], is_dump=is_dump, local=local), erased or {})[0]
 
 
 def fresh(whole):
-    return whole.filter("fresh").drop("fresh", "anonymous").rows()
+    return whole.filter("fresh").drop("fresh", "anonymous", "id", "origin").rows()
 
 
 @quick
@@ -119,7 +119,6 @@ def test_logs_of_different_kinds_are_refused():
     for old, new, cause in (
         (plain, plain.drop("time"), "--time-column"),
         (typed, plain, "Name them with --event-column"),
-        (plain, typed, "Leave out --event-column"),
     ):
         with pytest.raises(DataError, match=cause):
             join(old, new)
@@ -157,9 +156,9 @@ ACTS = st.tuples(
 
 
 @quick
-@given(st.lists(ACTS, min_size=10, max_size=40))
-@example([(act, "u", "a", 0) for act in ("browse", "night", "login", "browse")])
-def test_over_many_nights_each_dumped_event_is_learned_once(acts):
+@given(st.lists(ACTS, min_size=10, max_size=40), st.booleans())
+@example([(act, "u", "a", 0) for act in ("browse", "night", "login", "browse")], False)
+def test_over_many_nights_each_dumped_event_is_learned_once(acts, has_ids):
     now, visits, stored, dumped, learned = 10 * DAY + 7, dict.fromkeys("uv", 0), {}, {}, Counter()
     log = frame([("first", "a", 1)], anonymous=False)
     for serial, (act, user, item, wait) in enumerate([*acts, ("night", "u", "a", 0)]):
@@ -173,6 +172,7 @@ def test_over_many_nights_each_dumped_event_is_learned_once(acts):
             visits[user] += 1
         elif stored:
             dump = frame([*stored.values()], anonymous=pl.col("user").str.starts_with("session"))
+            dump = dump.with_columns(id=(pl.Series([*stored]) + 1) * has_ids)
             whole = join(log, dump, is_dump=True)
             learned += Counter(event[1:] for event in fresh(whole))
             log, dumped, now = whole.drop("fresh"), dumped | stored, now + 1
@@ -183,3 +183,62 @@ def test_over_many_nights_each_dumped_event_is_learned_once(acts):
 
     assert counted(log.select(*SCHEMA).rows()) == counted([("first", "a", 1), *dumped.values()])
     assert learned == Counter(event[1:] for event in dumped.values())
+
+
+def test_two_ids_are_two_events_however_alike_and_one_id_is_one():
+    old = frame([("u", "a", 1000), ("u", "b", 2000)], id=pl.Series([1, 2]))
+    new = frame([("u", "a", 1000), ("u", "b", 9000)], id=pl.Series([3, 2]))
+    assert fresh(join(old, new, is_dump=True)) == [("u", "a", 1000)]
+    assert fresh(join(old.drop("time"), new, is_dump=True)) == [("u", "a")]
+
+
+def shop_days(seed, count=300):
+    """Ten users who often buy the same item again, at any time of ten days."""
+    random = np.random.default_rng(seed)
+    times = 1_700_000_000 + np.sort(random.choice(10 * DAY // 200, count, replace=False)) * 200
+    users, items = random.integers(10, size=count), random.integers(5, size=count)
+    return frame(list(zip(map(str, users), map(str, items), times.tolist(), strict=True)))
+
+
+@pytest.mark.parametrize("hours", [-12, -5, 0, 1, 5.75, 14])
+@pytest.mark.parametrize("summer", [0, 3_600])
+@pytest.mark.parametrize("dates", [False, True])
+def test_a_log_in_local_time_has_its_posted_events_once_whichever_came_first(hours, summer, dates):
+    events = shop_days(int(hours * 4) % 97)
+    local = pl.col("time") + int(hours * 3_600) + summer * (pl.int_range(pl.len()) >= 160)
+    log = events[:220].with_columns(local - local % DAY if dates else local)
+    posted = events[100:].with_columns(pl.col("time") + 3, id=pl.int_range(1, pl.len() + 1))
+    origin = pl.lit(LOCAL, pl.UInt8)
+    one = join(log.with_columns(origin=origin), posted, is_dump=True)
+    other = join(posted.with_columns(origin=pl.lit(2, pl.UInt8)), log, local=True)
+    # Dates cannot tell every repeat near the ends of the overlap from its twin.
+    assert one.height == pytest.approx(300, abs=6 * dates)
+    assert other.height == pytest.approx(300, abs=6 * dates)
+    assert not fresh(join(one.drop("fresh"), posted, is_dump=True))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_repeats_that_follow_a_local_log_are_not_taken_for_a_zone(seed):
+    events = shop_days(seed, 2_000)
+    log = events[:1_000].with_columns(origin=pl.lit(LOCAL, pl.UInt8))
+    assert fresh(join(log, events[1_000:], is_dump=True)) == events[1_000:].rows()
+
+
+def test_an_erasure_reaches_local_times_that_are_ahead_of_it():
+    old = frame([("u", "a", 1000 + 9 * 3_600), ("v", "a", 10)], origin=pl.lit(LOCAL, pl.UInt8))
+    whole = join(old, frame([("u", "b", 2000)]), {user_digest("u"): 1000}, is_dump=True)
+    assert whole.select("user", "item").rows() == [("v", "a"), ("u", "b")]
+
+
+def test_an_expired_sessions_events_lose_its_hash():
+    gone, live, own = "session:" + "a" * 32, "session:" + "b" * 32, "session:from-the-log"
+    rows = [(gone, "a", 1), (gone, "b", 2), (live, "a", 3), (own, "a", 4)]
+    log = frame(rows, anonymous=True, id=pl.Series([1, 2, 3, 0]))
+    users = join(log, log[2], is_dump=True)["user"].to_list()
+    assert users[0] == users[1] != gone and users[2:] == [live, own]
+
+
+def test_a_stray_date_leaves_an_earlier_run_too():
+    events = shop_days(0)
+    old = pl.concat((events[:200], frame([("0", "0", 4_070_908_800), ("1", "0", 0)])))
+    assert join(old, events[200:]).select(*SCHEMA).sort("time").equals(events)

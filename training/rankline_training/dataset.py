@@ -10,16 +10,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from rankline_contract.errors import ConfigError, DataError
-from rankline_contract.event_types import EventTypes
+from rankline_contract.errors import DataError
+from rankline_contract.event_types import UNTYPED, EventTypes
 from rankline_contract.history import History, Snapshot
 
 from .attributes import Attributes, encode_attributes
+from .event_types import chosen_types
 from .reading import AttributeTable
 from .recipe import Events
-
-_MOST_EVENT_TYPES = 256
-_USUAL_TARGETS = {"purchase", "purchased", "buy", "order", "transaction"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,9 @@ class Dataset:
     """Orders events across users: their times, or the best guess for a log without any."""
     types: np.ndarray | None
     event_types: EventTypes | None
+    ids: np.ndarray
+    origins: np.ndarray
+    """As in a History."""
     anonymous: np.ndarray
     item_attributes: Attributes
     user_attributes: Attributes
@@ -41,6 +42,8 @@ class Dataset:
     """The item file as it was read, in its own order."""
     fresh: np.ndarray | None = None
     """In a warm start, whether each event is one that the earlier run has not learned."""
+    posted_type: str | None = None
+    """In a log without types, the one name that the posted events had."""
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -80,14 +83,23 @@ class Dataset:
 
     def until(self, ends: np.ndarray) -> Dataset:
         """The same users and items, with only the events before each user's entry in `ends`."""
-        kept = np.arange(len(self.items)) < ends[self.users]
+        return self._only(np.arange(len(self.items)) < ends[self.users])
+
+    def positive(self) -> Dataset:
+        """What the models learn from, and later read: no removals and no dislikes."""
+        negative = self.event_types and self.event_types.negative
+        return self if negative is None else self._only(~negative[self.types])
+
+    def _only(self, kept: np.ndarray) -> Dataset:
         return replace(
             self,
-            offsets=np.append(0, (ends - self.offsets[:-1]).cumsum()),
+            offsets=np.append(0, kept.cumsum())[self.offsets],
             items=self.items[kept],
             times=_part(self.times, kept),
             clock=self.clock[kept],
             types=_part(self.types, kept),
+            ids=self.ids[kept],
+            origins=self.origins[kept],
             fresh=_part(self.fresh, kept),
         )
 
@@ -98,7 +110,7 @@ class Dataset:
             _part(self.times, events),
             _part(self.types, events),
             self.user_attributes.codes[user],
-        )
+        ).positive(self.event_types)
 
     def snapshot(self) -> Snapshot:
         """The histories that serving looks up. Anonymous sessions never come back."""
@@ -111,6 +123,8 @@ class Dataset:
             _part(self.times, events),
             _part(self.types, events),
             self.user_attributes.codes[users],
+            self.ids[events],
+            self.origins[events],
         )
 
     def fingerprint(self) -> str:
@@ -135,7 +149,7 @@ def build_dataset(
     by_content: bool = False,
 ) -> Dataset:
     """A model that knows items `by_content` also gets their words, and items with no events."""
-    data = arranged(frame, (), _event_types(frame, events))
+    data = arranged(frame, (), chosen_types(frame, events))
     require_shared_ids("item", item_table, data.item_ids)
     require_shared_ids("user", user_table, data.user_ids)
     item_ids = data.item_ids
@@ -156,9 +170,11 @@ def arranged(
     """The events alone, with no attributes."""
     user_ids, users = _numbered(frame["user"])
     item_ids, items = _numbered(frame["item"], first_items)
-    types = None
+    types = posted_type = None
     if event_types is not None:
         types = _numbered(frame["event"], event_types.names)[1].astype(np.uint8)
+    elif "event" in frame:
+        posted_type = min(set(frame["event"].unique()) - {UNTYPED}, default=None)
     times, fresh = (frame[name].to_numpy() if name in frame else None for name in ("time", "fresh"))
     order = users.argsort(kind="stable") if times is None else np.lexsort((times, users))
     offsets = np.append(0, np.bincount(users).cumsum())
@@ -174,12 +190,19 @@ def arranged(
         _untimed_clock(users, order, offsets) if times is None else times[order],
         _part(types, order),
         event_types,
+        _or_zeros(frame, "id", np.int64)[order],
+        _or_zeros(frame, "origin", np.uint8)[order],
         anonymous,
         Attributes.none(len(item_ids)),
         Attributes.none(len(user_ids)),
         None,
         _part(fresh, order),
+        posted_type,
     )
+
+
+def _or_zeros(frame: pl.DataFrame, name: str, kind: type) -> np.ndarray:
+    return frame[name].to_numpy() if name in frame else np.zeros(frame.height, kind)
 
 
 def require_shared_ids(role: str, table: AttributeTable | None, logged: list[str]) -> None:
@@ -202,26 +225,3 @@ def _untimed_clock(users: np.ndarray, order: np.ndarray, offsets: np.ndarray) ->
     # Late rows are then merely other users, so recency is the place within a user's own history.
     users = users[order]
     return (order + 1 - offsets[users]) * 1000 // np.diff(offsets)[users]
-
-
-def check_event_types(count: int) -> None:
-    if count > _MOST_EVENT_TYPES:
-        raise DataError(
-            f"The event column has {count:,} different values, and at most "
-            f"{_MOST_EVENT_TYPES} are allowed. Check that --event-column names the right one."
-        )
-
-
-def _event_types(frame: pl.DataFrame, events: Events) -> EventTypes | None:
-    if "event" not in frame:
-        if events.targets or events.seen:
-            raise ConfigError("events.targets and events.seen need --event-column.")
-        return None
-    found = sorted(frame["event"].unique().to_list())
-    check_event_types(len(found))
-    targets = events.targets or [name for name in found if name.lower() in _USUAL_TARGETS] or found
-    seen = targets if events.seen is None else events.seen
-    if absent := sorted({*targets, *seen} - set(found)):
-        raise ConfigError(f"The log has no events of type {absent}. Its types are {found}.")
-    names = list(dict.fromkeys(targets + found))
-    return EventTypes(names, [n in targets for n in names], [n in seen for n in names])

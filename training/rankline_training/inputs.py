@@ -5,9 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import polars as pl
+
+from rankline_contract.event_types import UNTYPED
+from rankline_contract.history import LOCAL, LOGGED, POSTED
+
 from .dataset import Dataset
+from .event_types import describe_types
 from .progress import Progress
 from .reading import AttributeTable, Columns, EventTable, Source, read_attributes, read_events
+
+
+def events_of(log: EventTable) -> pl.DataFrame:
+    """Its frame, with an `id` and an `origin` for each event, and no missing type."""
+    origin = POSTED if log.is_dump else LOCAL if log.local else LOGGED
+    frame = log.frame.with_columns(origin=pl.lit(origin, pl.UInt8))
+    if "event" in frame:
+        frame = frame.with_columns(pl.col("event").fill_null(UNTYPED))
+    return frame if "id" in frame else frame.with_columns(id=pl.lit(0, pl.Int64))
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,8 @@ class Inputs:
             "items": len(data.item_ids),
         }
         progress.say(f"{lead} " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+        if data.event_types is not None:
+            progress.say(describe_types(data.event_types))
         notes = [f"Skipped {count:,} rows: {reason}." for reason, count in log.skipped.items()]
         notes += [note for table in (log, self.items, self.users) if table for note in table.notes]
         for note in notes:

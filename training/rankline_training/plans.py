@@ -7,17 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import polars as pl
+
 from rankline_contract.errors import DataError
 from rankline_contract.history import Erased
 
 from .dataset import Dataset, build_dataset
 from .defaults import adapt
-from .inputs import Inputs
+from .inputs import Inputs, events_of
 from .progress import Progress
 from .recipe import Recipe
 from .retention import retained
 from .retrieval import NOTHING_TO_LEARN
 from .run import Run
+from .run_log import RunLog
 from .split import split, split_fresh
 from .stages import Stages
 from .trainer import Trainer
@@ -38,7 +41,7 @@ class Plan:
 
 
 def from_scratch(inputs: Inputs, recipe: Recipe, progress: Progress) -> Plan:
-    frame, start = retained(inputs.log.frame, recipe.events.days, None, progress)
+    frame, start = retained(events_of(inputs.log), recipe.events.days, None, progress)
     by_content = recipe.retrieval.by_content
     data = build_dataset(frame, inputs.items, inputs.users, recipe.events, by_content)
     reading = inputs.describe(data, progress) | {"start": start}
@@ -49,7 +52,7 @@ def afresh(parent: Run, inputs: Inputs, recipe: Recipe, also: Erased, progress: 
     """New models, on the events of the earlier run and of the input."""
     earlier = parent.log()
     erased = _latest(also, earlier.erased, inputs.log.erased)
-    frame = joined(earlier, inputs.log, erased)[0].drop("fresh")
+    frame = _joined(earlier, inputs, erased, progress)[0].drop("fresh")
     if frame.is_empty():
         raise DataError("All the events are of erased users, so there is nothing to train on.")
     frame, start = retained(frame, recipe.events.days, None, progress)
@@ -63,7 +66,7 @@ def continuing(
 ) -> Plan:
     earlier = parent.log()
     erased = _latest(also, earlier.erased, inputs.log.erased)
-    whole, known = joined(earlier, inputs.log, erased)
+    whole, known = _joined(earlier, inputs, erased, progress)
     # What the earlier run dropped is in its weights, and must not come back as new.
     frame, start = retained(whole, recipe.events.days, parent.record["data"].get("start"), progress)
     given, new = inputs.log.frame.height, int(frame["fresh"].sum())
@@ -77,9 +80,7 @@ def continuing(
         )
     progress.say(f"Read {given:,} events, of which {parent.folder} already has {known:,}")
     tables = inputs.items, inputs.users
-    data = continue_dataset(
-        parent, earlier.data, frame, *tables, erased, recipe.retrieval.by_content
-    )
+    data = continue_dataset(parent, earlier.data, frame, *tables, erased, recipe)
     reading = inputs.describe(data, progress, f"Continuing with {new:,} new of") | {"start": start}
     reading["warm_start"] = {"run": str(parent.folder.resolve()), "events": given, "new": new}
     lessons, test = split_fresh(data, recipe.split)
@@ -88,6 +89,15 @@ def continuing(
     recipe = adapt_warm(recipe, data)
     stages = partial(WarmStages, parent, recipe, data, lessons, test)
     return Plan(recipe, data, reading, "newest events", erased, stages)
+
+
+def _joined(
+    earlier: RunLog, inputs: Inputs, erased: Erased, progress: Progress
+) -> tuple[pl.DataFrame, int]:
+    whole, known, strays = joined(earlier, inputs.log, erased)
+    if strays:
+        progress.say(f"Left out {strays:,} more events: stray date.")
+    return whole, known
 
 
 def _with_new_models(

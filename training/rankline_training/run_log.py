@@ -36,7 +36,7 @@ class RunLog:
     def to_arrays(self) -> Arrays:
         data = self.data
         parts = data.user_ids, data.offsets, data.items, data.times, data.types
-        arrays = Snapshot.build(*parts, data.user_attributes.codes).arrays
+        arrays = Snapshot.build(*parts, data.user_attributes.codes, data.ids, data.origins).arrays
         arrays |= {
             "log_version": np.array([FORMAT_VERSION], np.int32),
             "anonymous": data.anonymous.astype(np.uint8),
@@ -46,6 +46,8 @@ class RunLog:
         }
         if data.times is None:
             arrays["clock"] = data.clock.astype(np.int64)
+        if data.posted_type is not None:
+            arrays["posted_type"] = np.frombuffer(data.posted_type.encode(), np.uint8)
         return arrays | {f"test.{n}": getattr(self.test, n).astype(np.int64) for n in _TEST_PARTS}
 
     @classmethod
@@ -54,7 +56,8 @@ class RunLog:
         arrays = map_arrays(path)
         if "log_version" in arrays and arrays["log_version"][0] > FORMAT_VERSION:
             raise StorageError(f"{path} was written by a newer Rankline. Upgrade Rankline.")
-        user_ids, offsets = list(Snapshot.open(path).user_ids()), arrays["offsets"]
+        snapshot = Snapshot.open(path)
+        user_ids, offsets = list(snapshot.user_ids()), arrays["offsets"]
         clock = arrays.get("times", arrays.get("clock"))
         if clock is None:
             clock = np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets))
@@ -68,10 +71,13 @@ class RunLog:
             clock,
             arrays.get("types"),
             types,
+            arrays.get("ids", np.zeros(len(clock), np.int64)),
+            np.array(snapshot.per_event.get("origins", np.zeros(len(clock), np.uint8))),
             arrays.get("anonymous", np.zeros(len(user_ids))).astype(np.bool_),
             Attributes.none(len(item_ids)),
             Attributes(arrays["attributes"], int(arrays["attributes"].max(initial=0)) + 1),
             None,
+            posted_type=arrays.get("posted_type", nothing).tobytes().decode() or None,
         )
         return cls(
             data,

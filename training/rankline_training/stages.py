@@ -140,13 +140,13 @@ class Stages:
 
     def _task(self, data: Dataset) -> RetrievalTask:
         config, device = self.recipe.retrieval, self.trainer.device
-        return RetrievalTask(self.encoder, data, config, self._settings(), device)
+        return RetrievalTask(self.encoder, data.positive(), config, self._settings(), device)
 
     def _fit_retrieval(self) -> None:
         task = self._task(self.early)
         config = self.recipe.retrieval
         if config.start == "svd" and isinstance(self.encoder, SequenceEncoder):
-            self.encoder.start_from(svd_vectors(self.early, config.width))
+            self.encoder.start_from(svd_vectors(self.early.positive(), config.width))
         cases = self.validation.cases(self.data, _VALIDATION_USERS)
 
         def validate() -> float:

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 sys.dont_write_bytecode = True
 
 from rankline_contract.arrays import Arrays
-from rankline_contract.errors import RequestError, ServingError
+from rankline_contract.errors import RequestError, ScoreError, ServingError
 from rankline_contract.pipeline import TENSOR_OUTPUTS, drive
 from rankline_contract.raw_tensors import read_queries, write_answers
 from rankline_contract.release import CLICK, Release
@@ -29,9 +29,11 @@ class TritonPythonModel:
         folder = Path(arguments["model_repository"])
         self.release = Release(folder.parent, folder.name, int(arguments["model_version"]))
         self._answer = self._score if self.release.kind == CLICK else self._recommend
+        if self.release.kind != CLICK:
+            self._offer = self.release.follow_offer()
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        """All requests share each tensor call, and a malformed one fails alone."""
+        """All requests share each tensor call. One that is malformed or scores NaN fails alone."""
         responses: list[Any] = [None] * len(requests)
         accepted = {}
         for place, request in enumerate(requests):
@@ -39,13 +41,18 @@ class TritonPythonModel:
                 accepted[place] = self._read({t.name(): t.as_numpy() for t in request.inputs()})
             except RequestError as error:
                 responses[place] = _failure(error, triton.TritonError.INVALID_ARG)
-        try:
-            answers = self._answer(list(accepted.values())) if accepted else []
-        except ServingError as error:
-            return [found or _failure(error, triton.TritonError.UNAVAILABLE) for found in responses]
-        for place, outputs in zip(accepted, answers, strict=True):
-            responses[place] = triton.InferenceResponse(_tensors(outputs))
+        for place, response in zip(accepted, self._responses(list(accepted.values())), strict=True):
+            responses[place] = response
         return responses
+
+    def _responses(self, requests: list[Any]) -> list[Any]:
+        try:
+            answers = self._answer(requests) if requests else []
+        except ServingError as error:
+            if isinstance(error, ScoreError) and len(requests) > 1:
+                return [self._responses([request])[0] for request in requests]
+            return [_failure(error, triton.TritonError.UNAVAILABLE) for _ in requests]
+        return [triton.InferenceResponse(_tensors(outputs)) for outputs in answers]
 
     def _read(self, inputs: Arrays) -> Any:
         if self.release.kind == CLICK:
@@ -53,6 +60,7 @@ class TritonPythonModel:
         return read_queries(inputs, self.release.pipeline)
 
     def _recommend(self, requests: list[Any]) -> list[Arrays]:
+        self._offer.refresh()
         queries = [query for rows in requests for query in rows]
         answers = iter(drive(self.release.pipeline.recommend(queries), self._call))
         name = self.release.name

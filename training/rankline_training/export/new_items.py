@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rankline_contract.catalogue import OFFERED, Catalogue
-from rankline_contract.errors import ConfigError, DataError
+from rankline_contract.errors import DataError
 from rankline_contract.settings import RANK, RETRIEVE, Settings
 
 from ..attributes import CODES_FILE, column_names, find_column, values_of
@@ -28,19 +28,22 @@ from ..text.items import ENCODER_FOLDER
 Say = Callable[[str], None]
 
 
-def with_items(run: Run, source: Source, folder: Path, say: Say) -> Run:
-    """Write to `folder` the run that offers the file's items, with the new ones at the end.
-
-    Known items keep their indices and scores. Those in the file take its attribute values, for
-    filters and replies, and the others are withdrawn.
-    """
-    if RETRIEVE not in run.record["models"]:
-        raise ConfigError("A click model has no catalogue to add items to. Leave out --items.")
-    catalogue = Catalogue.open(run.folder)
+def read_item_file(run: Run, catalogue: Catalogue, source: Source, say: Say) -> AttributeTable:
     id_column = run.record["data"].get("columns", {}).get("item")
     given = read_attributes(source, "item", id_column, known=catalogue.index)
     for note in given.notes:
         say(note)
+    return given
+
+
+def with_items(
+    run: Run, catalogue: Catalogue, given: AttributeTable, folder: Path, say: Say
+) -> Run:
+    """Write to `folder` the run that offers the given items, with the new ones at the end.
+
+    Known items keep their indices and scores. Those in the file take its attribute values, for
+    filters and replies, and the others are withdrawn.
+    """
     items, unknown = catalogue.look_up(given.ids)
     kept = np.sort(items[items >= 0])
     if not len(kept):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,11 +17,11 @@ from ..reading import Source
 from ..run import Run
 from ..run_record import read_record
 from . import promotion
+from .offer import offering
 from .options import ExportOptions
 from .provenance import Provenance
 from .recommender import leave_out, stage_recommender
 from .repository import Repository
-from .returns import warn_of_returns
 from .spent_runs import adopt_run
 from .staging import Staged
 
@@ -99,16 +98,8 @@ def _click_stager(
 def _stage_recommender(
     run: Run, items: Source | None, staged: Staged, repository: Repository
 ) -> Manifest:
-    erased = read_erased(repository.root)
-    if items is None:
-        warn_of_returns(run, repository, staged.say)
-        return stage_recommender(run, staged, erased)
-    from .new_items import with_items
-
-    # Named like the staging folder, so that an erasure finds it if the export is killed.
-    root = staged.repository.root
-    with tempfile.TemporaryDirectory(prefix=root.name, dir=root.parent) as scratch:
-        return stage_recommender(with_items(run, items, Path(scratch), staged.say), staged, erased)
+    with offering(run, items, repository, staged) as offered:
+        return stage_recommender(offered, staged, read_erased(repository.root))
 
 
 def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> None:

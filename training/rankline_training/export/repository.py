@@ -7,17 +7,20 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 from filelock import FileLock
 
+from rankline_contract.catalogue import Catalogue
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import write_json, write_text
 from rankline_contract.live import LIVE, LIVE_FILE, Live, read_live
-from rankline_contract.release import ENTRY_MODELS, MANIFEST_FILE, RECOMMENDER, Release
+from rankline_contract.offer import WITHDRAWN_FILE, ItemList
+from rankline_contract.release import ENTRY_MODELS, MANIFEST_FILE, RECOMMENDER, Manifest, Release
 
 from .configs import CONFIG_FILE, entry_config, with_live_version
 from .variants import pointed
@@ -127,10 +130,24 @@ class Repository:
         live = self._read()
         return live.numbers.get(variant or LIVE) if live else None
 
+    def withdrawn(self, accepted: Iterable[int] = ()) -> ItemList:
+        """By the latest item file of any release that was served, or is `accepted` now."""
+        recorded, numbers = ItemList.read(self.root / WITHDRAWN_FILE), set(accepted)
+        with suppress(StorageError):
+            numbers.update(live.numbers.values() if (live := read_live(self.root)) else ())
+        for number in sorted((n for n in numbers if n > recorded.version), reverse=True):
+            # A damaged release must not stand in the way of leaving it.
+            with suppress(StorageError):
+                if (brought := self._withdrawn_by(number)).version:
+                    return brought
+        return recorded
+
     def advance(self, number: int, variant: str | None) -> bool:
         """Serve a new release, as the live one or as a variant, unless a rollback holds."""
         with self.locked():
             if (live := self._read()) and live.held:
+                # A hold is on the model, and the item file is true all the same.
+                self._record_withdrawn([number])
                 return False
             if variant is None or variant == LIVE:
                 self.promote(number)
@@ -218,7 +235,23 @@ class Repository:
         if release.kind == RECOMMENDER:
             release.open_snapshot()
 
+    def _withdrawn_by(self, number: int) -> ItemList:
+        folder = self.folder(number)
+        if (folder / WITHDRAWN_FILE).exists() or (self.root / WITHDRAWN_FILE).exists():
+            return ItemList.read(folder / WITHDRAWN_FILE)
+        if not Manifest.read(folder).withdrawn:
+            return ItemList()
+        # The first releases of format 3 told it only by their catalogues.
+        catalogue = Catalogue.open(folder)
+        return ItemList(number, set(compress(catalogue.ids, catalogue.withdrawn.tolist())))
+
+    def _record_withdrawn(self, accepted: Iterable[int]) -> None:
+        path = self.root / WITHDRAWN_FILE
+        if (latest := self.withdrawn(accepted)).version > ItemList.read(path).version:
+            latest.write(path)
+
     def _commit(self, live: Live) -> None:
+        self._record_withdrawn(live.numbers.values())
         write_json(self.root / LIVE_FILE, replace(live, entry_model=self.entry_model).to_json())
         self.follow_live()
 

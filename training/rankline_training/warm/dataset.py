@@ -9,11 +9,11 @@ import polars as pl
 
 from rankline_contract.catalogue import Catalogue
 from rankline_contract.errors import ConfigError
-from rankline_contract.event_types import EventTypes
 from rankline_contract.history import Erased, user_digest
 
 from ..attributes import CODES_FILE, USER_CODES_FILE, Attributes, Field, encode_with, read_fields
-from ..dataset import Dataset, arranged, build_dataset, check_event_types, require_shared_ids
+from ..dataset import Dataset, arranged, build_dataset, require_shared_ids
+from ..event_types import grown_types
 from ..item_file import stored_table
 from ..merging import merged
 from ..reading import AttributeTable
@@ -28,14 +28,14 @@ def continue_dataset(
     item_table: AttributeTable | None,
     user_table: AttributeTable | None,
     erased: Erased,
-    by_content: bool,
+    recipe: Recipe,
 ) -> Dataset:
     """Coded as the earlier run's was. New items and types come after the known ones."""
-    data = arranged(frame, earlier.item_ids, _grown_types(earlier.event_types, frame))
+    data = arranged(frame, earlier.item_ids, grown_types(earlier.event_types, frame, recipe.events))
     require_shared_ids("item", item_table, data.item_ids)
     require_shared_ids("user", user_table, data.user_ids)
     item_ids = data.item_ids
-    if by_content and item_table is not None:
+    if recipe.retrieval.by_content and item_table is not None:
         item_ids = list(dict.fromkeys(item_ids + item_table.ids))
     fields = _fields(parent, "item", CODES_FILE)
     table = stored_table(Catalogue.open(parent.folder))
@@ -73,16 +73,6 @@ def renew_dataset(
         return data
     users = _user_attributes(parent, earlier, data.user_ids, None, erased)
     return replace(data, user_attributes=users)
-
-
-def _grown_types(known: EventTypes | None, frame: pl.DataFrame) -> EventTypes | None:
-    """A new type informs the models, and is neither predicted nor counted as seen."""
-    if known is None:
-        return None
-    new = sorted(set(frame["event"].unique()) - set(known.names))
-    check_event_types(len(known.names) + len(new))
-    no = [False] * len(new)
-    return EventTypes(known.names + new, known.targets + no, known.seen + no)
 
 
 def _fields(parent: Run, role: str, file: str) -> list[Field]:

@@ -101,7 +101,7 @@ class WarmStages(Stages):
                     backbone_rate=recipe.retrieval.backbone.rate,
                 )
                 self.models[stage] = blueprint.restore(self.parent.folder)
-                _add_types(self.models[stage], types)
+                _add_types(self.models[stage], types, config.width)
                 self.blueprints[stage] = blueprint.having(
                     items=len(data.item_ids), event_types=types
                 )
@@ -147,9 +147,13 @@ class WarmStages(Stages):
         return rows.mean(0).expand(len(self.data.item_ids) - len(rows), -1)
 
 
-def _add_types(model: nn.Module, count: int) -> None:
+def _add_types(model: nn.Module, count: int, width: int) -> None:
+    """A model that had no types gets rows of zeros, which leave its scores as they were."""
     for module in list(model.modules()):
-        table = getattr(module, "types", None)
-        if isinstance(table, nn.Embedding) and table.num_embeddings < count:
+        if not count or not hasattr(module, "types"):
+            continue
+        if (table := module.types) is None:
+            module.types = nn.Embedding.from_pretrained(torch.zeros(count, width), freeze=False)
+        elif isinstance(table, nn.Embedding) and table.num_embeddings < count:
             rows = table.weight.detach().mean(0).expand(count - table.num_embeddings, -1)
             module.types = appended(table, rows)
