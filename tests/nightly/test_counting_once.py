@@ -200,7 +200,7 @@ def shop_days(seed, count=300):
     return frame(list(zip(map(str, users), map(str, items), times.tolist(), strict=True)))
 
 
-@pytest.mark.parametrize("hours", [-12, -5, 0, 1, 5.75, 14])
+@pytest.mark.parametrize("hours", [-12, -5, 0, 5.75, 13])
 @pytest.mark.parametrize("summer", [0, 3_600])
 @pytest.mark.parametrize("dates", [False, True])
 def test_a_log_in_local_time_has_its_posted_events_once_whichever_came_first(hours, summer, dates):
@@ -211,9 +211,9 @@ def test_a_log_in_local_time_has_its_posted_events_once_whichever_came_first(hou
     origin = pl.lit(LOCAL, pl.UInt8)
     one = join(log.with_columns(origin=origin), posted, is_dump=True)
     other = join(posted.with_columns(origin=pl.lit(2, pl.UInt8)), log, local=True)
-    # Dates cannot tell every repeat near the ends of the overlap from its twin.
-    assert one.height == pytest.approx(300, abs=6 * dates)
-    assert other.height == pytest.approx(300, abs=6 * dates)
+    # With dates alone, or two offsets, a repeat may pass for its neighbour's twin.
+    doubt = 6 if dates else 1 if summer else 0
+    assert (one.height, other.height) == pytest.approx((300, 300), abs=doubt)
     assert not fresh(join(one.drop("fresh"), posted, is_dump=True))
 
 

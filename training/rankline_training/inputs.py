@@ -14,6 +14,7 @@ from .dataset import Dataset
 from .event_types import describe_types
 from .progress import Progress
 from .reading import AttributeTable, Columns, EventTable, Source, read_attributes, read_events
+from .reading.remembered import Earlier
 
 
 def events_of(log: EventTable) -> pl.DataFrame:
@@ -33,9 +34,14 @@ class Inputs:
 
     @classmethod
     def read(
-        cls, source: Source, items: Source | None, users: Source | None, columns: Columns
+        cls,
+        source: Source,
+        items: Source | None,
+        users: Source | None,
+        columns: Columns,
+        earlier: Earlier,
     ) -> Inputs:
-        log = read_events(source, columns)
+        log = read_events(source, columns, earlier)
 
         def read(file: Source | None, role: Literal["item", "user"]) -> AttributeTable | None:
             if file is None:
@@ -61,5 +67,10 @@ class Inputs:
         for note in notes:
             progress.say(note)
         newest = None if data.times is None else int(data.times.max())
-        reading = {"columns": log.columns, "skipped": log.skipped, "notes": notes}
+        reading = {
+            "columns": log.columns,
+            "reading": log.reading,
+            "skipped": log.skipped,
+            "notes": notes,
+        }
         return {**counts, "newest": newest, **reading}

@@ -22,6 +22,7 @@ from .run import Run, save_run, training_facts, write_arrays
 from .run_log import LOG_FILE
 from .run_record import REPORT_FILE, RUN_FILE
 from .trainer import Trainer
+from .warm.reading import earlier_reading
 from .warm.recipe import continued
 from .workplace import CHECKPOINTS, settle, training_in
 
@@ -46,7 +47,7 @@ def train(
     if parent is not None and not afresh:
         recipe = continued(recipe, parent)
     with ranks.joined(recipe.device), training_in(out, resume), torch.random.fork_rng(devices=[]):
-        inputs = Inputs.read(source, items, users, columns or Columns())
+        inputs = Inputs.read(source, items, users, columns or Columns(), earlier_reading(parent))
         if parent is None:
             plan = plans.from_scratch(inputs, recipe, progress)
         else:
