@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,10 @@ from rankline_client.messages import (
 from rankline_contract.errors import RequestError
 from rankline_contract.query import DEFAULT_K, Answer, Query
 from rankline_contract.release import Release
+from rankline_server.bodies import Body, explain
 from rankline_server.engines import LocalEngine
 from rankline_server.queries import QueryMaker
-from rankline_server.schemas import Body, ListRequest, RankRequest, Rules, SimilarRequest, explain
+from rankline_server.schemas import ListRequest, RankRequest, Rules, SimilarRequest
 
 
 class Recommender:
@@ -56,7 +57,7 @@ class Recommender:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
         body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
         request = _checked(ListRequest, body)
-        return self._run(self._pipeline.recommend, self._queries.for_list(request), request)
+        return self._run(self._pipeline.recommend, self._queries.for_list, request)
 
     def retrieve(
         self,
@@ -73,7 +74,7 @@ class Recommender:
         """Like `recommend`, with the first stage only."""
         body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
         request = _checked(ListRequest, body)
-        return self._run(self._pipeline.retrieve, self._queries.for_list(request), request)
+        return self._run(self._pipeline.retrieve, self._queries.for_list, request)
 
     def rank(
         self,
@@ -90,7 +91,7 @@ class Recommender:
         """Order the eligible `candidates`, with unknown ones last."""
         rules = exclude, exclude_seen, filter, attributes
         request = _checked(RankRequest, rank_body(candidates, user_id, history, time, *rules))
-        return self._run(self._pipeline.rank, self._queries.for_ranking(request), request)
+        return self._run(self._pipeline.rank, self._queries.for_ranking, request)
 
     def similar(
         self,
@@ -103,13 +104,15 @@ class Recommender:
     ) -> Recommendations:
         """The items most like this one."""
         request = _checked(SimilarRequest, similar_body(k, exclude, filter, attributes))
+        self._queries.refresh()
         answer = self._pipeline.similar(as_id(item_id), self._queries.for_similar(request))
         if answer is None:
             raise RequestError(f"Release {self.release} has no item {as_id(item_id)!r}.")
         return self._reply(answer, request)
 
-    def _run(self, operation: Any, query: Query, request: Rules) -> Recommendations:
-        (answer,) = self._engine.run_now(operation([query]))
+    def _run(self, operation: Any, make: Callable[[Any], Query], request: Rules) -> Recommendations:
+        self._queries.refresh()
+        (answer,) = self._engine.run_now(operation([make(request)]))
         return self._reply(answer, request)
 
     def _reply(self, answer: Answer, request: Rules) -> Recommendations:

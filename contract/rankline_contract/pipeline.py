@@ -90,10 +90,10 @@ def shortlists(
         if "user_attributes" in settings.inputs[stage]:
             inputs["user_attributes"] = user_attributes(batch, settings)
         outputs = yield stage, inputs
-        items, scores = outputs.get("items"), outputs.get("scores")
+        items, scores = outputs.get("items"), _finite(outputs.get("scores", NO_SCORES))
         vectors = _finite(outputs["user_vector"])
         for place, row in enumerate(rows):
-            if items is None or scores is None:
+            if items is None:
                 found[row] = Retrieved(NO_ITEMS, NO_SCORES, vectors[place])
             else:
                 found[row] = Retrieved(items[place], scores[place], vectors[place])

@@ -58,7 +58,7 @@ class Changes:
         self.serial = 0
         """The version of the latest change to an item."""
         self.availability_version = 0
-        self.posted_types: set[str] = set()
+        self.posted_types: frozenset[str] = frozenset()
         """Noted only while the release has no types."""
         self.has_store = store is not None
         self.trusted_until = 0.0 if store else math.inf
@@ -73,8 +73,8 @@ class Changes:
     def items_after(self, serial: int) -> tuple[int, Iterator[ItemChange]]:
         """The later changes in order, and the serial to go on from. With 0, any thread may ask."""
         latest, items = self.serial, self._items if serial else self._items.copy()
-        later = list(takewhile(lambda key: items[key][0] > serial, reversed(items)))
-        return latest, (_item_change(key, *items[key]) for key in reversed(later))
+        later = list(takewhile(lambda entry: entry[1][0] > serial, reversed(items.items())))
+        return latest, (_item_change(key, *entry) for key, entry in reversed(later))
 
     def availability(self) -> dict[str, bool]:
         """As it was last set for each item. Any thread may ask."""
@@ -158,7 +158,7 @@ class Changes:
             if kind == ERASED:
                 self.add_erased({name: orjson.loads(text)})
             elif kind == _TYPE and len(self.posted_types) < _MOST_TYPES:
-                self.posted_types.add(name)
+                self.posted_types |= {name}
             elif kind in (_AVAILABLE, _ATTRIBUTE):
                 # It moves to the end, which keeps the entries in the order of their versions.
                 self._items.pop(key, None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rankline_contract.history import NO_HISTORY, History, read_erased
+from rankline_contract.history import ERASED_FILE, NO_HISTORY, History, read_erased
 from rankline_contract.mapping import StoredEvent, add_stored, map_history, stored_dislikes
 from rankline_contract.query import Query
 from rankline_contract.release import Release
@@ -17,6 +17,7 @@ from rankline_contract.rules import parse_filter
 
 from .changes import Changes
 from .schemas import Context, ListRequest, RankRequest, Rules, SimilarRequest, Who, seconds
+from .stamps import Watch
 
 
 class QueryMaker:
@@ -24,11 +25,18 @@ class QueryMaker:
         """Without a gateway's `changes`, it goes by what the repository records."""
         self.snapshot = release.open_snapshot()
         self._offer = release.follow_offer(changes is not None and changes.has_store)
-        self._erased = read_erased(release.repository) if changes is None else changes.erased
-        self._posted_types = () if changes is None else changes.posted_types
+        self._changes, self._repository = changes, release.repository
+        self._erased_file = Watch()
+        self._erased = self._read_erased() if changes is None else changes.erased
         self._catalogue = release.pipeline.catalogue
         self._event_types = release.pipeline.settings.event_types
         self._exported = datetime.fromisoformat(release.manifest.created).timestamp()
+
+    def refresh(self) -> None:
+        """Call it before each request. The other methods change nothing, and suit any thread."""
+        self._offer.refresh()
+        if self._changes is None and self._erased_file.changed():
+            self._erased = self._read_erased()
 
     def for_list(self, request: ListRequest, stored: Sequence[StoredEvent] = ()) -> Query:
         history, time = self._history(request, stored), seconds(request.time)
@@ -47,8 +55,15 @@ class QueryMaker:
         history = self._with_dislikes(NO_HISTORY, self._logged(request), stored)
         return self._ruled(Query(history, request.k), request)
 
+    @property
+    def _posted_types(self) -> frozenset[str]:
+        return frozenset() if self._changes is None else self._changes.posted_types
+
+    def _read_erased(self) -> dict[int, int]:
+        self._erased_file.add([self._repository / ERASED_FILE])
+        return read_erased(self._repository)
+
     def _ruled(self, query: Query, request: Rules) -> Query:
-        self._offer.refresh()
         if request.exclude:
             query.exclude = list(map(str, request.exclude))
         if request.filter:

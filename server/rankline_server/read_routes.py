@@ -123,8 +123,7 @@ class ReadRoutes:
         k = len(request.candidates) if stage == "rank" else request.k
         if (values := len(stored) + _values_of_reply(k, request, served)) > HEAVY_VALUES:
             await call.take_turn(self._lane, values)
-        if served.changes_applied != changes.serial:
-            served.apply_changes()
+        served.apply_changes()
         make = served.queries.for_ranking if stage == "rank" else served.queries.for_list
         query = await call.run(make, request, stored) if call.is_heavy else make(request, stored)
         served.observe_parsing(monotonic() - call.arrived - waited - call.waited_for_turn)
@@ -143,25 +142,23 @@ class ReadRoutes:
         return self._reply(path, served, call, answer, degraded)
 
     async def _stored_events(self, call: Call, degraded: list[str]) -> list[StoredEvent]:
-        request: Context = call.request
-        user, session = text_of(request.user_id), text_of(request.session_id)
-        wanted = request.history is None
-        # With its own history a request needs the store only to note a login.
-        if self._store is None or not ((user or session) if wanted else (user and session)):
+        """Also for a request with its own history, or for similar items: dislikes still hold."""
+        user, session = text_of(call.request.user_id), text_of(call.request.session_id)
+        if self._store is None or not (user or session):
             return []
         try:
             if self._changes.failing:
                 raise StoreError
             of_user, of_session = await self._store.read(user, session)
         except StoreError:
-            degraded += ["events"] if wanted else []
+            degraded.append("events")
             return []
         if user and of_session and self._keys.may_write(call.scope["headers"]):
             # The answer is right either way, and the next request with both ids tries again.
             merging = asyncio.ensure_future(self._store.merge(session, user))
             merging.add_done_callback(lambda task: task.cancelled() or task.exception())
             await asyncio.wait([merging], timeout=_MERGE_SECONDS)
-        return of_user + of_session if wanted else []
+        return of_user + of_session
 
     async def _similar(self, served: Served, call: Call) -> bytes:
         request, sent = call.request, call.scope["query_string"]
@@ -169,13 +166,15 @@ class ReadRoutes:
         if (values := values + _values_of_reply(request.k, request, served)) > HEAVY_VALUES:
             await call.take_turn(self._lane, values)
         await self._changes.catch_up()
+        degraded: list[str] = []
+        stored = await self._stored_events(call, degraded)
         served.apply_changes()
-        query: Query = await call.run(served.queries.for_similar, request)
+        query: Query = await call.run(served.queries.for_similar, request, stored)
         answer = await served.batchers["similar"].submit((call.path_id, query), call.arrived)
         if answer is None:
             raise HTTPException(404, f"Release {served.name} has no item {call.path_id[:80]!r}.")
         served.meter.listed(_SIMILAR, answer.source, len(query.exclude), len(answer.unknown_items))
-        return self._reply(_SIMILAR, served, call, answer, [])
+        return self._reply(_SIMILAR, served, call, answer, degraded)
 
     def _reply(
         self, path: str, served: Served, call: Call, answer: Answer, degraded: list[str]
@@ -213,9 +212,6 @@ class ReadRoutes:
             scores = await served.batchers["score"].submit(encoded, call.arrived)
         except Exception as error:
             raise _engine_failure(error, call) from None
-        if not np.isfinite(scores).all():
-            row = int(np.isfinite(scores).argmin())
-            raise ServingError(f"Release {served.name} has no finite score for row {row}.")
         served.meter.count("rows_scored", amount=len(scores))
         reply = {
             "scores": np.ascontiguousarray(scores),

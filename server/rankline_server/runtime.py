@@ -12,6 +12,7 @@ from pathlib import Path
 from rankline_contract.release import Release
 
 from .access import Keys
+from .availability import keep_publishing
 from .batcher import Pacing
 from .changes import Changes
 from .connections import Connections
@@ -95,6 +96,7 @@ class Runtime:
             self.eraser.on_files_changed = self._reopen_snapshots
             chores = [self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()]
             chores += [] if self.store is None else [self.store.health.keep_up()]
+            chores.append(keep_publishing(self.changes, self.served.release.repository))
             for chore in chores:
                 # The stack holds each task, which the loop does only weakly.
                 stack.callback(asyncio.create_task(chore).cancel)

@@ -21,8 +21,6 @@ from rankline_contract.query import DEFAULT_K, MAX_K, MAX_LIST, check_time
 from rankline_contract.rules import MAX_ATTRIBUTES
 from rankline_contract.scoring import MAX_ROWS
 
-from .bodies import Body, explain, read_body  # noqa: F401
-
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _IN_ORDER = Field(union_mode="left_to_right")
 _read_datetime = TypeAdapter(datetime).validator.validate_python

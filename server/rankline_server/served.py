@@ -47,7 +47,10 @@ class Served:
         self.apply_changes()
 
     def apply_changes(self) -> None:
-        if self.kind == RECOMMENDER:
+        if self.kind != RECOMMENDER:
+            return
+        self.queries.refresh()
+        if self.changes_applied != self._changes.serial:
             serial, changes = self._changes.items_after(self.changes_applied)
             self.catalogue.apply_changes(changes)
             self.changes_applied = serial

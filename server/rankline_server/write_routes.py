@@ -15,21 +15,20 @@ from rankline_contract.mapping import unlearned_types
 from rankline_contract.rules import ItemChange, check_change
 
 from .availability import publish_availability
+from .bodies import read_body
 from .changes import LEASE_SECONDS, item_entries
 from .json_routes import Call, Route
 from .read_routes import id_parameter
 from .replies import EventsStored, ItemsChanged, UserErased
 from .runtime import Runtime
-from .schemas import EventsRequest, ItemsRequest, PostedEvent, read_body, seconds
+from .schemas import EventsRequest, ItemsRequest, PostedEvent, seconds
 from .served import Served
-from .store.base import CLOCK_SKEW_SECONDS, NewEvent, Store, StoreError
+from .store.base import CLOCK_SKEW_SECONDS, Change, NewEvent, Store, StoreError
 
 MAX_ID_LENGTH = 1_024
 MAX_CHANGED_FIELDS = 100_000
 _EVENTS = "/v1/events"
 _YEAR = 365 * 86_400
-# Checking this many fields takes about a millisecond.
-_FIELDS_A_TURN = 250
 
 
 class WriteRoutes:
@@ -72,18 +71,14 @@ class WriteRoutes:
         return self._runtime.store
 
     async def _add(self, served: Served, call: Call) -> bytes:
-        posted = read_body(EventsRequest, call.body).events
-        now, events = time.time_ns() // 1000, []
+        posted = (await call.run(read_body, EventsRequest, call.body)).events
+        now = time.time_ns() // 1000
         # No two events of this worker are received at once, so their order is never in doubt.
         first = max(now, self._received + 1)
         self._received = first + len(posted)
         # An unset date falls in 1970 or before, unless the release's log counts time from zero.
         earliest = min(_YEAR, int(served.catalogue.arrays["moments"][-1]) - 10 * _YEAR)
-        for place, event in enumerate(posted):
-            try:
-                events.append(_new_event(event, earliest, now // 1_000_000, first + place))
-            except RequestError as error:
-                raise RequestError(f"events[{place}]: {error}") from None
+        events = await call.run(_new_events, posted, earliest, now // 1_000_000, first)
         accepted = await self._store.add(events) if events else 0
         changes, known_types = self._runtime.changes, served.release.pipeline.settings.event_types
         changes.store_answered()
@@ -111,27 +106,18 @@ class WriteRoutes:
         )
 
     async def _change(self, served: Served, call: Call) -> bytes:
-        items, ids, entries = read_body(ItemsRequest, call.body).items, [], []
-        for place, item in enumerate(items):
-            ids.append(_checked_id(item.item_id, f"items[{place}].item_id"))
-            change = ItemChange(ids[-1], item.attributes, item.available)
-            check_change(change)
-            turn = len(entries) // _FIELDS_A_TURN
-            entries += item_entries(change)
-            if len(entries) > MAX_CHANGED_FIELDS:
-                raise RequestError(f"A request may change at most {MAX_CHANGED_FIELDS:,} fields.")
-            if len(entries) // _FIELDS_A_TURN > turn:
-                await asyncio.sleep(0)
+        ids, entries, sets_availability = await call.run(_item_changes, call.body)
+        call.end_turn()
         pending: list[str] = []
         if entries and self._store:
             changes = self._runtime.changes
             await changes.put(entries)
             in_force = asyncio.ensure_future(self._until_in_force())
-            if any(item.available is not None for item in items):
+            if sets_availability:
                 pending = await publish_availability(changes, served.release.repository)
             await in_force
         call.status = 202 if pending else 200
-        reply = {"updated": len(items), "unknown_items": served.catalogue.look_up(ids)[1]}
+        reply = {"updated": len(ids), "unknown_items": served.catalogue.look_up(ids)[1]}
         return orjson.dumps(reply | {"pending": pending, "request_id": call.request_id})
 
     async def _erase(self, served: Served, call: Call) -> bytes:
@@ -147,6 +133,29 @@ class WriteRoutes:
         self._runtime.changes.store_answered()
         # The margin is for the loop's timers, which are coarser than the leases' clock.
         await asyncio.sleep(LEASE_SECONDS + 0.01)
+
+
+def _item_changes(body: bytes) -> tuple[list[str], list[Change], bool]:
+    """The items' ids, the store's entries, and whether any is of availability."""
+    items, ids, entries = read_body(ItemsRequest, body).items, [], []
+    for place, item in enumerate(items):
+        ids.append(_checked_id(item.item_id, f"items[{place}].item_id"))
+        change = ItemChange(ids[-1], item.attributes, item.available)
+        check_change(change)
+        entries += item_entries(change)
+        if len(entries) > MAX_CHANGED_FIELDS:
+            raise RequestError(f"A request may change at most {MAX_CHANGED_FIELDS:,} fields.")
+    return ids, entries, any(item.available is not None for item in items)
+
+
+def _new_events(posted: list[PostedEvent], earliest: int, now: int, first: int) -> list[NewEvent]:
+    events = []
+    for place, event in enumerate(posted):
+        try:
+            events.append(_new_event(event, earliest, now, first + place))
+        except RequestError as error:
+            raise RequestError(f"events[{place}]: {error}") from None
+    return events
 
 
 def _new_event(event: PostedEvent, earliest: int, now: int, received: int) -> NewEvent:

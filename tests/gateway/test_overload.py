@@ -100,6 +100,5 @@ def test_when_the_local_engine_fails_popular_items_follow_the_same_rules(unpack,
     reply = json.loads(recommended.text, parse_constant=pytest.fail)
     assert reply["source"] == "popular" and None not in [item["score"] for item in reply["items"]]
     assert {item["id"] for item in reply["items"]} == {f"i{n}" for n in (0, *range(2, 19))}
-    if fault == "raises":
-        assert (reply["degraded"], retrieved.status_code) == (["model"], 503)
-        assert 'rankline_fallbacks_total{release="1"} 1.0' in metrics.text
+    assert (reply["degraded"], retrieved.status_code) == (["model"], 503)
+    assert 'rankline_fallbacks_total{release="1"} 1.0' in metrics.text

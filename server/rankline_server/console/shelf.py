@@ -54,7 +54,7 @@ class Shelf:
             try:
                 opened = await self._current(sibling, folder, number)
                 # A snapshot that stayed mapped would keep an erased user's bytes on disk.
-                queries = await aside(QueryMaker, opened.release, self._changes.erased)
+                queries = await aside(QueryMaker, opened.release, self._changes)
             except RanklineError as error:
                 # Asked only now, since a prune may take the release while it is being opened.
                 if not await in_thread(folder.exists):
