@@ -11,6 +11,7 @@ import typer
 
 from rankline_contract.errors import ConfigError, DataError
 
+from .._erasure import writing_table
 from .terminal import RepositoryOption, tell
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def predict(
     sheet: Annotated[str | None, _click_option("The sheet of an Excel workbook.")] = None,
 ) -> None:
     """Write recommendations (user_id, rank, item_id, score), or the input rows and a score."""
+    from rankline_contract.copies import PREDICTIONS
     from rankline_contract.query import check_k
     from rankline_contract.release import CLICK, Release
     from rankline_training.reading import Columns
@@ -65,7 +67,8 @@ def predict(
             raise ConfigError(
                 "--score-column, --delimiter, --encoding and --sheet are for click models."
             )
-        _recommend(release, source, out, k, exclude_seen, user_column, store)
+        with writing_table(repository, PREDICTIONS, out, tell):
+            _recommend(release, source, out, k, exclude_seen, user_column, store)
     elif source is None:
         raise ConfigError(f"{repository} holds a click model. Name a file of rows to score.")
     elif exclude_seen is not None or user_column is not None:

@@ -37,7 +37,7 @@ class WriteRoutes:
         self._received = 0
 
     def routes(self) -> list[Route]:
-        pending = {"responses": {"202": {"description": "In force, with files still to write"}}}
+        pending = {"responses": {"202": {"description": "In force, with something pending"}}}
         erasing = {
             "parameters": [id_parameter("The user")],
             **pending,

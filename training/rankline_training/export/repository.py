@@ -21,14 +21,13 @@ from rankline_contract.files import write_json, write_text
 from rankline_contract.live import LIVE, LIVE_FILE, Live, read_live
 from rankline_contract.offer import WITHDRAWN_FILE, ItemList
 from rankline_contract.release import ENTRY_MODELS, MANIFEST_FILE, RECOMMENDER, Manifest, Release
+from rankline_contract.repository_files import staging_folders, staging_prefix
 
 from .configs import CONFIG_FILE, entry_config, with_live_version
 from .variants import pointed
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOCK_FILE = ".lock"
-# Exports take turns apart, so that a rollback or an erasure need not wait for a whole one.
-EXPORT_LOCK_FILE = ".export.lock"
 TAKEN_SUFFIX = ".taken"
 """Of an empty file that keeps the number of an interrupted export from being used again."""
 _PART = rf"r(\d+)(_retrieve|_encode|_rank|_score|\.history|\{TAKEN_SUFFIX})"
@@ -98,14 +97,13 @@ class Repository:
         return tempfile.TemporaryDirectory(prefix=prefix, dir=parent)
 
     def scratch_folders(self) -> list[Path]:
-        parent, prefix = self._scratch_place()
-        return sorted(path for path in parent.iterdir() if path.name.startswith(prefix))
+        return staging_folders(self.root)
 
     def _scratch_place(self) -> tuple[Path, str]:
         # Triton takes every folder in a repository for a model, and a rename cannot leave a mount.
         root = self.root.resolve()
         beside = os.access(root.parent, os.W_OK) and not os.path.ismount(root)
-        return root.parent if beside else root, f".{root.name}.staging-"
+        return root.parent if beside else root, staging_prefix(root)
 
     @contextmanager
     def locked(self, file: str = _LOCK_FILE) -> Iterator[None]:
