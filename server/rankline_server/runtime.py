@@ -91,7 +91,9 @@ class Runtime:
             if self.shown is not None:
                 self.shown.start()
                 stack.callback(self.shown.stop)
-            self.eraser = Eraser(self.served.release.repository, self.store, self.changes, self.log)
+            self.eraser = Eraser(
+                self.served.release.repository, self.store, self.changes, self.log, self.shown
+            )
             self.changes.on_items = self._apply_item_changes
             self.eraser.on_files_changed = self._reopen_snapshots
             chores = [self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()]
