@@ -123,6 +123,8 @@ class EventsStored:
 class ItemsChanged:
     updated: int
     unknown_items: tuple[str, ...]
+    pending: tuple[str, ...] = ()
+    """Why the change has not reached the repository's files. The gateway applies it either way."""
 
 
 @dataclass(frozen=True)

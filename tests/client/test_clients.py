@@ -132,7 +132,8 @@ def test_each_write_reaches_its_route(server, call):
     counts = {"accepted": 1, "duplicates": 0, "updated": 1, "pending": ["lock"], "serving": "3"}
     server.answer = lambda *_: (200, counts | {"unknown_items": ["a"], "unknown_types": []})
     assert call(server.url, "add_events", [Event("a", 5, user_id=0, event_id=1)]).accepted == 1
-    assert call(server.url, "change_items", [ItemChange("a", available=False)]).updated == 1
+    changed = call(server.url, "change_items", [ItemChange("a", available=False)])
+    assert (changed.updated, changed.pending) == (1, ("lock",))
     assert call(server.url, "erase_user", 0).pending == ("lock",)
     assert call(server.url, "releases")["serving"] == "3"
     assert server.seen[:3] == [

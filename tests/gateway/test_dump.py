@@ -7,6 +7,7 @@ import time
 import polars as pl
 import pytest
 
+from rankline_client import Client, Event
 from rankline_contract.history import erased_to_json, read_erased_file, user_digest
 from rankline_server.store import (
     open_scan,
@@ -152,8 +153,10 @@ def test_mistakes_are_explained(tmp_path, command, monkeypatch, options, message
 
 
 def test_a_dump_beside_a_running_gateway(shop, command, tmp_path):
+    start = 1_700_000_000
+
     def post(item, moment, **fields):
-        shop.post({"item_id": item, "time": moment, **fields}).raise_for_status()
+        shop.post({"item_id": item, "time": start + moment, **fields}).raise_for_status()
 
     post("dumped-0", 5, user_id="dump-erased")
     shop.http.delete("/v1/users/dump-erased").raise_for_status()
@@ -168,13 +171,31 @@ def test_a_dump_beside_a_running_gateway(shop, command, tmp_path):
         assert command(*arguments, *options).returncode == 0
         log = read_events(out)
         assert user_digest("dump-erased") in log.erased
-        return log.frame.filter(pl.col("item").str.starts_with("dumped-")).rows()
+        own = log.frame.filter(pl.col("item").str.starts_with("dumped-"))
+        assert own["id"].is_unique().all()
+        return own.drop("id").with_columns(pl.col("time") - start).rows()
 
     rows = [
-        ("007", "dumped-1", -10, "purchase", False),
+        ("007", "dumped-1", -10, None, False),
         ("007", "dumped-3", 20, "view", False),
-        (f"session:{fingerprint('dump-visit').hex()}", "dumped-2", 20, "purchase", True),
-        ("dump-erased", "dumped-4", 30, "purchase", False),
+        (f"session:{fingerprint('dump-visit').hex()}", "dumped-2", 20, None, True),
+        ("dump-erased", "dumped-4", 30, None, False),
     ]
     assert dumped() == rows
-    assert dumped("--since", "1970-01-01T01:00:20+01:00") == rows[1:]
+    assert dumped("--since", "2023-11-14T23:13:40+01:00") == rows[1:]
+
+
+def test_retried_events_count_once_in_a_folder_of_dumps(shop, command, tmp_path):
+    def night(name):
+        out = tmp_path / name
+        assert not command(
+            "events", "dump", "--repository", shop.repository, "--out", out
+        ).returncode
+
+    with Client(str(shop.http.base_url)) as client:
+        visit = [Event("nightly", session_id="nightly-visit") for _ in range(2)]
+        assert [client.add_events(visit).accepted for _ in range(2)] == [2, 0]
+        night("monday.csv")
+        client.add_events([Event("nightly", user_id="nightly", session_id="nightly-visit")])
+        night("tuesday.parquet")
+    assert read_events(tmp_path).frame.filter(item="nightly")["user"].to_list() == ["nightly"] * 3

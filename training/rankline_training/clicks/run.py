@@ -11,6 +11,7 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.files import verify
 from rankline_contract.release import CLICK
 from rankline_contract.rows import RowSchema, Vocabulary
+from rankline_contract.run_files import SAMPLE_FILE
 from rankline_contract.scoring import VOCABULARY_FILE
 
 from ..checkpoint import read_tensors
@@ -20,7 +21,6 @@ from .recipe import ClickRecipe
 
 MODEL_FILE = "score.safetensors"
 TABLES_FOLDER = "tables"
-SAMPLE_FILE = "sample.json"
 
 
 class ClickRun:
