@@ -8,6 +8,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+from redis import Redis
 
 
 def assert_refused(reply):
@@ -35,8 +36,10 @@ def test_when_redis_is_down_or_frozen_reads_degrade_and_writes_are_refused(
             assert "degraded" not in started.ask(history=["i1"])
             assert started.seen(user_id="u2") == {"i4"}
             assert_refused(started.post(event))
-            eventually(lambda: started.metric("store_up") == 0)
-            assert started.http.get("/health/ready").json()["degraded"] == ["events"]
+            eventually(
+                lambda: started.http.get("/health/ready").json().get("degraded") == ["events"]
+            )
+            assert started.metric("store_up") == 0
             mend()
             eventually(lambda: "degraded" not in started.ask(user_id="u1"))
             assert started.post(event).json()["duplicates"] == 1
@@ -54,6 +57,23 @@ def test_when_redis_is_down_or_frozen_reads_degrade_and_writes_are_refused(
         redis.start()
         eventually(lambda: "degraded" not in started.ask())
         assert started.seen() == {"i4"} and started.ids(**on_sale) == ["i6"]
+
+
+def test_a_full_redis_shows_in_the_gauge_and_still_serves_and_erases(
+    gateway, start_redis, eventually
+):
+    server, event = start_redis(), {"user_id": "new", "item_id": "i1"}
+    with gateway("--store", server.url) as started, Redis.from_url(server.url) as client:
+        started.post(event).raise_for_status()
+        client.config_set("maxmemory", 1)
+        eventually(lambda: started.metric("store_up") == 0)
+        assert started.http.get("/health/ready").json()["degraded"] == ["writes"]
+        assert_refused(started.post(event))
+        assert started.seen(user_id="new") == {"i1"}
+        eventually(lambda: started.http.delete("/v1/users/new").status_code == 200)
+        assert started.seen(user_id="new") == set()
+        client.config_set("maxmemory", 0)
+        eventually(lambda: started.metric("store_up") == 1)
 
 
 def test_while_sqlite_is_locked_reads_go_on_and_writes_are_refused(shop, eventually):
@@ -76,7 +96,7 @@ def test_while_sqlite_is_locked_reads_go_on_and_writes_are_refused(shop, eventua
     assert shop.seen(user_id="patient") == {"i1", "i2"}
 
 
-def test_on_a_full_disk_writes_are_refused_until_there_is_room(gateway):
+def test_on_a_full_disk_writes_are_refused_until_there_is_room(gateway, eventually):
     with gateway() as started:
         started.post({"user_id": "new", "item_id": "i1"}).raise_for_status()
         (worker,) = started.workers()
@@ -87,7 +107,9 @@ def test_on_a_full_disk_writes_are_refused_until_there_is_room(gateway):
         assert_refused(started.http.delete("/v1/users/new"))
         assert started.seen(user_id="new") == {"i1"}
         assert started.metric("requests_total", status="503") == 3
+        eventually(lambda: started.metric("store_up") == 0)
         worker.rlimit(resource.RLIMIT_FSIZE, usual)
+        eventually(lambda: started.metric("store_up") == 1)
         started.post({"user_id": "new", "item_id": "i3"}).raise_for_status()
         assert started.seen(user_id="new") == {"i1", "i3"}
 
