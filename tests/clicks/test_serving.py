@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import numpy as np
 import polars as pl
@@ -35,6 +36,11 @@ def test_a_release_scores_as_training_does(
     assert model.score(rows * 30).scores == pytest.approx(np.tile(expected, 30), abs=1e-5)
     assert model.score([]).scores == ()
     assert 0.05 < model.score([{}]).scores[0] < 0.8
+    if model_format == "torchscript":
+        with zipfile.ZipFile(tmp_path / "r1_score/1/model.pt") as archive:
+            code = b"".join(archive.read(n) for n in archive.namelist() if n.endswith(".py"))
+        # Triton would leave a literal device behind when it moves the model to a GPU.
+        assert b"def forward" in code and b"torch.device(" not in code
 
 
 @pytest.mark.parametrize(

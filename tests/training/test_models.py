@@ -94,6 +94,15 @@ def test_it_serves_the_scores_that_it_evaluates(run, tmp_path, model_format):
         assert scores == pytest.approx(expected.scores, abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("options", [{}, {"int8": True, "index": "faiss"}], ids=["plain", "small"])
+def test_its_torchscript_follows_the_weights_to_a_gpu(
+    run, tmp_path, options, check_on_another_device
+):
+    rankline.export(run, tmp_path, format="torchscript", device="gpu", **options)
+    check_on_another_device(tmp_path)
+
+
 def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
     stored = Run.open(run)
     grown = with_items(stored, item_file([*range(60), 70, 100]), tmp_path, print)

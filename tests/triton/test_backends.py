@@ -216,6 +216,12 @@ def test_torchscript_configs_that_do_not_fit(models, tmp_path, inputs, outputs, 
         load_arithmetic(models, tmp_path, inputs, outputs)
 
 
+def test_the_parameter_that_aborts_the_native_backend_is_refused(models, tmp_path):
+    fatal = {"INTER_OP_THREAD_COUNT": {"string_value": "1"}}
+    with pytest.raises(ConfigError, match="Remove INTER_OP_THREAD_COUNT"):
+        load_arithmetic(models, tmp_path, ["left", "right"], ["a"], parameters=fatal)
+
+
 def test_torchscript_results_must_be_tensors_of_the_configured_type(models, tmp_path):
     session = load_arithmetic(models, tmp_path, ["left", "right"], ["a"])
     with pytest.raises(ServingError, match="'a' is float64, but the config says float32"):

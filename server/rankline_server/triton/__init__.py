@@ -1,4 +1,6 @@
 """Runs NVIDIA's Triton Inference Server from its pip wheel, and calls any Triton over gRPC."""
 
 CONFIG_FILE = "config.pbtxt"
+# PyTorch takes it once in a process. Before 25.11, the native backend aborts at a second load.
+FATAL_PARAMETER = "INTER_OP_THREAD_COUNT"
 KEY_VARIABLE, SOCKET_VARIABLE = "RANKLINE_TRITON_KEY", "RANKLINE_TRITON_SOCKET"

@@ -15,14 +15,14 @@ from typing import Any, NoReturn
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from rankline_contract.arrays import Arrays
-from rankline_contract.errors import RanklineError, ServingError
+from rankline_contract.errors import RanklineError, ServingError, StorageError
 from rankline_contract.files import verify
 from rankline_contract.pipeline import drive_async
 from rankline_contract.release import Release
 
 from ..background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from ..stamps import release_stamp
-from . import KEY_VARIABLE, SOCKET_VARIABLE
+from . import FATAL_PARAMETER, KEY_VARIABLE, SOCKET_VARIABLE
 from .client import TensorClient
 from .control import Control, blank_request, read_config
 from .errors import ControlClosedError, UnavailableError
@@ -116,7 +116,8 @@ class Hosting:
         if release.name in self._kept:
             await self._supply_tensor_models(self._kept[release.name])
         else:
-            await all_of(*map(self._load, manifest.tensor_models.values()))
+            models = manifest.tensor_models.values()
+            await all_of(*(self._load(release.repository / model) for model in models))
 
         async def call(stage: str, inputs: Arrays) -> Arrays:
             model = manifest.tensor_models[stage]
@@ -226,7 +227,7 @@ class Hosting:
         # Other files under the same names would answer in another vocabulary than the workers'.
         if missing and release_stamp(repository, manifest) != hosted.stamp:
             await in_thread(verify, repository, manifest.checksums)
-        await all_of(*map(self._load, missing))
+        await all_of(*(self._load(repository / model) for model in missing))
         return bool(missing)
 
     async def _supply(self, hosted: Hosted, switching: bool = False) -> None:
@@ -238,9 +239,10 @@ class Hosting:
         if switching or missing or not self._entry_optional:
             await self._load_entry(hosted)
 
-    async def _load(self, model: str) -> None:
+    async def _load(self, folder: Path) -> None:
+        model = folder.name
         try:
-            await self.control.load(model)
+            await self.control.load(model, _safe_config(folder))
         except ControlClosedError as error:
             if not await self.control.is_ready(model):
                 raise UnavailableError(
@@ -283,3 +285,14 @@ class Hosting:
     def _set_restored(self, restored: bool) -> None:
         self.restored = restored and not self._restarting
         self._note(triton_up=self.restored)
+
+
+def _safe_config(folder: Path) -> Any:
+    """What to load in place of a stored config that would abort Triton. None for any other."""
+    # Triton may have a copy of its own, and reports a damaged one itself.
+    with suppress(StorageError):
+        config = read_config(folder)
+        if FATAL_PARAMETER in config.parameters:
+            del config.parameters[FATAL_PARAMETER]
+            return config
+    return None

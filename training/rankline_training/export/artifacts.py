@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -42,7 +43,7 @@ def write_artifact(graph: nn.Module, stage: str, example: Call, path: Path) -> N
     inputs = {name: torch.from_numpy(array) for name, array in flattened(example[0]).items()}
     with _tracing():
         if path.suffix == ".pt":
-            torch.jit.save(torch.jit.trace(graph, tuple(inputs.values()), check_trace=False), path)
+            torch.jit.save(_portable_trace(graph, tuple(inputs.values())), path)
             return
         axes = {name: {0: "events" if name == RAGGED_INPUT else "batch"} for name in inputs}
         torch.onnx.export(
@@ -56,6 +57,28 @@ def write_artifact(graph: nn.Module, stage: str, example: Call, path: Path) -> N
             dynamo=False,
         )
     _declare_outputs(path, output_dims(stage, example[1]))
+
+
+def _portable_trace(graph: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+    """A trace that makes new tensors on its first input's device.
+
+    The tracer records each device as a literal, and Triton moves only weights and inputs to a GPU.
+    """
+    # As one graph, since a submodule may have no tensor to take the device from.
+    was_inlining = torch._C._jit_get_inline_everything_mode()
+    torch._C._jit_set_inline_everything_mode(True)
+    try:
+        traced: Any = torch.jit.trace(graph, inputs, check_trace=False)
+    finally:
+        torch._C._jit_set_inline_everything_mode(was_inlining)
+    code = traced.graph
+    device = code.prependNode(code.create("prim::device", [list(code.inputs())[1]]))
+    device.output().setType(torch._C.DeviceObjType.get())
+    for constant in code.findAllNodes("prim::Constant"):
+        if constant.output().type().kind() == "DeviceObjType":
+            constant.output().replaceAllUsesWith(device.output())
+            constant.destroy()
+    return traced
 
 
 def _declare_outputs(path: Path, outputs: dict[str, tuple[int, ...]]) -> None:

@@ -21,10 +21,6 @@ from .options import ExportOptions
 CONFIG_FILE = "config.pbtxt"
 
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch"}
-_THREAD_PARAMETERS = {
-    "onnx": ("intra_op_thread_count", "inter_op_thread_count"),
-    "torchscript": ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT"),
-}
 _TYPES = {"float32": schema.TYPE_FP32, "int32": schema.TYPE_INT32, "int64": schema.TYPE_INT64}
 _WARMUP_CALLS = 3
 
@@ -108,9 +104,12 @@ def write_tensor_config(
     if options.device == "gpu":
         config.instance_group[0].kind = schema.ModelInstanceGroup.KIND_GPU
     config.default_model_filename = MODEL_FILES[model_format]
-    for parameter, count in zip(_THREAD_PARAMETERS[model_format], (threads, 1), strict=True):
-        config.parameters[parameter].string_value = str(count)
-    if model_format == "torchscript":
+    if model_format == "onnx":
+        config.parameters["intra_op_thread_count"].string_value = str(threads)
+        config.parameters["inter_op_thread_count"].string_value = "1"
+    else:
+        # No INTER_OP_THREAD_COUNT: before 25.11, a second model that sets it aborts the container.
+        config.parameters["INTRA_OP_THREAD_COUNT"].string_value = str(threads)
         # The optimiser compiles again for each new shape, which stalls live requests.
         config.parameters["DISABLE_OPTIMIZED_EXECUTION"].string_value = "true"
 

@@ -8,6 +8,7 @@ from rankline_contract.arrays import Arrays
 from rankline_contract.errors import ConfigError, ServingError
 
 from ...sessions import Session, load_torchscript, torchscript_session, torchscript_signature
+from .. import FATAL_PARAMETER
 from ..datatypes import DTYPES
 from .batching import Backend
 from .config import ModelConfig
@@ -19,6 +20,11 @@ class TorchBackend(Backend):
     default_file = "model.pt"
 
     def open(self, config: ModelConfig) -> Session:
+        if FATAL_PARAMETER in config.parameters:
+            raise ConfigError(
+                f"Remove {FATAL_PARAMETER} from config.pbtxt. NVIDIA's container aborts at the "
+                "second load of any model that sets it."
+            )
         for tensor in (*config.inputs, *config.outputs):
             if tensor.datatype in _NOT_IN_LIBTORCH:
                 raise ConfigError(f"'{tensor.name}' cannot be TYPE_{tensor.datatype} in PyTorch.")
