@@ -16,15 +16,16 @@ from torch import distributed
 
 from rankline_contract.errors import ConfigError, RanklineError
 
+from . import liveness
+
 Value = TypeVar("Value")
 
-# The others wait while rank 0 reads a large file. A rank that dies is noticed at once.
-_PATIENCE = timedelta(hours=12)
-# Long enough for the rank at fault to say why, and for torchrun then to end this one.
-_LOST_RANK_SECONDS = 10
-_LOST_RANK = "gloo/transport"
+_WHILE_ALIVE = timedelta(days=20)
 # Holds the process id of `--nproc`, in the ranks that it starts.
 LAUNCHER_VARIABLE = "RANKLINE_LAUNCHER"
+
+# The group for long waits, within `joined`. It is gloo's, since NCCL would keep the GPUs spinning.
+_waiting_room: list[Any] = []
 
 
 def rank() -> int:
@@ -44,6 +45,7 @@ def gather(value: Value) -> list[Value]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
+    _wait_for_all()
     distributed.all_gather_object(values, value)
     return values
 
@@ -66,6 +68,7 @@ def on_leader(work: Callable[[], Value]) -> Value:
             outcome = work()
         except RanklineError as error:
             outcome = error
+    _wait_for_all()
     outcome = decide(outcome)
     if isinstance(outcome, RanklineError):
         raise outcome
@@ -97,25 +100,30 @@ def joined(asked_device: str | None) -> Iterator[None]:
     device = choose_device(asked_device)
     if device != "cpu":
         _take_gpu(device)
-    store, place, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))
-    # The agent's store outlives a restart, and would hand out the dead ranks' addresses.
-    store = distributed.PrefixStore(f"rankline/{_attempt(store, place, size)}", store)
-    backend = "gloo" if device == "cpu" else "nccl"
-    distributed.init_process_group(
-        backend, store=store, rank=place, world_size=size, timeout=_PATIENCE
-    )
+    limit = liveness.timeout()
+    with liveness.explaining_losses():
+        store, place, size = next(distributed.rendezvous("env://", timeout=limit))
+        # The agent's store outlives a restart, and would hand out the dead ranks' addresses.
+        store = distributed.PrefixStore(f"rankline/{_attempt(store, place, size)}", store)
+        backend = "gloo" if device == "cpu" else "nccl"
+        distributed.init_process_group(
+            backend, store=store, rank=place, world_size=size, timeout=limit
+        )
     try:
-        yield
-    except RuntimeError as error:
-        if _LOST_RANK not in str(error):
-            raise
-        time.sleep(_LOST_RANK_SECONDS)
-        raise RanklineError(
-            f"Rank {place} has lost another rank ({str(error).splitlines()[0]}). Look at that "
-            "rank's output, then repeat the command with --resume."
-        ) from error
+        with liveness.heartbeat(store, place, size), liveness.explaining_losses():
+            _waiting_room.append(distributed.new_group(backend="gloo", timeout=limit))
+            yield
     finally:
+        _waiting_room.clear()
         distributed.destroy_process_group()
+
+
+def _wait_for_all() -> None:
+    """Ranks may work alone for hours. The heartbeat ends this wait if one of them is lost."""
+    for group in _waiting_room:
+        options = distributed.BarrierOptions()
+        options.timeout = _WHILE_ALIVE
+        group.barrier(options).wait()
 
 
 def _end_with(launcher: int) -> None:

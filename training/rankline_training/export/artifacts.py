@@ -64,13 +64,12 @@ def _portable_trace(graph: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
 
     The tracer records each device as a literal, and Triton moves only weights and inputs to a GPU.
     """
-    # As one graph, since a submodule may have no tensor to take the device from.
-    was_inlining = torch._C._jit_get_inline_everything_mode()
-    torch._C._jit_set_inline_everything_mode(True)
-    try:
-        traced: Any = torch.jit.trace(graph, inputs, check_trace=False)
-    finally:
-        torch._C._jit_set_inline_everything_mode(was_inlining)
+    # With no submodules it is one graph. A submodule may have no tensor to take the device from.
+    flat = nn.Module()
+    flat.forward = graph.forward
+    for name, weights in (*graph.named_parameters(), *graph.named_buffers()):
+        flat.register_buffer(name.replace(".", "__"), weights)
+    traced: Any = torch.jit.trace(flat.eval(), inputs, check_trace=False)
     code = traced.graph
     device = code.prependNode(code.create("prim::device", [list(code.inputs())[1]]))
     device.output().setType(torch._C.DeviceObjType.get())

@@ -19,6 +19,7 @@ from torch import distributed
 
 from rankline_contract import errors
 
+from ..distributed.liveness import timeout
 from .batches import Pushes
 from .rows import owners_of, starts_of
 from .table import SparseTable
@@ -59,8 +60,8 @@ class ParameterServer(Alone):
         super().__init__(table)
         self.rank, self.ranks = distributed.get_rank(), distributed.get_world_size()
         self._staleness = staleness
-        self._pulls = distributed.new_group(backend="gloo")
-        self._pushes = distributed.new_group(backend="gloo")
+        self._pulls = distributed.new_group(backend="gloo", timeout=timeout())
+        self._pushes = distributed.new_group(backend="gloo", timeout=timeout())
         self._sender = ThreadPoolExecutor(1, "table-pushes")
         self._under_way: deque[Future[None]] = deque()
 
