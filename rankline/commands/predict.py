@@ -107,9 +107,12 @@ def _score(release: Release, source: str, columns: Columns, out: Path, name: str
 def _disliked(store: str | None, repository: Path) -> dict[str, list[str]]:
     """The release knows only the dislikes that came before its training."""
     from rankline_contract.event_types import Meaning, meaning
+    from rankline_server.erasure import OTHER_STORE_FILE
     from rankline_server.store import DEFAULT_FILE, NO_STORE, open_scan
 
     found: dict[str, list[str]] = {}
+    if store is None and (repository / OTHER_STORE_FILE).exists():
+        tell("The gateway's store is elsewhere. Give --store to leave out the latest dislikes.")
     if store != NO_STORE and (store or (repository / DEFAULT_FILE).exists()):
         for event in chain.from_iterable(open_scan(store, repository).pages(None)):
             if event.user_id and event.type and meaning(event.type) is Meaning.DISLIKE:

@@ -84,7 +84,7 @@ class QueryMaker:
         known = self._catalogue, self._event_types
         return add_stored(*known, past, stored, self._exported, self._posted_types)
 
-    def _logged(self, request: Who) -> History:
+    def _logged(self, request: Who | Context) -> History:
         if request.user_id is None:
             return NO_HISTORY
         return self.snapshot.find(str(request.user_id), self._erased)

@@ -95,7 +95,7 @@ class RankRequest(Context):
 
 
 class Who(BaseModel):
-    """For the routes that use no history."""
+    """For the routes that use no history. Similar items leave out what this visitor disliked."""
 
     model_config = _STRICT
 

@@ -6,11 +6,10 @@ import pytest
 
 import rankline
 
-# Ids that are a few days old go, and every row that was pushed is published.
+# Ids that are a few days old go.
 TABLES = {
     "sparse_delete_after_unseen_days": 1,
     "sparse_delta_keep_days": 1,
-    "sparse_delta_threshold": 0.01,
     "sparse_embedx_threshold": 2,
 }
 NEW_VISITORS_A_DAY = 150

@@ -12,6 +12,7 @@ import tritonclient.grpc as triton
 import rankline
 from rankline_contract import history, release
 from rankline_training import run_record
+from rankline_training.run import Run
 
 HERE = Path(__file__).parent
 
@@ -49,8 +50,21 @@ def test_the_current_formats_have_an_archive():
 def test_a_stored_run_evaluates_and_exports(stored):
     assert rankline.evaluate(stored / "run")["metrics"]["ranker"]["ndcg@10"] > 0
     items = next(stored.glob("items.csv"), None)
-    assert rankline.export(stored / "run", stored / "repository", items=items) == 2
+    before = int(rankline.load(stored / "repository").release)
+    assert rankline.export(stored / "run", stored / "repository", items=items) == before + 1
     assert_answers_as_then(rankline.load(stored / "repository"), stored)
+
+
+def test_what_came_with_the_second_format_of_histories_opens(tmp_path):
+    folder = unpacked(HERE / "run2-release3-history2.tar.xz", tmp_path)
+    live, log = release.Release.live(folder / "repository"), Run.open(folder / "run").log().data
+    live.follow_offer()
+    catalogue = live.pipeline.catalogue
+    assert (catalogue.withdrawn_ids, catalogue.unavailable_ids) == ({"i18", "i19"}, {"i5"})
+    assert catalogue.attributes.revised["price"].nonzero()[0].tolist() == [catalogue.index["i3"]]
+    assert live.open_snapshot().find("u1").ids.tolist() == [0] * 8 + [1002, 1003]
+    assert log.origins[:10].tolist() == [history.LOCAL] * 8 + [history.POSTED] * 2
+    assert log.posted_type == "order"
 
 
 def test_a_stored_release_serves_on_both_engines(stored, serve):

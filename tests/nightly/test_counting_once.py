@@ -139,6 +139,13 @@ def test_without_times_a_stale_log_adds_nothing_and_a_repeat_counts():
     assert fresh(join(log, log[:1])) == [("u", "a")]
 
 
+def test_without_times_a_row_that_was_put_into_a_history_is_the_only_new_one():
+    log = frame([(user, item, 0) for item in "abab" for user in "uvw"]).drop("time")
+    for place in range(log.height):
+        late = log[0].with_columns(item=pl.lit("c"))
+        assert fresh(join(log, pl.concat((log[:place], late, log[place:])))) == [("u", "c")]
+
+
 def test_the_news_is_judged_by_the_popularity_of_its_own_time():
     """A million items leave room for eight moments, however long the log."""
     rows = [("u", "a", time) for time in range(1000)] + [("u", "b", 1000 + n) for n in range(8)]

@@ -126,6 +126,6 @@ def test_an_erased_user_is_in_no_file_and_others_can_read_nobody_s(
     personal = holding(tmp_path, STAYS) | set(tmp_path.rglob("*erased.json"))
     assert [path for path in personal if path.stat().st_mode & 0o007] == []
     # Triton may run as any user.
-    models = [path for path in repository.glob("*/**/*")] + list(repository.glob("*/"))
+    models = [*repository.glob("*/**/*"), *repository.glob("*/")]
     assert all(path.stat().st_mode & 0o004 for path in models if path.parent != repository)
     assert all(path.stat().st_mode & 0o001 for path in models if path.is_dir())

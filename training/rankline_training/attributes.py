@@ -168,7 +168,8 @@ def numbers_of(table: AttributeTable, name: str) -> np.ndarray:
 
 
 def write_fields(path: Path, fields: Sequence[Field]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, "fields": list(map(asdict, fields))})
+    content = {"format_version": FORMAT_VERSION, "fields": list(map(asdict, fields))}
+    write_json(path, content, private=path.name == USER_CODES_FILE)
 
 
 def read_fields(path: Path) -> list[Field]:

@@ -87,7 +87,7 @@ class Dataset:
 
     def positive(self) -> Dataset:
         """What the models learn from, and later read: no removals and no dislikes."""
-        negative = self.event_types and self.event_types.negative
+        negative = self.event_types.negative if self.event_types else None
         return self if negative is None else self._only(~negative[self.types])
 
     def _only(self, kept: np.ndarray) -> Dataset:

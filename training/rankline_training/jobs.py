@@ -40,7 +40,7 @@ def choose_recipe(
                 f"{warm_start} holds a {earlier['kind']} model, which the recipe {base} cannot "
                 "continue. Leave out --recipe, or train without --warm-start."
             )
-    default = {}
+    default: dict[str, Any] = {}
     if base is None and earlier is not None:
         default = earlier["asked"] if is_click else inherited(earlier)
     name = name_or_file or _DEFAULT

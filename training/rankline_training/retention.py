@@ -5,7 +5,7 @@ from __future__ import annotations
 import polars as pl
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.mapping import DAY
+from rankline_contract.matching import DAY
 
 from .progress import Progress
 from .reading.strays import span

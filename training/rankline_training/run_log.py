@@ -17,7 +17,6 @@ from .attributes import Attributes
 from .dataset import Dataset
 from .split import Holdout
 
-LOG_FILE = "log.safetensors"
 FORMAT_VERSION = 1
 _TEST_PARTS = ("ends", "users", "target_starts", "target_ends")
 

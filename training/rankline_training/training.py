@@ -9,6 +9,7 @@ import torch
 
 from rankline_contract.files import checksum, write_text
 from rankline_contract.history import Erased
+from rankline_contract.run_files import CHECKPOINTS, LOG_FILE, RUN_FILE
 
 from . import plans
 from .allocator import keep_freed_memory
@@ -19,12 +20,11 @@ from .reading import Columns, Source
 from .recipe import Recipe
 from .report import render_report
 from .run import Run, save_run, training_facts, write_arrays
-from .run_log import LOG_FILE
-from .run_record import REPORT_FILE, RUN_FILE
+from .run_record import REPORT_FILE
 from .trainer import Trainer
 from .warm.reading import earlier_reading
 from .warm.recipe import continued
-from .workplace import CHECKPOINTS, settle, training_in
+from .workplace import settle, training_in
 
 
 def train(

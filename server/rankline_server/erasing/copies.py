@@ -43,6 +43,7 @@ from .runs import PERSONAL_FILES, erase_from_run
 from .tables import erase_from_dump, erase_from_predictions
 
 _FOR_EVER = 2**62
+_NEVER_CLEARED: list[Any] = [_FOR_EVER, None, {}]
 
 
 @dataclass
@@ -66,7 +67,7 @@ def plan(repository: Path, erased: Erased, own_log: Path | None = None) -> Plan:
     found, result.pending = survey(repository, result.copies)
     tombstones = _as_array(erased)
     for copy, path in found:
-        horizon, of_erased, of_files = copy.cleared or (_FOR_EVER, None, {})
+        horizon, of_erased, of_files = copy.cleared or _NEVER_CLEARED
         is_cleared = of_erased == _fingerprint(tombstones, horizon)
         if path is not None:
             watched += _files(copy, path)

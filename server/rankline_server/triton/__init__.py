@@ -3,4 +3,6 @@
 CONFIG_FILE = "config.pbtxt"
 # PyTorch takes it once in a process. Before 25.11, the native backend aborts at a second load.
 FATAL_PARAMETER = "INTER_OP_THREAD_COUNT"
+ENTRY_BACKEND = "rankline"
+"""In the Triton that we start, it runs an entry model on the installed code."""
 KEY_VARIABLE, SOCKET_VARIABLE = "RANKLINE_TRITON_KEY", "RANKLINE_TRITON_SOCKET"

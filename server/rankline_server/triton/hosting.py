@@ -22,13 +22,15 @@ from rankline_contract.release import Release
 
 from ..background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from ..stamps import release_stamp
-from . import FATAL_PARAMETER, KEY_VARIABLE, SOCKET_VARIABLE
+from . import ENTRY_BACKEND, FATAL_PARAMETER, KEY_VARIABLE, SOCKET_VARIABLE
 from .client import TensorClient
 from .control import Control, blank_request, read_config
 from .errors import ControlClosedError, UnavailableError
 from .messages import encode_request
 from .process import TritonProcess
 
+# A release whose own code lacks this would recommend withdrawn and unavailable items.
+_FOLLOWS_THE_OFFER = "rankline_contract/offer.py"
 _TEND_SECONDS = 0.5
 # Unloading waits, since other gateways may use the same Triton and switch a little later.
 _LINGER_SECONDS = {True: 2.0, False: 30.0}
@@ -111,6 +113,8 @@ class Hosting:
             # Of a damaged config, Triton would say only that it failed to poll the model.
             for model in manifest.tensor_models.values():
                 read_config(release.repository / model)
+            if not any(path.endswith(_FOLLOWS_THE_OFFER) for path in manifest.checksums):
+                config.backend = ENTRY_BACKEND
         async with self._lock:
             self._unneeded_since |= dict.fromkeys(manifest.tensor_models.values())
         if release.name in self._kept:

@@ -15,20 +15,23 @@ import rankline_contract
 import rankline_server
 from rankline_contract.errors import ServingError
 
+from . import ENTRY_BACKEND
+
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
 _OLDEST_GLIBC = (2, 35)
 _ALTERNATIVES = "Or serve with `--engine local`, or with `--triton-url` and NVIDIA's container."
 _BACKENDS = {
-    "onnxruntime": ("onnx_backend", "OnnxBackend"),
-    "pytorch": ("torch_backend", "TorchBackend"),
+    "onnxruntime": ("rankline_server.triton.backends.onnx_backend", "OnnxBackend"),
+    "pytorch": ("rankline_server.triton.backends.torch_backend", "TorchBackend"),
+    ENTRY_BACKEND: ("rankline_contract.entry_model", "TritonPythonModel"),
 }
 _BACKEND_MODEL = """\
 import sys
 
 sys.path += [path for path in {paths!r} if path not in sys.path]
 
-from rankline_server.triton.backends.{module} import {name} as TritonPythonModel
+from {module} import {name} as TritonPythonModel
 """
 
 

@@ -11,7 +11,6 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.files import verify
 from rankline_contract.release import CLICK
 from rankline_contract.rows import RowSchema, Vocabulary
-from rankline_contract.run_files import SAMPLE_FILE
 from rankline_contract.scoring import VOCABULARY_FILE
 
 from ..checkpoint import read_tensors

@@ -12,6 +12,7 @@ import torch
 
 from rankline_contract.files import write_json, write_text
 from rankline_contract.release import CLICK
+from rankline_contract.run_files import SAMPLE_FILE
 from rankline_contract.scoring import VOCABULARY_FILE
 
 from ..allocator import keep_freed_memory
@@ -29,7 +30,7 @@ from . import warm_start as continuing
 from .building import adapt, table_config
 from .recipe import ClickRecipe
 from .report import render_click_report
-from .run import MODEL_FILE, SAMPLE_FILE, TABLES_FOLDER, ClickRun
+from .run import MODEL_FILE, TABLES_FOLDER, ClickRun
 from .stages import ClickStages
 
 # A delta can build on a release of any of this many earlier runs.

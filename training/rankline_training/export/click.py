@@ -14,6 +14,7 @@ from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.files import read_json
 from rankline_contract.release import Manifest, Release, read_live
 from rankline_contract.rows import RowSchema
+from rankline_contract.run_files import SAMPLE_FILE
 from rankline_contract.scoring import (
     DYNAMIC_INPUTS,
     STATIC_INPUTS,
@@ -27,7 +28,7 @@ from rankline_contract.settings import SCORE
 
 from ..clicks import building
 from ..clicks.graphs import DenseGraph, StaticGraph
-from ..clicks.run import SAMPLE_FILE, ClickRun
+from ..clicks.run import ClickRun
 from ..graphs import call_graph
 from ..tables import write_base, write_delta
 from .artifacts import check_parity, write_artifact
@@ -109,7 +110,9 @@ def _write_tables(
     else:
         assert isinstance(previous.scorer.tables, ServedTables)
         older = list(previous.scorer.tables.folders)
-        counts = write_delta(tables, previous.scorer.tables, folder)
+        # Paddle's default would serve some rows as they were days ago.
+        threshold = run.recipe.tables.get("sparse_delta_threshold", 0)
+        counts = write_delta(tables, previous.scorer.tables, folder, threshold=threshold)
         stale = previous.scorer.tables if counts["held_back"] else None
         staged.say(
             f"Tables: a delta on release {previous.name}, of {counts['written']:,} rows and "

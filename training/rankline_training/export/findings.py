@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 
 import numpy as np
 
-from rankline_contract.mapping import DAY
+from rankline_contract.matching import DAY
 
 from .figures import ITEMS, Figures, Trail, is_recent
 from .provenance import LEAST_CASES, OwnTest
@@ -136,7 +136,8 @@ def _clearly_below(low: np.ndarray, high: np.ndarray, share: float) -> bool:
 
 def tests(trail: Trail, new: Figures, live: int, found: Answers | None) -> Iterator[Finding]:
     """Against the last own test, then the best recent one that is alike, then the oldest."""
-    tested, alike = [], new.alike
+    tested: list[tuple[int, OwnTest, bool]] = []
+    alike = new.alike
     for each in reversed(trail):
         if each.test and (not tested or is_recent(each, new)):
             tested.append((each.number, each.test, alike))

@@ -26,7 +26,7 @@ def compare(
     `numbers` are the live release's, and then of those that stand in where it is damaged.
     `trial` is None for a click model, and for the live release's own run.
     """
-    trail = next((found for number in numbers if (found := rival(number).trail)), [])
+    trail = next(filter(None, (rival(number).trail for number in numbers)), [])
     if not trail:
         return [Finding("Any figure", "lost", "", _UNKNOWN)], [now]
     live = rival(numbers[0])

@@ -15,7 +15,7 @@ from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, Catalogue
 from rankline_contract.errors import StorageError
 from rankline_contract.files import verify
 from rankline_contract.history import Erased, Snapshot
-from rankline_contract.mapping import DAY
+from rankline_contract.matching import DAY
 from rankline_contract.release import CLICK, Manifest, Release
 
 from ..reading.strays import strays

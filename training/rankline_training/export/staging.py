@@ -21,6 +21,17 @@ from .configs import CONFIG_FILE
 from .options import ExportOptions
 from .repository import Repository
 
+_ENTRY_MODEL = """\
+import os
+import sys
+
+# The release's own copy of the code comes first, so Triton needs no Rankline installed.
+sys.path.insert(0, os.path.dirname(__file__))
+sys.dont_write_bytecode = True
+
+from rankline_contract.entry_model import TritonPythonModel
+"""
+
 
 @dataclass(frozen=True)
 class Staged:
@@ -66,7 +77,7 @@ class Staged:
             self.entry / rankline_contract.__name__,
             ignore=shutil.ignore_patterns("__pycache__", "py.typed"),
         )
-        shutil.copyfile(Path(__file__).with_name("entry_model.py"), self.entry / "model.py")
+        (self.entry / "model.py").write_text(_ENTRY_MODEL)
         # Configs stay open to tuning by hand, and histories to erasure.
         fixed = sorted(p for p in root.rglob("*") if p.is_file() and p.name != CONFIG_FILE)
         own = {path.relative_to(root).as_posix(): checksum(path) for path in fixed}

@@ -141,13 +141,13 @@ class Trial:
             past = case.query.history
             items, types = theirs[past.items], None if past.types is None else codes[past.types]
             kept = items >= 0 if types is None else (items >= 0) & (types >= 0)
-            disliked = None if past.disliked is None else theirs[past.disliked]
+            disliked = theirs[past.disliked]
             history = History(
                 items[kept],
                 None if past.times is None else past.times[kept],
                 types[kept].astype(np.uint8) if is_typed and types is not None else None,
                 self._known_to(rival, user).user_attributes,
-                disliked=None if disliked is None else disliked[disliked >= 0],
+                disliked=disliked[disliked >= 0],
             )
             asked.append(case.asking(history=history))
         return asked
@@ -159,7 +159,8 @@ class Trial:
             return np.empty(0, np.int64)
         if theirs is None:
             return np.where(own.targets, 0, -1)
-        return np.array([theirs.codes.get(n, 0 if n == UNTYPED else -1) for n in own.names])
+        codes = {UNTYPED: 0} | {name: code for code, name in enumerate(theirs.names)}
+        return np.array([codes.get(name, -1) for name in own.names])
 
     def _own_lists(self, rows: list[int], cases: Sequence[Case]) -> list[np.ndarray]:
         fresh = {r: case for r, case in zip(rows, cases, strict=True) if r not in self._new_lists}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -110,7 +111,7 @@ def _near(logged: pl.DataFrame, sought: pl.DataFrame, across_zones: bool = False
         log.pair_across_zones(events, _LEAST_ZONE_VOTES)
     else:
         log.pair(events)
-    return _pairs(**{names[0]: list(log.pairs.values()), names[1]: list(log.pairs)})
+    return _pairs({names[0]: list(log.pairs.values()), names[1]: list(log.pairs)})
 
 
 def _by_order(sides: _Sides, identified: pl.Series) -> None:
@@ -124,7 +125,7 @@ def _by_order(sides: _Sides, identified: pl.Series) -> None:
     users = new.group_by("user").agg(NEW, given=key).join(users, "user")
     held: dict[int, int | None] = {}
     stale: dict[int, int | None] = {}
-    from_the_start = total = 0
+    edited, from_the_start, total = [], 0, 0
     for rows, given, old_rows, known in users.select(NEW, "given", OLD, "logged").iter_rows():
         # A short history may recur later in the file, which would pass for its place there.
         count = len(known)
@@ -137,11 +138,15 @@ def _by_order(sides: _Sides, identified: pl.Series) -> None:
         if given[:shared] == known[:shared]:
             stale.update(zip(rows, old_rows, strict=False))
             from_the_start += len(given) if shared > 1 else 0
-    # One user may repeat how their history began. If most do, this is an older copy of the log.
+        elif Counter(known) <= Counter(given):
+            edited += rows
+    # One user may repeat how their history began. If most do, this is a copy of the log.
     if from_the_start > total / 2:
-        held |= stale
-    sides.take(_pairs(**{OLD: list(held.values()), NEW: list(held)}))
+        # Rows may have been put into a history since.
+        sides.take(_equal(sides.old, new.filter(pl.col(NEW).is_in(edited)), _KEYS))
+        held = {row: held[row] for row in held.keys() - edited} | stale
+    sides.take(_pairs({OLD: list(held.values()), NEW: list(held)}))
 
 
-def _pairs(**rows: Sequence[int | None]) -> pl.DataFrame:
+def _pairs(rows: dict[str, Sequence[int | None]]) -> pl.DataFrame:
     return pl.DataFrame(rows, dict.fromkeys(rows, pl.Int64))

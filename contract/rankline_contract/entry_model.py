@@ -1,27 +1,21 @@
 """The Triton model `recommend` or `score`: raw values in, answers out.
 
-Export copies this file into each release as model.py, beside a copy of the contract package. It
-needs NumPy and nothing else, as in NVIDIA's stock container, and FAISS if the release has an index.
+It needs NumPy and nothing else, as in NVIDIA's stock container, and FAISS for a release's index.
 """
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 
-# The release's own copy comes first, so that an upgrade never changes what a release answers.
-sys.path.insert(0, str(Path(__file__).parent))
-sys.dont_write_bytecode = True
-
-from rankline_contract.arrays import Arrays
-from rankline_contract.errors import RequestError, ScoreError, ServingError
-from rankline_contract.pipeline import TENSOR_OUTPUTS, drive
-from rankline_contract.raw_tensors import read_queries, write_answers
-from rankline_contract.release import CLICK, Release
+from .arrays import Arrays
+from .errors import RequestError, ScoreError, ServingError
+from .pipeline import TENSOR_OUTPUTS, drive
+from .raw_tensors import read_queries, write_answers
+from .release import CLICK, Release
 
 
 class TritonPythonModel:
