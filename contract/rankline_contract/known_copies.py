@@ -26,7 +26,7 @@ def survey(repository: Path, copies: list[Copy]) -> tuple[Found, list[str]]:
     for copy, folder in found:
         if copy.kind == RUN and folder is not None and folder not in looked:
             looked.add(folder)
-            _add_parent(repository, copy, folder, found)
+            _add_parent(repository, folder, found)
     while _add_neighbours(repository, found):
         pass
     for copy, path in found:
@@ -63,12 +63,18 @@ def _add_published(repository: Path, copies: list[Copy]) -> list[str]:
     return damage
 
 
-def _add_parent(repository: Path, child: Copy, folder: Path, found: Found) -> None:
+def _add_parent(repository: Path, folder: Path, found: Found) -> None:
     if (recorded := _parent_of(folder)) is None:
         return
-    # The two may have moved together.
-    moved = (folder / os.path.relpath(recorded, child.places[-1])).resolve()
-    for parent in (moved, folder.parent / recorded.name, recorded):
+    # It may have been moved or copied together with another run.
+    moved = [
+        (path / os.path.relpath(recorded, copy.places[-1])).resolve()
+        for copy, path in found
+        if copy.kind == RUN and path is not None and path != Path(copy.places[-1])
+    ]
+    for parent in (*moved, recorded, folder.parent / recorded.name):
+        if parent == folder:
+            continue
         if any(path == parent for _, path in found):
             return
         if _continues(folder, parent):

@@ -124,10 +124,12 @@ def test_ancestors_are_traced_in_a_copy_of_a_project_and_the_original_is_left_al
     copy = shutil.copytree(project, project.parent / "copy")
     (copy / "run").rename(copy / "renamed")
     shutil.copytree(copy / "renamed", copy / "run")
-    assert rankline.erase(users="u5", repository=copy / "repository") == []
-    for name in ("run", "renamed", "deep/er/first", "second"):
-        assert "u5" in users_in(project / name.replace("renamed", "run"))
-        assert "u5" not in users_in(copy / name)
+    # The second erasure starts from what the first has recorded.
+    for user in ("u5", "u6"):
+        assert rankline.erase(users=user, repository=copy / "repository") == []
+        for name in ("run", "renamed", "deep/er/first", "second"):
+            assert user in users_in(project / name.replace("renamed", "run"))
+            assert user not in users_in(copy / name)
 
 
 def test_another_run_in_a_known_run_s_place_is_left_alone(project, users_in):
