@@ -50,7 +50,10 @@ def heavy_callers(repository: Path) -> dict[str, Heavy]:
     refused = {catalogue.attributes.names[0]: {"not": [f"value {n}" for n in range(MAX_LIST)]}}
     largest = {"k": MAX_K, "filter": refused, "history": events}
     posted = [event | {"user_id": "long", "event_id": n} for n, event in enumerate(events)]
+    fields = {f"field {number}": number for number in range(10)}
+    changes = [{"id": f"new {number}", "attributes": fields} for number in range(MAX_LIST)]
     return {
+        "changing 100,000 fields": Heavy("PUT", "/v1/items", {"items": changes}),
         "posting 10,000 events": Heavy("POST", "/v1/events", {"events": posted}),
         "largest request": Heavy("POST", "/v1/recommend", largest),
         "10,000 stored events": Heavy("POST", "/v1/recommend", {"user_id": "long", "k": MAX_K}),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rankline_contract import eligibility
 from rankline_contract.attributes import ItemAttributes, pack_attributes
 from rankline_contract.catalogue import OFFERED, Catalogue
+from rankline_contract.errors import ScoreError
 from rankline_contract.history import NO_HISTORY, History
 from rankline_contract.index import ItemIndex
 from rankline_contract.pipeline import Pipeline, drive
@@ -187,7 +188,7 @@ def test_rank_keeps_seen_candidates_and_drops_unknown_ones_that_are_ruled_out():
 @pytest.mark.parametrize("broken", ["user_vector", "scores"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_a_score_that_is_not_finite_gives_popular_items_to_that_query_alone(probes, broken, value):
+def test_a_score_that_is_not_finite_is_a_failure_of_the_model(probes, broken, value):
     def faulty(stage, inputs):
         outputs = models(stage, inputs)
         if broken in outputs:
@@ -197,9 +198,8 @@ def test_a_score_that_is_not_finite_gives_popular_items_to_that_query_alone(prob
     pipeline = pipeline_of(ranker=True, probes=probes)
     queries = [Query(History(np.array([item])), 3, candidates=IDS[:3]) for item in (1, 2)]
     for operation in (pipeline.recommend, pipeline.rank):
-        first, second = drive(operation(queries), faulty)
-        assert (first.source, second.source) == ("popular", "model")
-        assert np.isfinite(first.scores).sum() == 3
+        with pytest.raises(ScoreError):
+            drive(operation(queries), faulty)
 
 
 def test_a_plain_request_to_a_large_release_never_reads_the_whole_catalogue():

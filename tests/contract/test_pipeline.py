@@ -159,7 +159,7 @@ def test_a_snapshot_finds_exactly_its_users(histories):
     assert not len(snapshot.find("a longer id").items)
 
 
-def test_the_contract_imports_only_numpy_and_faiss_and_is_valid_on_python_3_10():
+def test_the_contract_imports_only_what_triton_has_and_is_valid_on_python_3_10():
     imported = set()
     for path in Path(rankline_contract.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 10))):
@@ -167,4 +167,4 @@ def test_the_contract_imports_only_numpy_and_faiss_and_is_valid_on_python_3_10()
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
-    assert imported - sys.stdlib_module_names == {"numpy", "faiss"}
+    assert imported - sys.stdlib_module_names == {"numpy", "faiss", "triton_python_backend_utils"}

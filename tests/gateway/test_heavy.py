@@ -6,6 +6,7 @@ import http.client
 import json
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 import pytest
@@ -70,6 +71,22 @@ def test_every_route_weighs_its_requests_and_a_long_history_is_ordinary(logging)
     assert is_heavy("GET", "items/i1/similar", params={"exclude": LONG})
     assert is_heavy("POST", "events", json={"events": [event | {"user_id": "many"}] * 1_000})
     assert is_heavy("PUT", "items", json={"items": [{"id": "x", "available": True}] * 2_000})
+
+
+def test_reads_are_answered_in_the_middle_of_the_largest_change_of_items(gateway):
+    ids = ["i1", *(f"new{number}" for number in range(9_998)), "i2"]
+    items = [{"id": id_, "attributes": {f"a{n}": n for n in range(10)}} for id_ in ids]
+
+    def changed():
+        ranked = shop.ask("rank", candidates=["i1", "i2"], attributes=True)["items"]
+        return frozenset(item["id"] for item in ranked if "a9" in item["attributes"])
+
+    with gateway() as shop, ThreadPoolExecutor() as pool:
+        putting, seen = pool.submit(shop.put, *items), set()
+        while not putting.done():
+            seen.add(changed())
+        assert putting.result().status_code == 200 and changed() == {"i1", "i2"}
+    assert {"i1"} in seen
 
 
 def in_a_lane(scenario, busy=True, deadline=60.0):

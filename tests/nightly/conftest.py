@@ -31,17 +31,17 @@ def train():
 
 @pytest.fixture(scope="session")
 def first_run(train, days, tmp_path_factory):
-    return train(days(0, 70), tmp_path_factory.mktemp("first") / "run")
+    return train(days(0, 70), tmp_path_factory.mktemp("first") / "first-run")
 
 
 @pytest.fixture(scope="session")
-def _first_repository(first_run, tmp_path_factory):
-    root = tmp_path_factory.mktemp("first") / "repository"
-    rankline.export(first_run, root, quiet=True)
-    return root
+def _first_project(first_run):
+    rankline.export(first_run, first_run.parent / "repository", quiet=True)
+    return first_run.parent
 
 
 @pytest.fixture
-def live(_first_repository, tmp_path):
-    """A repository of the test's own, with the first run live."""
-    return shutil.copytree(_first_repository, tmp_path / "repository")
+def live(_first_project, tmp_path):
+    """A repository of the test's own. So is its live run, since an erasure changes that too."""
+    shutil.copytree(_first_project, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "repository"
