@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import takewhile
 from time import monotonic
 
@@ -69,6 +70,8 @@ class Changes:
         """As the store has them, which is compact and gives the garbage collector no work."""
         self._version = 0
         self._reading: asyncio.Task[None] | None = None
+        self._large_write = asyncio.Lock()
+        """Several at once would fill each other's pauses."""
 
     def items_after(self, serial: int) -> tuple[int, Iterator[ItemChange]]:
         """The later changes in order, and the serial to go on from. With 0, any thread may ask."""
@@ -85,14 +88,15 @@ class Changes:
     async def put(self, entries: Sequence[Change]) -> None:
         """Store them, and return when this worker's copy has them."""
         assert self._store is not None
-        for start in range(0, len(entries), _PART):
-            if start:
-                await asyncio.sleep(_PART_PAUSE_SECONDS)
-            await self._store.put_changes(entries[start : start + _PART])
-            self.store_answered()
-            # A read that is under way may have begun before the write.
-            await self._read()
-            await self._read()
+        async with self._large_write if len(entries) > _PART else nullcontext():
+            for start in range(0, len(entries), _PART):
+                if start:
+                    await asyncio.sleep(_PART_PAUSE_SECONDS)
+                await self._store.put_changes(entries[start : start + _PART])
+                self.store_answered()
+                # A read that is under way may have begun before the write.
+                await self._read()
+                await self._read()
 
     async def note_types(self, names: Iterable[str]) -> None:
         new = [name for name in names if name not in self.posted_types]
