@@ -89,7 +89,9 @@ def test_while_sqlite_is_locked_reads_go_on_and_writes_are_refused(shop, eventua
         assert_refused(write.result())
         return reads
 
-    with contextlib.closing(sqlite3.connect(shop.repository / "store.sqlite", 60)) as database:
+    with contextlib.closing(
+        sqlite3.connect(shop.repository / "store.sqlite", timeout=60)
+    ) as database:
         database.execute("BEGIN EXCLUSIVE")
         eventually(lambda: reads_during_a_write() > 2)
     shop.post(event).raise_for_status()

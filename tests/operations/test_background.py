@@ -32,9 +32,12 @@ def test_a_failure_ends_the_other_jobs_and_waits_for_no_thread(together):
         finally:
             ended.append(True)
 
+    async def failing():
+        await in_thread(divmod, 1, 0)
+
     async def main():
         with pytest.raises(ZeroDivisionError):
-            await together(endless(), in_thread(divmod, 1, 0))
+            await together(endless(), failing())
         assert ended
 
     asyncio.run(main())

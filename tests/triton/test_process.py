@@ -23,6 +23,8 @@ from rankline_server.triton import process
 from rankline_server.triton.client import TensorClient
 from rankline_server.triton.process import TritonProcess
 
+pytestmark = pytest.mark.usefixtures("needs_triton")
+
 OWNER = """
 import os, pathlib, signal, sys
 from rankline_server.triton.process import TritonProcess

@@ -171,7 +171,8 @@ def test_a_ping_finds_a_frozen_server_and_the_next_call_its_successor(
 ):
     monkeypatch.setattr(connection, "_PING_SECONDS", 0.3, raising=False)
     monkeypatch.setattr(engines, "_TRIAL_SECONDS", 600)
-    targets = [nginx()]
+    # By default nginx would end the idle connection itself.
+    targets = [nginx("keepalive_timeout 600;")]
 
     async def scenario():
         async with relay(targets) as url, engine_at(release, url) as engine:

@@ -33,7 +33,7 @@ _NETWORK_FILE_SYSTEMS = re.compile(
 
 def connect(path: Path, lock_seconds: float) -> sqlite3.Connection:
     address = f"{path.resolve().as_uri()}?mode=rw"
-    database = sqlite3.connect(address, lock_seconds, isolation_level=None, uri=True)
+    database = sqlite3.connect(address, timeout=lock_seconds, isolation_level=None, uri=True)
     # On macOS a plain fsync leaves the data in the drive's cache. Even a reader needs this: the
     # last connection to close copies the log into the file.
     database.execute("PRAGMA fullfsync = ON")

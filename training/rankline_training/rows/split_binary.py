@@ -181,7 +181,7 @@ class Files:
                     f"{self._labels.path}, row {first + bad[0] + 1} holds {labels[bad[0]]:g}, but "
                     "a label is 0 or 1. Write the file again, or correct its dtype."
                 )
-            positives += np.count_nonzero(labels)
+            positives += int(np.count_nonzero(labels))
         return positives
 
     def digest(self) -> str:

@@ -115,11 +115,11 @@ class SparseTable:
         heads = self._memory.heads
         for places in self._memory.chunks():
             chunk = heads[places[0] : places[-1] + 1]
-            counts["admitted"] += np.count_nonzero(chunk["block"])
-            counts["servable"] += np.count_nonzero(self.servable(chunk))
+            counts["admitted"] += int(np.count_nonzero(chunk["block"]))
+            counts["servable"] += int(np.count_nonzero(self.servable(chunk)))
         for rows in self._disk.chunks() if self._disk else ():
-            counts["admitted"] += np.count_nonzero(rows["size"])
-            counts["servable"] += np.count_nonzero(self.servable(rows))
+            counts["admitted"] += int(np.count_nonzero(rows["size"]))
+            counts["servable"] += int(np.count_nonzero(self.servable(rows)))
         return {name: int(count) for name, count in counts.items()} | {
             "on_disk": len(self._disk or ()),
             "memory_bytes": self._memory.nbytes,

@@ -65,7 +65,7 @@ class VectorCache:
         if self.path is None:
             return None
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self.path, _WAIT_SECONDS, isolation_level="IMMEDIATE")
+        connection = sqlite3.connect(self.path, timeout=_WAIT_SECONDS, isolation_level="IMMEDIATE")
         try:
             connection.execute("CREATE TABLE IF NOT EXISTS vectors (key PRIMARY KEY, vector)")
         except sqlite3.Error:
