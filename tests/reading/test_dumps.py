@@ -133,6 +133,17 @@ def test_another_log_with_the_same_header_is_read_as_usual(tmp_path):
     assert rows_of(read_events(path)) == [("session:ab", "7", 1_706_688_000, "view", True)]
 
 
+def test_a_dump_that_was_saved_again_under_another_name_keeps_its_types_and_ids(tmp_path):
+    events = [("u", None, "a", 10**9, 1, "dislike"), (None, SESSION, "b", 10**9, 2, "view")]
+    original = read_events(dumped(tmp_path / "events.csv", events))
+    rows = pl.read_csv(tmp_path / "events.csv", infer_schema=False)
+    rows.select(rows.columns[::-1]).write_csv(tmp_path / "a.csv", separator=";")
+    assert read_events(tmp_path / "a.csv").frame.equals(original.frame)
+    assert read_events(rows.with_columns(" " + pl.col("event_id"))).frame.equals(original.frame)
+    for own in (["1" * 16, "2" * 16], ["a" * 16] * 2, [["a"], ["b"]]):
+        assert not read_events(rows.with_columns(event_id=pl.Series(own))).is_dump
+
+
 def test_a_model_trains_on_a_dump(tmp_path, ring_log):
     names = {f"i{number}": text for number, text in enumerate(ODD)}
     rows = ring_log(users=20, items=len(ODD)).iter_rows()

@@ -161,8 +161,9 @@ def like(batch: Batch, first: Batch) -> Batch:
 def identities(batch: Batch) -> dict[str, pl.Series]:
     """The columns that tell which rows are one event."""
     nothing = pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True)
-    found = {ID: matching(batch.names, EVENT_ID), WRITTEN_TIME: matching(batch.names, "time")}
-    return {key: batch.frame[names[0]] if names else nothing for key, names in found.items()}
+    texts = batch.frame.select(pl.col(pl.String))
+    found = {ID: matching(texts.columns, EVENT_ID), WRITTEN_TIME: matching(texts.columns, "time")}
+    return {key: texts[own[0]].str.strip_chars() if own else nothing for key, own in found.items()}
 
 
 def with_ids(frame: pl.DataFrame) -> pl.DataFrame:
@@ -184,12 +185,17 @@ def seconds(times: pl.Series) -> pl.Series:
 
 
 def roles_in(batch: Batch, source: Any) -> dict[str, str]:
-    """Empty unless this is a dump. Its tombstones tell one that another program has saved again."""
+    """Empty unless this is a dump. Its ids or tombstones tell one that another program saved."""
     if batch.exact:
         return ROLES
     found = {role: own[0] for role, name in ROLES.items() if (own := matching(batch.names, name))}
-    is_dump = "item" in found and any(path.is_file() for path in _beside(source))
-    return found if is_dump else {}
+    if len(found) == len(ROLES):
+        ids = identities(batch)[ID]
+        ids = ids.filter(_are_ids(ids))
+        # A shop's own ids may be 16 decimal digits, or be shared by an order's rows.
+        if ids.str.contains("[a-f]").any() and ids.is_unique().all():
+            return found
+    return found if "item" in found and any(path.is_file() for path in _beside(source)) else {}
 
 
 def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, int]]:
