@@ -136,7 +136,10 @@ def test_int8_is_smaller_and_answers_nearly_alike(
     assert size < 0.5 * before.model_file("retrieve").stat().st_size
     served, recorded = rankline.load(repository), measurements(repository)["int8"]
     assert agreement(exact, served, users) > 0.95
-    assert 0.95 < recorded["top10_kept"] < 1
+    assert 0.95 < recorded["top10_kept"] <= 1
+    # The rounding may be too small to change a list, but it reaches the scores.
+    tops = [[one.retrieve(user).items[0].score for user in users] for one in (served, exact)]
+    assert tops[0] != pytest.approx(tops[1], rel=1e-5)
     assert recorded["ndcg@10_int8"] == pytest.approx(recorded["ndcg@10_float32"], rel=0.05)
     # The model scores a plain list, and the pipeline scores what a narrow filter keeps.
     best = served.retrieve(users[0], attributes=["Description"]).items[-1]
