@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import httpx
 import polars as pl
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import rankline
@@ -135,6 +135,7 @@ def report_of(folder, erased):
         max_size=12,
     )
 )
+@example([(None, True, False), ("stays", False, False)])
 def test_the_report_is_the_same_once_the_log_has_lost_a_user(visits):
     split, lines = Split.of("salt", {"b": ((0, 5_000),)}), []
     for number, (user, theirs, clicks) in enumerate([*visits, ("gone", True, False)]):
@@ -159,9 +160,6 @@ def test_the_report_is_the_same_once_the_log_has_lost_a_user(visits):
         left = plain.read_bytes() + gzip.decompress(packed.read_bytes())
         assert b"secret" not in left and left.count(b'"i1"') == b"".join(lines).count(b'"i1"')
         after, skipped = report_of(Path(name), {})
-    # A session counts for its release until a later line shows it to be an erased user's.
-    for row in (*before["variants"], *after["variants"]):
-        del row["releases"]
     for part in ("variants", "lists_left_out"):
         assert after[part] == before[part]
     assert skipped == 0

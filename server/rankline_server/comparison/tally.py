@@ -76,6 +76,8 @@ class Tally:
         question = self.question
         erased_until = {digest_hash(digest): until for digest, until in erased.items()}
         sessions_of_erased: set[str] = set()
+        # A later line may show that a session is an erased user's, so its release is noted last.
+        served: set[tuple[str | None, str, str, str | None]] = set()
         for shown in lists:
             echoes = self.unmatched.pop(shown.request_id, ())
             if shown.session and not shown.user:
@@ -97,7 +99,11 @@ class Tally:
             counts = period.units[shown.variant].setdefault(unit, [0, 0])
             counts[0] += 1
             counts[1] += bool(echoes) and self._converts(shown, echoes, period)
-            period.releases[shown.variant].add(shown.release)
+            session = None if shown.user else shown.session
+            served.add((shown.split, shown.variant, shown.release, session))
+        for split, variant, release, session in served:
+            if session not in sessions_of_erased:
+                self.periods[split].releases[variant].add(release)
         for period in self.periods.values():
             for units in period.units.values():
                 for session in sessions_of_erased & units.keys():
