@@ -20,7 +20,7 @@ from rankline_contract.files import write_json
 from rankline_contract.mapping import map_history
 from rankline_contract.query import Query
 from rankline_training.evaluation import RETRIEVAL, top_lists
-from rankline_training.export.new_items import with_items
+from rankline_training.export.new_items import read_item_file, with_items
 from rankline_training.graphs import Eager
 from rankline_training.metrics import TOP, ndcg_of_each
 from rankline_training.reading import read_events
@@ -83,7 +83,9 @@ def measure(shop: Shop, recipe: str, settings: dict[str, object], folder: Path) 
     options = {"recipe": recipe, "settings": {"refit": False, **settings}, "items": shop.items}
     run = Run.open(rankline.train(shop.log, folder / "run", **options))
     seconds = time.process_time() - started
-    before, after = run.eager(), with_items(run, ITEMS, folder / "grown", print).eager()
+    before = run.eager()
+    table = read_item_file(run, before.pipeline.catalogue, ITEMS, print)
+    after = with_items(run, before.pipeline.catalogue, table, folder / "grown", print).eager()
     catalogue = after.pipeline.catalogue
     assert not any(item in before.pipeline.catalogue.index for item in shop.removed)
 

@@ -98,6 +98,20 @@ def program():
 
 
 @pytest.fixture(scope="session")
+def with_items():
+    """The run that `export --items` would publish."""
+    from rankline_contract.catalogue import Catalogue
+    from rankline_training.export import new_items
+
+    def grown(run, file, folder, say):
+        catalogue = Catalogue.open(run.folder)
+        table = new_items.read_item_file(run, catalogue, file, say)
+        return new_items.with_items(run, catalogue, table, folder, say)
+
+    return grown
+
+
+@pytest.fixture(scope="session")
 def retail_log():
     """A sixth of the real customers."""
     import polars as pl

@@ -13,7 +13,6 @@ import rankline
 from rankline_contract.catalogue import Catalogue
 from rankline_contract.errors import DataError
 from rankline_contract.history import user_digest
-from rankline_training.export.new_items import with_items
 from rankline_training.reading import Columns, read_events
 from rankline_training.reading.dumps import gather, write_dump
 from rankline_training.run import Run
@@ -144,7 +143,7 @@ def test_a_dump_that_was_saved_again_under_another_name_keeps_its_types_and_ids(
         assert not read_events(rows.with_columns(event_id=pl.Series(own))).is_dump
 
 
-def test_a_model_trains_on_a_dump(tmp_path, ring_log):
+def test_a_model_trains_on_a_dump(tmp_path, ring_log, with_items):
     names = {f"i{number}": text for number, text in enumerate(ODD)}
     rows = ring_log(users=20, items=len(ODD)).iter_rows()
     events = [

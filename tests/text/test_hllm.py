@@ -9,7 +9,6 @@ import rankline
 from rankline_contract.errors import RanklineError
 from rankline_training.checkpoint import Checkpoint, read_tensors
 from rankline_training.dataset import build_dataset
-from rankline_training.export.new_items import with_items
 from rankline_training.losses import RetrievalLoss
 from rankline_training.models.hstu import Hstu
 from rankline_training.reading import read_attributes
@@ -23,7 +22,7 @@ def text_settings(encoder, **more):
 
 
 def test_a_run_needs_neither_its_encoders_source_nor_transformers_to_export(
-    train_shop, shop_items, tiny_encoder, tmp_path, monkeypatch
+    train_shop, shop_items, tiny_encoder, tmp_path, monkeypatch, with_items
 ):
     source = shutil.copytree(tiny_encoder, tmp_path / "encoder")
     run = train_shop(tmp_path / "run", "hllm", text_settings(source))
@@ -49,7 +48,9 @@ def test_a_run_needs_neither_its_encoders_source_nor_transformers_to_export(
     assert "tea0" in served.recommend(history=["tea1", "tea2", "tea3"], k=6).ids
 
 
-def test_fine_tuning_is_slow_is_stored_and_resumes(train_shop, tiny_encoder, tmp_path, monkeypatch):
+def test_fine_tuning_is_slow_is_stored_and_resumes(
+    train_shop, tiny_encoder, tmp_path, monkeypatch, with_items
+):
     settings = text_settings(tiny_encoder, fine_tune=True, rate=0.01) | {"retrieval.epochs": 3}
     run = Run.open(train_shop(tmp_path / "run", "hllm", settings))
     start = read_tensors(tiny_encoder / "model.safetensors")[0]

@@ -14,7 +14,6 @@ import rankline
 from rankline_contract.errors import DataError, StorageError
 from rankline_training.attributes import encode_attributes, encode_with, read_fields, write_fields
 from rankline_training.estimates import Estimator
-from rankline_training.export.new_items import with_items
 from rankline_training.reading import AttributeTable
 from rankline_training.run import Run
 
@@ -63,7 +62,7 @@ def run(train_shop, tmp_path_factory):
     return Run.open(train_shop(tmp_path_factory.mktemp("shop") / "run", "hstu"))
 
 
-def test_attributes_come_from_the_file_and_stay_where_it_is_silent(run, tmp_path):
+def test_attributes_come_from_the_file_and_stay_where_it_is_silent(run, tmp_path, with_items):
     file = tmp_path / "items.csv"
     file.write_text("SKU,Title,Price,stock\nnew,red oak,3,yes\ntea1,green tea,,no\nodd,,,soon\n")
     said = []
@@ -76,7 +75,7 @@ def test_attributes_come_from_the_file_and_stay_where_it_is_silent(run, tmp_path
     Run.open(run.folder)
 
 
-def test_a_file_with_nothing_new_changes_no_model(run, shop_items, tmp_path):
+def test_a_file_with_nothing_new_changes_no_model(run, shop_items, tmp_path, with_items):
     grown = with_items(run, shop_items, tmp_path, print)
     assert grown.record["checksums"].items() <= run.record["checksums"].items()
 
@@ -88,19 +87,21 @@ def test_a_file_with_nothing_new_changes_no_model(run, shop_items, tmp_path):
         ({"title": [None, "unheard of"]}, True, "1 new items share nothing with known ones"),
     ],
 )
-def test_an_item_that_cannot_be_placed_stops_no_export(run, tmp_path, columns, joins, warning):
+def test_an_item_that_cannot_be_placed_stops_no_export(
+    run, tmp_path, columns, joins, warning, with_items
+):
     said, items = [], pl.DataFrame({"sku": ["tea1", "new"], **columns})
     catalogue = with_items(run, items, tmp_path, said.append).eager().pipeline.catalogue
     assert ("new" in catalogue.index, catalogue.offered) == (joins, 1 + joins)
     assert np.isfinite(catalogue.vectors).all() and any(warning in line for line in said)
 
 
-def test_a_file_that_shares_no_id_with_the_run_is_refused(run, tmp_path):
+def test_a_file_that_shares_no_id_with_the_run_is_refused(run, tmp_path, with_items):
     with pytest.raises(DataError, match="shares no id with the run"):
         with_items(run, pl.DataFrame({"sku": ["new"], "title": ["red oak"]}), tmp_path, print)
 
 
-def test_a_run_of_the_first_format_learns_the_attributes_from_the_file(tmp_path):
+def test_a_run_of_the_first_format_learns_the_attributes_from_the_file(tmp_path, with_items):
     with tarfile.open(FIRST_FORMAT) as archive:
         archive.extractall(tmp_path, filter="data")
     run, new = Run.open(tmp_path / "run"), {"item": "new", "shelf": "top"}

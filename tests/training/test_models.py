@@ -11,7 +11,6 @@ import rankline
 from rankline_contract.history import History
 from rankline_contract.query import Query
 from rankline_training.checkpoint import Checkpoint
-from rankline_training.export.new_items import with_items
 from rankline_training.models.encoder import Sequences
 from rankline_training.models.hstu import Hstu
 from rankline_training.models.hstu_ranker import HstuRanker
@@ -103,7 +102,7 @@ def test_its_torchscript_follows_the_weights_to_a_gpu(
     check_on_another_device(tmp_path)
 
 
-def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
+def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path, with_items):
     stored = Run.open(run)
     grown = with_items(stored, item_file([*range(60), 70, 100]), tmp_path, print)
     before, after = stored.eager(), Run.open(grown.folder).eager()
@@ -125,7 +124,7 @@ def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path):
         assert following[f"i{twin + 1}"] > following[f"i{51 - twin}"]
 
 
-def test_withdrawn_items_leave_its_lists_and_still_count_in_histories(run, tmp_path):
+def test_withdrawn_items_leave_its_lists_and_still_count_in_histories(run, tmp_path, with_items):
     stored = Run.open(run)
     offered = [*range(0, 60, 3), 70]
     after = with_items(stored, item_file(offered), tmp_path / "few", print).eager()

@@ -36,14 +36,14 @@ def read_item_file(run: Run, catalogue: Catalogue, source: Source, say: Say) -> 
     return given
 
 
-def with_items(run: Run, file: Source | AttributeTable, folder: Path, say: Say) -> Run:
+def with_items(
+    run: Run, catalogue: Catalogue, given: AttributeTable, folder: Path, say: Say
+) -> Run:
     """Write to `folder` the run that offers the given items, with the new ones at the end.
 
     Known items keep their indices and scores. Those in the file take its attribute values, for
     filters and replies, and the others are withdrawn.
     """
-    catalogue = Catalogue.open(run.folder)
-    given = file if isinstance(file, AttributeTable) else read_item_file(run, catalogue, file, say)
     items, unknown = catalogue.look_up(given.ids)
     kept = np.sort(items[items >= 0])
     if not len(kept):

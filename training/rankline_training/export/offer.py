@@ -43,8 +43,9 @@ def offering(
     root = staged.repository.root
     with tempfile.TemporaryDirectory(prefix=root.name, dir=root.parent) as scratch:
         if table is not None:
-            run = with_items(run, table, Path(scratch), staged.say)
-        if revised := _revised(Catalogue.open(run.folder), repository):
+            run = with_items(run, catalogue, table, Path(scratch), staged.say)
+            catalogue = Catalogue.open(run.folder)
+        if revised := _revised(catalogue, repository):
             (staged.entry / REVISED_FILE).write_bytes(save(pack_revised(revised)))
         yield run
 

@@ -120,7 +120,7 @@ class SparseTable:
         for rows in self._disk.chunks() if self._disk else ():
             counts["admitted"] += int(np.count_nonzero(rows["size"]))
             counts["servable"] += int(np.count_nonzero(self.servable(rows)))
-        return {name: int(count) for name, count in counts.items()} | {
+        return counts | {
             "on_disk": len(self._disk or ()),
             "memory_bytes": self._memory.nbytes,
             "non_finite_gradients": self._refused,
