@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from rankline_contract.errors import ConfigError
-from rankline_server.store import open_scan, prepare_store, sqlite_purge
+from rankline_server.store import base, open_scan, prepare_store, sqlite_purge
 from rankline_server.store.base import NewEvent, fingerprint
 from rankline_server.store.sqlite_file import connect
 
@@ -24,6 +24,12 @@ PEOPLE = range(300)
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "store.sqlite"
+
+
+@pytest.fixture(autouse=True)
+def seeded_ids(monkeypatch):
+    """The bytes of a random event id can spell a name such as `<4>`."""
+    monkeypatch.setattr(base, "_RANDOM", random.Random(0))
 
 
 def events_of(people, count, seed):
