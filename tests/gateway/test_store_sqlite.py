@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from rankline_contract.errors import ConfigError
-from rankline_server.store import base, open_scan, prepare_store, sqlite_purge
+from rankline_server.store import open_scan, prepare_store, sqlite_purge
 from rankline_server.store.base import NewEvent, fingerprint
 from rankline_server.store.sqlite_file import connect
 
@@ -26,17 +26,16 @@ def path(tmp_path):
     return tmp_path / "store.sqlite"
 
 
-@pytest.fixture(autouse=True)
-def seeded_ids(monkeypatch):
-    """The bytes of a random event id can spell a name such as `<4>`."""
-    monkeypatch.setattr(base, "_RANDOM", random.Random(0))
+def name(person):
+    """Long enough that the bytes of an id or a time do not spell one by chance."""
+    return f"<{person:03}>"
 
 
 def events_of(people, count, seed):
     """Each field names its person. Lengths vary, so that rows move between pages."""
     draw = random.Random(seed)
     return [
-        NewEvent(f"<{n}>", None, f"<{n}>" * draw.choice([1, 1, 9, 190]), draw.randrange(99), 1)
+        NewEvent(name(n), None, name(n) * draw.choice([1, 1, 9, 190]), draw.randrange(99), 1)
         for n in draw.choices(people, k=count)
     ]
 
@@ -46,8 +45,8 @@ def traces(path):
     files = [file for file in path.parent.iterdir() if file.is_file()]
     with psutil.Popen(["cat", *files], stdout=-1) as cat:
         content = cat.stdout.read()
-    named = set(map(int, re.findall(rb"<(\d+)>", content)))
-    return named | {n for n in PEOPLE if fingerprint(f"<{n}>") in content}
+    named = set(map(int, re.findall(rb"<(\d{3})>", content)))
+    return named | {n for n in PEOPLE if fingerprint(name(n)) in content}
 
 
 async def purged(store):
@@ -72,7 +71,7 @@ def test_no_fragment_of_an_erased_user_stays_in_any_file(path, on_store, setting
 
     async def work(store):
         await store.add(events)
-        await asyncio.gather(*(store.erase(f"<{n}>", 1) for n in PEOPLE[::2]))
+        await asyncio.gather(*(store.erase(name(n), 1) for n in PEOPLE[::2]))
         await purged(store)
         assert traces(path) == set(PEOPLE[1::2])
         await assert_whole(store, path, [e for e in events if int(e.user_id[1:-1]) % 2])
@@ -92,7 +91,7 @@ def test_writes_go_on_during_a_purge_and_carry_no_fragment_past_it(path, on_stor
             zero_pages(*arguments)
 
         await store.add(random.Random(0).sample(kept + events_of(PEOPLE[::2], 3_000, 3), 6_000))
-        await asyncio.gather(*(store.erase(f"<{n}>", 1) for n in PEOPLE[::2]))
+        await asyncio.gather(*(store.erase(name(n), 1) for n in PEOPLE[::2]))
         monkeypatch.setattr(sqlite_purge, "_zero_pages", after_a_write)
         await purged(store)
         assert traces(path) == set(PEOPLE[1::2])
@@ -108,7 +107,7 @@ def test_a_purge_that_a_reader_holds_up_is_pending_and_outlives_the_worker(path,
     async def erase(store):
         await store.add(events_of([1], 5, seed=0))
         reader.executescript("BEGIN; SELECT * FROM events")
-        await store.erase("<1>", 1)
+        await store.erase(name(1), 1)
         assert any("write-ahead log" in reason for reason in await store.tidy())
 
     prepare_store(str(path), path.parent, pytest.fail)
@@ -156,7 +155,7 @@ def test_no_two_workers_commit_or_checkpoint_at_once(path, on_store, monkeypatch
     async def work(store):
         for n in range(8):
             await store.add(events_of([n], 1, seed=0))
-            await store.erase(f"<{n}>", 1)
+            await store.erase(name(n), 1)
             await store.tidy()
 
     real = sqlite3.connect
@@ -172,7 +171,7 @@ def test_others_can_read_none_of_the_files_from_the_start_or_once_they_are_opene
 
     async def work(store):
         await store.add(events_of([1], 1, seed=0))
-        await store.erase("<1>", 1)
+        await store.erase(name(1), 1)
         await purged(store)
         assert len(list(path.parent.iterdir())) == 5 and modes() == {0o640}
         for opening in (prepare_store, lambda address, folder, _: open_scan(address, folder)):
