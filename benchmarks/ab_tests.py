@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from rankline_contract.live import LIVE, SLOTS
-from rankline_server.comparison.reading import Echo, Shown
-from rankline_server.comparison.summary import BETTER, WORSE, summarise
-from rankline_server.comparison.tally import Question, Tally
-from rankline_server.shown_log import BY_HASH, Split
-from rankline_server.splitting import variant_of
-from rankline_server.switching import Traffic
+from rankline_contract.manifest.live import LIVE, SLOTS
+from rankline_server.experiments.assignment import variant_of
+from rankline_server.experiments.impression_log import BY_HASH, Split
+from rankline_server.experiments.report.reading import Echo, Shown
+from rankline_server.experiments.report.summary import BETTER, WORSE, summarise
+from rankline_server.experiments.report.tally import Question, Tally
+from rankline_server.loading.switching import Traffic
 
 RATE = 0.08
 _NOON = 1_772_452_800

@@ -15,11 +15,11 @@ import numpy as np
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from rankline_contract.arrays import Arrays
-from rankline_contract.encoding import EVENT_FIELDS
-from rankline_contract.pipeline import flattened
-from rankline_contract.release import Release
-from rankline_contract.settings import RETRIEVE
+from rankline_contract.base.arrays import Arrays
+from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.encoding import EVENT_FIELDS
+from rankline_contract.recommender.pipeline import flattened
+from rankline_contract.recommender.settings import RETRIEVE
 
 SETTINGS_VARIABLE = "BASELINE"
 
@@ -43,7 +43,7 @@ class Reply(BaseModel):
 def _eager(release: Release, settings: dict[str, Any]) -> Model:
     import torch
 
-    from rankline_training.run import Run
+    from rankline_training.recommender.run import Run
 
     torch.set_num_threads(settings["threads"])
     graph = Run.open(Path(settings["run"])).eager().graphs[RETRIEVE]
@@ -56,7 +56,7 @@ def _eager(release: Release, settings: dict[str, Any]) -> Model:
 
 
 def _onnx(release: Release, settings: dict[str, Any]) -> Model:
-    from rankline_server.sessions import load_onnx
+    from rankline_server.engines.runners import load_onnx
 
     session = load_onnx(release.model_file(RETRIEVE), settings["threads"])
 
@@ -68,7 +68,7 @@ def _onnx(release: Release, settings: dict[str, Any]) -> Model:
 
 def _grpc(release: Release, settings: dict[str, Any]) -> Model:
     # Rankline's own client, which takes about a quarter of the CPU of tritonclient's.
-    from rankline_server.triton.client import TensorClient
+    from rankline_server.engines.triton.client import TensorClient
 
     client, name = TensorClient(settings["triton_url"]), release.manifest.tensor_models[RETRIEVE]
 

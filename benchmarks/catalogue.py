@@ -17,11 +17,11 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 import rankline
-from rankline_contract.mapping import map_history
-from rankline_contract.query import Query
-from rankline_contract.release import Release, read_live
-from rankline_contract.rules import parse_filter
-from rankline_server.engines import LocalEngine
+from rankline_contract.catalogue.conditions import parse_filter
+from rankline_contract.manifest.release import Release, read_live
+from rankline_contract.recommender.mapping import map_history
+from rankline_contract.recommender.query import Query
+from rankline_server.engines.engine import LocalEngine
 
 from .synthetic_catalogue import Shop
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rankline_training.clicks.recipe import ClickRecipe
+from rankline_training.clicks.config import ClickRecipe
 
 SHAPE = ClickRecipe()
 

@@ -19,14 +19,14 @@ import numpy as np
 import torch
 
 import rankline
-from rankline_training.allocator import keep_freed_memory
-from rankline_training.clicks import building
-from rankline_training.clicks.recipe import ClickRecipe
+from rankline_training.clicks.config import ClickRecipe
+from rankline_training.clicks.data import LabelledData, open_rows
+from rankline_training.clicks.models import building
 from rankline_training.clicks.stages import ClickStages
 from rankline_training.clicks.task import ClickTask
-from rankline_training.progress import Progress
-from rankline_training.rows import LabelledData, open_rows
-from rankline_training.trainer import Trainer
+from rankline_training.fit.allocator import keep_freed_memory
+from rankline_training.fit.progress import Progress
+from rankline_training.fit.trainer import Trainer
 
 from . import click_data, click_peers
 from .servers import HEADERS, rankline_server

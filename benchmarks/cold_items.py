@@ -16,17 +16,17 @@ import numpy as np
 import polars as pl
 
 import rankline
-from rankline_contract.files import write_json
-from rankline_contract.mapping import map_history
-from rankline_contract.query import Query
-from rankline_training.evaluation import RETRIEVAL, top_lists
+from rankline_contract.base.files import write_json
+from rankline_contract.recommender.mapping import map_history
+from rankline_contract.recommender.query import Query
+from rankline_training.config.loading import parse_overrides
 from rankline_training.export.new_items import read_item_file, with_items
-from rankline_training.graphs import Eager
-from rankline_training.metrics import TOP, ndcg_of_each
 from rankline_training.reading import read_events
-from rankline_training.recipe_files import parse_overrides
-from rankline_training.run import Run
-from rankline_training.split import Case
+from rankline_training.recommender.data.split import Case
+from rankline_training.recommender.evaluation.evaluate import RETRIEVAL, top_lists
+from rankline_training.recommender.evaluation.metrics import TOP, ndcg_of_each
+from rankline_training.recommender.models.graphs import Eager
+from rankline_training.recommender.run import Run
 
 BUNDLED = Path(rankline.__file__).parent / "data" / "online-retail"
 ITEMS = BUNDLED / "items.csv.xz"

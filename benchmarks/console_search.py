@@ -9,12 +9,12 @@ from time import perf_counter
 
 import numpy as np
 
-from rankline_contract.attributes import ItemAttributes, pack_attributes
-from rankline_contract.catalogue import Catalogue
-from rankline_contract.strings import Strings, pack_strings
-from rankline_server.changes import Changes
-from rankline_server.console.search import Search
-from rankline_server.logs import Log
+from rankline_contract.base.strings import Strings, pack_strings
+from rankline_contract.catalogue.attributes import ItemAttributes, pack_attributes
+from rankline_contract.catalogue.items import Catalogue
+from rankline_server.http.console.search import Search
+from rankline_server.store.changes import Changes
+from rankline_server.telemetry.logs import Log
 
 
 def made_up_catalogue(count: int) -> Catalogue:

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from rankline_contract.rows import RowSchema
-from rankline_training.clicks import building
-from rankline_training.clicks.recipe import ClickRecipe
-from rankline_training.distributed import ranks
-from rankline_training.run_record import read_record
+from rankline_contract.clicks.rows import RowSchema
+from rankline_training.clicks.config import ClickRecipe
+from rankline_training.clicks.models import building
+from rankline_training.fit.distributed import ranks
+from rankline_training.runs.record import read_record
 
 from . import click_data
 

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 
 import rankline
 from rankline_client.bench import HttpTarget, Method, read_bodies, sweep
-from rankline_contract.files import write_json
-from rankline_contract.query import MAX_K, MAX_LIST
-from rankline_contract.release import Release
+from rankline_contract.base.files import write_json
+from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.query import MAX_K, MAX_LIST
 
 from .servers import HEADERS, WRITE_KEY, Server, rankline_server
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 import rankline
-from rankline_contract.query import Query
-from rankline_contract.release import MODEL_FILES, Release
-from rankline_server.engines import LocalEngine
+from rankline_contract.manifest.release import MODEL_FILES, Release
+from rankline_contract.recommender.query import Query
+from rankline_server.engines.engine import LocalEngine
 from rankline_training.export.recommender import MEASUREMENTS_FILE
 
 _USERS = 1_000

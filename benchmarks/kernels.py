@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-SOURCES = [str(ROOT / folder) for folder in ("contract", "kernels", "training")]
+SOURCES = [str(ROOT / folder) for folder in ("contract", "kernels", "releases", "training")]
 sys.path[1:1] = SOURCES
 
 import torch  # noqa: E402
@@ -30,7 +30,7 @@ import torch._inductor.config  # noqa: E402
 import triton  # noqa: E402
 from kernels_cases import CASES, KERNEL, Case  # noqa: E402
 
-from rankline_contract.files import write_text  # noqa: E402
+from rankline_contract.base.files import write_text  # noqa: E402
 
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", "tests/kernels"]
 # bfloat16 baselines round their intermediates. A different formula would be off by far more.

@@ -17,8 +17,8 @@ from torch.autograd import grad
 from torch.nn import functional
 
 import rankline_kernels as kernels
-from rankline_kernels.attention import _LookUp
 from rankline_kernels.layout import pair_up
+from rankline_kernels.ops.attention import _LookUp
 
 KERNEL = "triton"
 DEVICE = "cuda"

@@ -30,8 +30,8 @@ from typing import NamedTuple
 from rankline_client import Client
 from rankline_client.bench import read_bodies
 from rankline_contract.errors import RanklineError
-from rankline_contract.release import REQUESTS_FILE, Release
-from rankline_server.ports import free_port
+from rankline_contract.manifest.release import REQUESTS_FILE, Release
+from rankline_server.common.ports import free_port
 
 TOLERANCE = 0.15
 SECONDS = 3

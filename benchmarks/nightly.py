@@ -21,8 +21,8 @@ import polars as pl
 
 import rankline
 from rankline.commands.demo import DATA as BUNDLED
-from rankline_training.metrics import ndcg_of_each
 from rankline_training.reading import read_events
+from rankline_training.recommender.evaluation.metrics import ndcg_of_each
 
 from .servers import HEADERS, WRITE_KEY, Server, rankline_server
 

@@ -20,7 +20,7 @@ import polars as pl
 
 import rankline
 from rankline_client.bench import HttpTarget, Method, read_bodies, sweep
-from rankline_contract.files import write_json
+from rankline_contract.base.files import write_json
 
 from .servers import HEADERS, Server, rankline_server
 

@@ -20,8 +20,8 @@ import numpy as np
 import polars as pl
 
 from benchmarks import click_data
+from rankline_training.clicks.data import Features, Holdout, Stream, count_vocabulary, open_rows
 from rankline_training.reading import Columns, read_events
-from rankline_training.rows import Features, Holdout, Stream, count_vocabulary, open_rows
 
 CHUNK = 500_000
 # Few enough that the smaller file already holds nearly the whole vocabulary.

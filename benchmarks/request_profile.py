@@ -11,11 +11,11 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from rankline_contract.pipeline import drive
-from rankline_contract.release import Release
-from rankline_server.engines import LocalEngine
-from rankline_server.queries import QueryMaker
-from rankline_server.schemas import ListRequest
+from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.pipeline import drive
+from rankline_server.engines.engine import LocalEngine
+from rankline_server.http.schemas import ListRequest
+from rankline_server.loading.queries import QueryMaker
 
 
 def profile(repository: Path, bodies: list[dict[str, Any]]) -> dict[str, dict[str, int]]:

@@ -18,8 +18,8 @@ from typing import Any
 import httpx
 import psutil
 
-from rankline_server.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE
-from rankline_server.ports import LOOPBACK, free_port
+from rankline_server.common.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE
+from rankline_server.common.ports import LOOPBACK, free_port
 
 from .baseline_servers import SETTINGS_VARIABLE
 

@@ -22,8 +22,8 @@ import numpy as np
 
 import rankline
 from rankline_client.bench import HttpTarget, Measurement, Method, answers, plot, read_bodies, sweep
-from rankline_contract.files import write_json
-from rankline_training.run import Run
+from rankline_contract.base.files import write_json
+from rankline_training.recommender.run import Run
 
 from .peer import next_result, rectools
 from .request_profile import profile

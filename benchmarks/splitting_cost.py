@@ -19,10 +19,10 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from rankline_client.bench import read_bodies
-from rankline_contract.live import LIVE, SLOTS
-from rankline_server.gateway import create_gateway
-from rankline_server.options import GatewayOptions
-from rankline_server.switching import Assignment, Releases, Traffic
+from rankline_contract.manifest.live import LIVE, SLOTS
+from rankline_server.common.options import GatewayOptions
+from rankline_server.http.app import create_gateway
+from rankline_server.loading.switching import Assignment, Releases, Traffic
 
 _ROUNDS, _REQUESTS = 200, 50
 

@@ -16,7 +16,7 @@ import psutil
 
 import rankline
 from rankline_client.bench import read_bodies
-from rankline_training.export.repository import Repository
+from rankline_releases.repository import Repository
 
 from .servers import HEADERS, Server, rankline_server
 

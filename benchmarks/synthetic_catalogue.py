@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rankline_contract.history import History, Snapshot
-from rankline_contract.settings import RETRIEVE, Settings
-from rankline_training.building import Blueprint
-from rankline_training.graphs import Eager
+from rankline_contract.recommender.history import History, Snapshot
+from rankline_contract.recommender.settings import RETRIEVE, Settings
 from rankline_training.reading import AttributeTable
-from rankline_training.run import save_run
+from rankline_training.recommender.models.building import Blueprint
+from rankline_training.recommender.models.graphs import Eager
+from rankline_training.recommender.run import save_run
 
 WIDTH, CLUSTERS, INTERESTS, EVENTS = 64, 1_000, 3, 30
 _STORED_USERS = 1_000

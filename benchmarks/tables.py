@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from rankline_contract.served_tables import ServedTables
-from rankline_contract.table_layers import scramble
-from rankline_training.allocator import keep_freed_memory
+from rankline_contract.served_tables.layers import scramble
+from rankline_training.fit.allocator import keep_freed_memory
 from rankline_training.tables import DynamicEmbedding, TableConfig, write_base, write_delta
 
 # Like Criteo's 26 fields: some with a few values, most with thousands, some with millions.

@@ -18,13 +18,13 @@ import polars as pl
 import torch
 
 import rankline
-from rankline_contract.files import write_json
-from rankline_training.dataset import build_dataset
+from rankline_contract.base.files import write_json
 from rankline_training.reading import read_events
-from rankline_training.recipe import Split
-from rankline_training.run_record import read_record
-from rankline_training.split import split
-from rankline_training.starting_vectors import svd_vectors
+from rankline_training.recommender.config import Split
+from rankline_training.recommender.data.dataset import build_dataset
+from rankline_training.recommender.data.split import split
+from rankline_training.recommender.models.starting_vectors import svd_vectors
+from rankline_training.runs.record import read_record
 
 from .peer import next_result, rectools
 

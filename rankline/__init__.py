@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from rankline_client import AsyncClient, Client, Event, Recommendations
     from rankline_training.reading import Columns
 
-    from ._api import evaluate, export, load, train
-    from ._click_model import ClickModel
-    from ._erasure import erase
-    from ._recommender import Recommender
+    from .api.click_model import ClickModel
+    from .api.erasure import erase
+    from .api.functions import evaluate, export, load, train
+    from .api.recommender import Recommender
 
 __all__ = [
     "AsyncClient",
@@ -40,10 +40,10 @@ __all__ = [
 
 # Imported on first use, so that `rankline --help` answers at once.
 _HOMES = {
-    "rankline._api": ("evaluate", "export", "load", "train"),
-    "rankline._click_model": ("ClickModel",),
-    "rankline._erasure": ("erase",),
-    "rankline._recommender": ("Recommender",),
+    "rankline.api.functions": ("evaluate", "export", "load", "train"),
+    "rankline.api.click_model": ("ClickModel",),
+    "rankline.api.erasure": ("erase",),
+    "rankline.api.recommender": ("Recommender",),
     "rankline_client": ("AsyncClient", "Client", "Event", "Recommendations"),
     "rankline_training.reading": ("Columns",),
 }

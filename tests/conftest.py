@@ -49,7 +49,7 @@ def pytest_runtest_makereport(item, call):
 
 
 def triton_obstacle():
-    from rankline_server.triton import install
+    from rankline_server.supervisor.triton import install
 
     return install.obstacle()
 
@@ -100,7 +100,7 @@ def program():
 @pytest.fixture(scope="session")
 def with_items():
     """The run that `export --items` would publish."""
-    from rankline_contract.catalogue import Catalogue
+    from rankline_contract.catalogue.items import Catalogue
     from rankline_training.export import new_items
 
     def grown(run, file, folder, say):

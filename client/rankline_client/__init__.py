@@ -1,7 +1,7 @@
 """Typed clients for a Rankline gateway. The load tester is in `rankline_client.bench`."""
 
 from .clients import AsyncClient, Client
-from .messages import (
+from .protocol.messages import (
     ApiError,
     Event,
     EventsStored,

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from . import calls, messages
-from .messages import (
+from .protocol import calls, messages
+from .protocol.messages import (
     Attributes,
     Event,
     EventsStored,
@@ -23,7 +23,7 @@ from .messages import (
     Time,
     UserErased,
 )
-from .urls import DEFAULT_URL
+from .protocol.urls import DEFAULT_URL
 
 
 class Client:

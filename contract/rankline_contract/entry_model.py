@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from .arrays import Arrays
+from .base.arrays import Arrays
 from .errors import RequestError, ScoreError, ServingError
-from .pipeline import TENSOR_OUTPUTS, drive
-from .raw_tensors import read_queries, write_answers
-from .release import CLICK, Release
+from .manifest.release import CLICK, Release
+from .recommender.pipeline import TENSOR_OUTPUTS, drive
+from .recommender.raw_tensors import read_queries, write_answers
 
 
 class TritonPythonModel:

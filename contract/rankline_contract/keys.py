@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .cells import SPACES, WORDS, BadCell, as_text, category
+from .base.cells import SPACES, WORDS, BadCell, as_text, category
 
 HASH_VERSION = 1
 

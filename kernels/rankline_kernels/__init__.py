@@ -3,14 +3,14 @@
 Importing this package does not import Triton. A kernel is loaded when it is first chosen.
 """
 
-from .adagrad import RowwiseAdagrad
-from .attention import hstu_attention, jagged_hstu_attention
 from .dispatch import force_implementation, implementation
-from .embedding import embedding_bag
-from .interaction import dot_interaction
 from .layout import TIME_BUCKETS, AttentionLayout, attention_layout, time_buckets
-from .loss import softmax_loss
-from .norm import norm_gate_dropout
+from .ops.adagrad import RowwiseAdagrad
+from .ops.attention import hstu_attention, jagged_hstu_attention
+from .ops.embedding import embedding_bag
+from .ops.interaction import dot_interaction
+from .ops.loss import softmax_loss
+from .ops.norm import norm_gate_dropout
 
 __all__ = [
     "TIME_BUCKETS",

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .. import _api
+from ..api import functions
 from .evaluate import report_text
 from .serve import EngineOption, announce
 from .terminal import stopping_on_signals, table, tell
 
 if TYPE_CHECKING:
     from rankline_client import Client
-    from rankline_contract.release import Release
+    from rankline_contract.manifest.release import Release
 
 DATA = Path(__file__).parent.parent / "data" / "online-retail"
 _CUSTOMER = "12347"
@@ -38,9 +38,9 @@ def demo(
 ) -> None:
     """Train on real purchases, export, serve, and show recommendations, quality and latency."""
     from rankline_client import Client
-    from rankline_server.ports import LOOPBACK, require_free
-    from rankline_server.supervisor import Options, Supervisor
-    from rankline_training.recipe_files import parse_overrides
+    from rankline_server.common.ports import LOOPBACK, require_free
+    from rankline_server.serve import Options, Supervisor
+    from rankline_training.config.loading import parse_overrides
 
     chosen = _usable_engine(engine.value if engine else None)
     port, grpc_port = (8080, 8001) if keep_serving and port is None else (port or 0, 0)
@@ -53,13 +53,15 @@ def demo(
             "1/3 Training on a year of a UK gift shop's purchases (Online Retail, Daqing Chen, UCI)"
         )
         events, items, users = (DATA / f"{name}.csv.xz" for name in ("events", "items", "users"))
-        _api.train(events, run, items=items, users=users, settings=parse_overrides(changes or []))
+        functions.train(
+            events, run, items=items, users=users, settings=parse_overrides(changes or [])
+        )
         tell("2/3 Exporting to ONNX")
-        _api.export(run, repository)
+        functions.export(run, repository)
         tell("3/3 Starting the servers")
         options = Options(repository, chosen, port=port, triton_grpc_port=grpc_port)
         with Supervisor(options, tell) as server, Client(server.url) as client:
-            typer.echo(report_text(_api.evaluate(run)))
+            typer.echo(report_text(functions.evaluate(run)))
             _show_customer(client, server.release)
             typer.echo(f"\n{_latency(client, server.release)}, on the {server.engine} engine.")
             if keep_serving:
@@ -72,7 +74,7 @@ def demo(
 def _usable_engine(asked: str | None) -> str | None:
     """Settled before training, which takes minutes."""
     from rankline_contract.errors import ServingError
-    from rankline_server.triton.install import obstacle
+    from rankline_server.supervisor.triton.install import obstacle
 
     if asked == "local" or (reason := obstacle()) is None:
         return asked

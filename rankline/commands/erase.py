@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .. import _erasure
+from ..api import erasure
 from .terminal import JsonOption, printable
 
 _PENDING = 3
@@ -50,7 +50,7 @@ def erase(
     as_json: JsonOption = False,
 ) -> None:
     """Erase users from runs, dumps and logs. Exits with code 3 if anything is pending."""
-    pending = _erasure.erase(
+    pending = erasure.erase(
         *paths or (),
         users=user or (),
         repository=repository,

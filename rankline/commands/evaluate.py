@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import _api
+from ..api import functions
 from .terminal import JsonOption, table
 
 
@@ -17,7 +17,7 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Show a run's test results: every stage beside simple baselines."""
-    report = _api.evaluate(run)
+    report = functions.evaluate(run)
     typer.echo(json.dumps(report, indent=1) if as_json else report_text(report))
 
 

@@ -11,7 +11,7 @@ import typer
 
 from rankline_contract.errors import ConfigError, StorageError
 
-from .._erasure import writing_table
+from ..api.erasure import writing_table
 from .terminal import RepositoryOption, printable, tell
 
 events = typer.Typer(no_args_is_help=True, help="Work with the events that the gateway stores.")
@@ -42,8 +42,8 @@ def dump(
 
     Erased users are left out, and listed by hash in FILE.erased.json.
     """
-    from rankline_contract.copies import DUMP
-    from rankline_contract.history import session_user
+    from rankline_contract.recommender.history import session_user
+    from rankline_releases.copies.registry import DUMP
     from rankline_server.store import open_scan
     from rankline_training.reading import dumps
     from rankline_training.reading.writing import check_target
@@ -67,7 +67,7 @@ def dump(
 
 
 def epoch_seconds(text: str, option: str = "--since") -> int:
-    from rankline_contract.query import EARLIEST_TIME, LATEST_TIME
+    from rankline_contract.recommender.query import EARLIEST_TIME, LATEST_TIME
 
     try:
         if re.fullmatch(r"-?[0-9]+", text):
@@ -86,8 +86,8 @@ def epoch_seconds(text: str, option: str = "--since") -> int:
 
 
 def _require_recommender(repository: Path) -> None:
-    from rankline_contract.live import read_live
-    from rankline_contract.release import CLICK, Manifest
+    from rankline_contract.manifest.live import read_live
+    from rankline_contract.manifest.release import CLICK, Manifest
 
     if not repository.is_dir():
         raise StorageError(f"{repository} is not a folder. Give --repository as for `serve`.")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .. import _api
+from ..api import functions
 from .terminal import RepositoryOption, tell
 
 
@@ -39,7 +39,7 @@ def export(
 
     The exit code is 3 if the release is published, but is worse or a rollback holds.
     """
-    number = _api.export(
+    number = functions.export(
         run,
         repository,
         format=model_format,

@@ -32,9 +32,9 @@ def inspect(
     ] = None,
 ) -> None:
     """Show how a file is read: its columns, its counts and every row that is dropped."""
-    from rankline_training.recipe_files import load, parse_overrides
-    from rankline_training.rows import describe
-    from rankline_training.rows.options import Inspection
+    from rankline_training.clicks.data import describe
+    from rankline_training.clicks.data.options import Inspection
+    from rankline_training.config.loading import load, parse_overrides
 
     features = load(Inspection, {"": {}}, "", parse_overrides(settings or [])).features
     summary = describe(data, columns, features)

@@ -11,11 +11,11 @@ import typer
 
 from rankline_contract.errors import ConfigError, DataError
 
-from .._erasure import writing_table
+from ..api.erasure import writing_table
 from .terminal import RepositoryOption, tell
 
 if TYPE_CHECKING:
-    from rankline_contract.release import Release
+    from rankline_contract.manifest.release import Release
     from rankline_training.reading import Columns
 
 _USERS_AT_ONCE = 2048
@@ -54,9 +54,9 @@ def predict(
     sheet: Annotated[str | None, _click_option("The sheet of an Excel workbook.")] = None,
 ) -> None:
     """Write recommendations (user_id, rank, item_id, score), or the input rows and a score."""
-    from rankline_contract.copies import PREDICTIONS
-    from rankline_contract.query import check_k
-    from rankline_contract.release import CLICK, Release
+    from rankline_contract.manifest.release import CLICK, Release
+    from rankline_contract.recommender.query import check_k
+    from rankline_releases.copies.registry import PREDICTIONS
     from rankline_training.reading import Columns
 
     check_k(k)
@@ -80,10 +80,10 @@ def predict(
 def _score(release: Release, source: str, columns: Columns, out: Path, name: str) -> None:
     import polars as pl
 
-    from rankline_contract.scoring import Encoded
-    from rankline_server.engines import LocalEngine
+    from rankline_contract.clicks.scoring import Encoded
+    from rankline_server.engines.engine import LocalEngine
+    from rankline_training.clicks.data import scoring_batches
     from rankline_training.reading import write_table
-    from rankline_training.rows import scoring_batches
 
     scorer, engine, total = release.scorer, LocalEngine(release, threads=0), 0
 
@@ -106,9 +106,9 @@ def _score(release: Release, source: str, columns: Columns, out: Path, name: str
 
 def _disliked(store: str | None, repository: Path) -> dict[str, list[str]]:
     """The release knows only the dislikes that came before its training."""
-    from rankline_contract.event_types import Meaning, meaning
-    from rankline_server.erasure import OTHER_STORE_FILE
+    from rankline_contract.recommender.event_types import Meaning, meaning
     from rankline_server.store import DEFAULT_FILE, NO_STORE, open_scan
+    from rankline_server.store.erasure import OTHER_STORE_FILE
 
     found: dict[str, list[str]] = {}
     if store is None and (repository / OTHER_STORE_FILE).exists():
@@ -131,11 +131,11 @@ def _recommend(
 ) -> None:
     import polars as pl
 
-    from rankline_contract.history import read_erased
-    from rankline_contract.pipeline import FROM_MODEL
-    from rankline_contract.query import Query
-    from rankline_server.engines import LocalEngine
-    from rankline_training.progress import Progress
+    from rankline_contract.recommender.history import read_erased
+    from rankline_contract.recommender.pipeline import FROM_MODEL
+    from rankline_contract.recommender.query import Query
+    from rankline_server.engines.engine import LocalEngine
+    from rankline_training.fit.progress import Progress
     from rankline_training.reading import read_user_ids, write_table
 
     snapshot = release.open_snapshot().without(read_erased(release.repository))

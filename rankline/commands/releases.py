@@ -14,7 +14,7 @@ from .terminal import JsonOption, RepositoryOption, table
 from .variants import HELD, variant_table
 
 if TYPE_CHECKING:
-    from rankline_contract.live import Live
+    from rankline_contract.manifest.live import Live
 
 releases = typer.Typer(no_args_is_help=True, help="List releases, choose the live one, and prune.")
 _TAKEN_UP = "A server that is running switches to it by itself."
@@ -24,8 +24,8 @@ _LIFTED = "The hold is lifted, so the next export can go live."
 @releases.command("list")
 def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> None:
     """Show every release, which is live, and which the variants serve."""
-    from rankline_contract.live import read_live
-    from rankline_training.export.repository import Repository
+    from rankline_contract.manifest.live import read_live
+    from rankline_releases.repository import Repository
 
     found, live = Repository.at(repository), read_live(repository)
     if not found.numbers():
@@ -49,7 +49,7 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    from rankline_contract.release import GATE_FILE, GATE_MARK, Manifest
+    from rankline_contract.manifest.release import GATE_FILE, GATE_MARK, Manifest
 
     try:
         manifest = Manifest.read(folder)
@@ -87,7 +87,7 @@ def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
 @releases.command()
 def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOption) -> None:
     """Make a release the live one, after checking its files. This lifts a rollback's hold."""
-    from rankline_training.export.repository import Repository
+    from rankline_releases.repository import Repository
 
     found = Repository.at(repository)
     before = found.promote(number)
@@ -101,8 +101,8 @@ def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOpti
 @releases.command()
 def rollback(repository: RepositoryOption) -> None:
     """Return to the release that was live before this one, and hold it against exports."""
-    from rankline_contract.live import read_live
-    from rankline_training.export.repository import Repository
+    from rankline_contract.manifest.live import read_live
+    from rankline_releases.repository import Repository
 
     found = Repository.at(repository)
     with found.locked():
@@ -127,7 +127,7 @@ def _tell_of_variants(before: Live, after: Live) -> None:
 @releases.command()
 def resume(repository: RepositoryOption) -> None:
     """Lift a rollback's hold. What is served stays as it is until the next export."""
-    from rankline_training.export.repository import Repository
+    from rankline_releases.repository import Repository
 
     typer.echo(_LIFTED if Repository.at(repository).resume() else "No rollback holds.")
 
@@ -150,8 +150,8 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Delete old releases, apart from those that are served, needed, or next for a rollback."""
-    from rankline_training.export import pruning
-    from rankline_training.export.repository import Repository
+    from rankline_releases.pruning import releases as pruning
+    from rankline_releases.repository import Repository
 
     pruned = pruning.prune(Repository.at(repository), keep, dry_run, runs)
     if as_json:

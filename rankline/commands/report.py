@@ -98,8 +98,8 @@ def report(
 
     A list converts when an event echoes its request_id.
     """
-    from rankline_server.comparison.report import compare
-    from rankline_server.comparison.tally import Question
+    from rankline_server.experiments.report.report import compare
+    from rankline_server.experiments.report.tally import Question
 
     if not 0.5 <= confidence <= 0.999999:
         raise ConfigError(

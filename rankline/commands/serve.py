@@ -11,7 +11,7 @@ import typer
 from .terminal import RepositoryOption, stopping_on_signals, tell
 
 if TYPE_CHECKING:
-    from rankline_server.supervisor import Supervisor
+    from rankline_server.serve import Supervisor
 
 _TEN_YEARS = 10 * 365 * 86_400
 
@@ -92,8 +92,8 @@ def serve(
     To require API keys, set RANKLINE_READ_KEYS and RANKLINE_WRITE_KEYS.
     """
     with suppress(KeyboardInterrupt), stopping_on_signals():
-        from rankline_server import options as gateway
-        from rankline_server.supervisor import Options, Supervisor
+        from rankline_server.common import options as gateway
+        from rankline_server.serve import Options, Supervisor
 
         options = Options(
             repository,

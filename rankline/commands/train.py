@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .. import _api
+from ..api import functions
 from .columns import with_columns
 from .evaluate import report_text
 from .terminal import tell
@@ -63,16 +63,16 @@ def train(
 ) -> None:
     """Train a recommender or a click model, and test it beside simple baselines."""
     if nproc > 1 and "RANK" not in os.environ:
-        from rankline_training.distributed.launch import launch
+        from rankline_training.fit.distributed.launch import launch
 
         raise typer.Exit(launch(nproc, sys.argv[1:]))
 
-    from rankline_contract.live import LIVE_FILE
-    from rankline_training.recipe_files import parse_overrides
-    from rankline_training.run_record import REPORT_FILE
+    from rankline_contract.manifest.live import LIVE_FILE
+    from rankline_training.config.loading import parse_overrides
+    from rankline_training.runs.record import REPORT_FILE
 
     settings = parse_overrides(changes or [])
-    _api.train(
+    functions.train(
         data,
         out,
         items=items,
@@ -86,7 +86,7 @@ def train(
     )
     if os.environ.get("RANK", "0") != "0":
         return
-    typer.echo(report_text(_api.evaluate(out)))
+    typer.echo(report_text(functions.evaluate(out)))
     tell(f"\nReport: {out / REPORT_FILE}")
     is_repository = warm_start is not None and (warm_start / LIVE_FILE).exists()
     repository = str(warm_start) if is_repository else "model_repository"

@@ -13,7 +13,7 @@ from .report import report
 from .terminal import JsonOption, RepositoryOption, table
 
 if TYPE_CHECKING:
-    from rankline_contract.live import Live
+    from rankline_contract.manifest.live import Live
 
 variants = typer.Typer(no_args_is_help=True, help="Split traffic among releases, and compare them.")
 TAKEN_UP = "A server that is running follows by itself."
@@ -43,9 +43,9 @@ def set_variant(
     ] = None,
 ) -> None:
     """Add a variant, or change its release or share. What is not given stays as it is."""
-    from rankline_contract.live import check_variant_name
-    from rankline_training.export import variants as edits
-    from rankline_training.export.repository import Repository
+    from rankline_contract.manifest.live import check_variant_name
+    from rankline_releases import variants as edits
+    from rankline_releases.repository import Repository
 
     check_variant_name(name)
     number = _release_number(release)
@@ -83,8 +83,8 @@ def set_variant(
 @variants.command()
 def remove(name: NameArgument, repository: RepositoryOption) -> None:
     """Remove a variant. Its users return to the live release, and no others move."""
-    from rankline_training.export.repository import Repository
-    from rankline_training.export.variants import without
+    from rankline_releases.repository import Repository
+    from rankline_releases.variants import without
 
     _, after = Repository.at(repository).change(lambda live: without(live, name))
     typer.echo(f"{variant_table(after)}\n{TAKEN_UP}")
@@ -93,7 +93,7 @@ def remove(name: NameArgument, repository: RepositoryOption) -> None:
 @variants.command("list")
 def list_variants(repository: RepositoryOption, as_json: JsonOption = False) -> None:
     """Show each variant's release and share."""
-    from rankline_training.export.repository import Repository
+    from rankline_releases.repository import Repository
 
     live = Repository.at(repository).live()
     if as_json:
@@ -118,7 +118,7 @@ def variant_table(live: Live) -> str:
 
 
 def _release_number(release: str | None) -> int | None:
-    from rankline_contract.live import LIVE
+    from rankline_contract.manifest.live import LIVE
 
     if release is None or release == LIVE:
         return None

@@ -112,7 +112,7 @@ def test_an_equal_event_between_a_failure_and_its_retry_is_not_lost(gateway, add
 
 def test_a_failure_is_forgotten_in_time(gateway, add, fail, monkeypatch):
     fail([view()])
-    monkeypatch.setattr("rankline_client.event_ids.RETRY_SECONDS", 0)
+    monkeypatch.setattr("rankline_client.protocol.event_ids.RETRY_SECONDS", 0)
     assert add([view()]).accepted == 1
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rankline_server.triton import install
+from rankline_server.supervisor.triton import install
 
 ROOT = Path(__file__).parents[2]
 QUICK = [
@@ -32,15 +32,18 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
-def test_the_wheel_holds_six_packages_and_credits_its_data(installed):
+def test_the_wheel_holds_every_package_and_credits_its_data(installed):
     packages = {path.parent.name for path in installed.glob("*/py.typed")}
-    inner = {f"rankline_{name}" for name in ("client", "contract", "kernels", "server", "training")}
+    inner = {
+        f"rankline_{name}"
+        for name in ("client", "contract", "kernels", "releases", "server", "training")
+    }
     assert packages == {"rankline", *inner}
     assert "Daqing Chen" in (installed / "rankline/data/online-retail/README.md").read_text()
 
 
 def test_the_wheel_holds_the_console(installed):
-    page = "rankline_server/console/page"
+    page = "rankline_server/http/console/page"
     built, written = (
         {f.name for f in (at / page).iterdir()} for at in (installed, ROOT / "server")
     )

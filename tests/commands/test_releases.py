@@ -6,8 +6,8 @@ import torch
 from filelock import FileLock
 
 import rankline
+from rankline_releases.repository import Repository
 from rankline_training.export import publish, recommender
-from rankline_training.export.repository import Repository
 
 
 def contents(folder):

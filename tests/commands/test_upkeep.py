@@ -12,13 +12,14 @@ from filelock import FileLock, Timeout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankline_contract.base.files import write_json
 from rankline_contract.errors import ConfigError
-from rankline_contract.files import write_json
-from rankline_contract.leases import lease
-from rankline_contract.live import LIVE, SLOTS, Live, owners_of, read_live
-from rankline_contract.release import Manifest, Release
-from rankline_training.export import pruning, variants
-from rankline_training.export.repository import Repository
+from rankline_contract.manifest.live import LIVE, SLOTS, Live, owners_of, read_live
+from rankline_contract.manifest.release import Manifest, Release
+from rankline_releases import variants
+from rankline_releases.files.leases import lease
+from rankline_releases.pruning import releases as pruning
+from rankline_releases.repository import Repository
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -10,9 +10,10 @@ import pytest
 import tritonclient.grpc as triton
 
 import rankline
-from rankline_contract import history, release
-from rankline_training import run_record
-from rankline_training.run import Run
+from rankline_contract.manifest import release
+from rankline_contract.recommender import history
+from rankline_training.recommender.run import Run
+from rankline_training.runs import record as run_record
 
 HERE = Path(__file__).parent
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from rankline_contract import live as live_format
 from rankline_contract.errors import StorageError
-from rankline_contract.live import Live, read_live
+from rankline_contract.manifest import live as live_format
+from rankline_contract.manifest.live import Live, read_live
 
 STORED = Path(__file__).parent / "live"
 

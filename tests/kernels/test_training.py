@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from rankline_kernels import force_implementation, softmax_loss
-from rankline_training.models.dlrm import DlrmRanker
-from rankline_training.models.encoder import Sequences
-from rankline_training.models.hstu import Hstu
+from rankline_training.recommender.models.dlrm import DlrmRanker
+from rankline_training.recommender.models.encoder import Sequences
+from rankline_training.recommender.models.hstu import Hstu
 
 
 def hstu(device):

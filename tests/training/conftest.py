@@ -1,76 +1,47 @@
-from dataclasses import replace
+import shutil
 
-import numpy as np
+import polars as pl
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from rankline_contract.history import History
-from rankline_contract.pipeline import drive, flattened
-from rankline_contract.query import Query
-from rankline_contract.release import Release
-from rankline_server.engines import LocalEngine
+import rankline
 
-ELSEWHERE = torch.device("meta")
-
-
-class Moved(torch.Tensor):
-    """Says that it is on another device. Unlike a real meta tensor, it keeps its values."""
-
-    def __new__(cls, values):
-        moved = cls._make_wrapper_subclass(
-            cls, values.shape, values.stride(), dtype=values.dtype, device=ELSEWHERE
-        )
-        moved.values_ = values
-        return moved
-
-    @classmethod
-    def __torch_dispatch__(cls, *_):
-        raise AssertionError("Only OneDevice computes with these.")
-
-
-class OneDevice(TorchDispatchMode):
-    """Like a GPU, it refuses to mix its tensors with any of the CPU's but single numbers."""
-
-    def __init__(self, module):
-        super().__init__()
-        constants = module.code_with_constants[1].const_mapping.values()
-        loaded = [*module.parameters(), *module.buffers(), *constants]
-        self.loaded = {tensor.data_ptr() for tensor in loaded if torch.is_tensor(tensor)}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        left = [t for t in tensors if type(t) is not Moved and t.data_ptr() not in self.loaded]
-        moved = len(left) < len(tensors)
-        assert not (moved and any(tensor.dim() for tensor in left)), f"{operator} mixes devices"
-        if kwargs.get("device") is not None:
-            moved, kwargs = kwargs["device"] == ELSEWHERE, kwargs | {"device": torch.device("cpu")}
-        args, kwargs = tree_map(lambda leaf: getattr(leaf, "values_", leaf), (args, kwargs))
-        results = operator(*args, **kwargs)
-        return tree_map(lambda r: Moved(r) if moved and torch.is_tensor(r) else r, results)
+SMALL = {
+    "retrieval": {"epochs": 4, "width": 16, "max_length": 12, "dropout": 0.1},
+    "ranker": {"keep": "always", "epochs": 8, "batch_lists": 8},
+    "candidates": 30,
+}
 
 
 @pytest.fixture(scope="session")
-def check_on_another_device():
-    """Runs a TorchScript release as Triton does on a GPU, with its weights and inputs moved."""
+def days(ring_log):
+    """The ring's events of the days from `first` to before `end`, out of about 115, by time."""
+    log = ring_log(users=400).sort("time", maintain_order=True)
+    day = (pl.col("time") - pl.min("time")) // 86_400
+    return lambda first, end: log.filter(day.is_between(first, end, "left"))
 
-    def check(repository):
-        release = Release.live(repository)
-        engine = LocalEngine(release, threads=0)
 
-        def call(stage, inputs):
-            module, expected = torch.jit.load(release.model_file(stage)), engine.call(stage, inputs)
-            tensors = [Moved(torch.from_numpy(array)) for array in flattened(inputs).values()]
-            with torch.no_grad(), torch.jit.optimized_execution(False), OneDevice(module):
-                results = module(*tensors)
-            for result, right in zip(tree_leaves(results), expected.values(), strict=True):
-                np.testing.assert_allclose(result.values_.detach(), right, atol=1e-4)
-            return expected
+@pytest.fixture(scope="session")
+def train():
+    def run(log, out, settings=None, **options):
+        settings = ({} if "warm_start" in options else SMALL) | (settings or {})
+        return rankline.train(log, out, settings=settings, quiet=True, **options)
 
-        history = History(np.arange(5, dtype=np.int32))
-        queries = [Query(history, k=3), Query(replace(history, items=history.items[2:]), k=3)]
-        drive(release.pipeline.recommend(queries), call)
+    return run
 
-    return check
+
+@pytest.fixture(scope="session")
+def first_run(train, days, tmp_path_factory):
+    return train(days(0, 70), tmp_path_factory.mktemp("first") / "first-run")
+
+
+@pytest.fixture(scope="session")
+def _first_project(first_run):
+    rankline.export(first_run, first_run.parent / "repository", quiet=True)
+    return first_run.parent
+
+
+@pytest.fixture
+def live(_first_project, tmp_path):
+    """A repository of the test's own. So is its live run, since an erasure changes that too."""
+    shutil.copytree(_first_project, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "repository"

@@ -10,8 +10,8 @@ from itertools import pairwise
 
 from rankline_contract.errors import ConfigError
 
-from .clicks.recipe import ClickRecipe
-from .recipe import Recipe
+from .clicks.config import ClickRecipe
+from .recommender.config import Recipe
 
 _FLOAT = 4
 # A weight has a gradient and two moments beside it.

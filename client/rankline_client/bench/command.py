@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from rankline_contract.base.files import write_text
 from rankline_contract.errors import ConfigError, StorageError
-from rankline_contract.files import write_text
-from rankline_contract.release import CLICK, ENTRY_MODELS, RECOMMENDER
+from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, RECOMMENDER
 
-from ..urls import DEFAULT_GRPC_URL, DEFAULT_URL, split_http_url
+from ..protocol.urls import DEFAULT_GRPC_URL, DEFAULT_URL, split_http_url
 from .gateway import HttpTarget
 from .limits import Limits
 from .link import Outputs, Target

@@ -17,7 +17,7 @@ import orjson
 
 from rankline_contract.errors import ConfigError, DataError
 
-from ..urls import split_grpc_url, split_http_url
+from ..protocol.urls import split_grpc_url, split_http_url
 from .link import (
     CLOSED,
     PAUSE_AFTER_REFUSAL,

@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rankline_contract.base.files import replacing
 from rankline_contract.errors import ConfigError, DataError
-from rankline_contract.files import replacing
 
 from .results import Measurement
 

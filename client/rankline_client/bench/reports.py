@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from rankline_contract.release import ENTRY_MODELS
+from rankline_contract.manifest.release import ENTRY_MODELS
 
 from .link import printable
 from .results import Measurement

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from rankline_contract.errors import DataError
-from rankline_contract.release import REQUESTS_FILE
+from rankline_contract.manifest.release import REQUESTS_FILE
 
 from .link import Outputs
 from .method import check_range

@@ -11,15 +11,9 @@ from typing import TYPE_CHECKING
 
 from rankline_contract.errors import DataError, ServingError
 
-from ..urls import split_grpc_url
+from ..protocol.urls import split_grpc_url
 from .channel import Channel, frame_message
-from .link import (
-    Done,
-    Failure,
-    Link,
-    Reading,
-    check_headers,
-)
+from .link import Done, Failure, Link, Reading, check_headers
 from .method import check_range
 from .results import TritonTimes
 from .samples import Sample

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import custom_op
 
-from ..norm import EPSILON
+from ..ops.norm import EPSILON
 from .direct import eager_or_registered
 from .launch import block_for, blocks, on_device, with_dense_rows
 from .tiles import load_rows, store_rows

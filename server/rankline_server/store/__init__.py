@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.history import read_erased
+from rankline_contract.recommender.history import read_erased
 
 from .base import Store
 from .scanning import Scan
@@ -23,11 +23,11 @@ def prepare_store(address: str | None, repository: Path, say: Callable[[str], No
     if address == NO_STORE:
         return address
     if address and address.startswith(_REDIS):
-        from .redis_setup import prepare_redis
+        from .redis.setup import prepare_redis
 
         prepare_redis(address, say)
         return address
-    from .sqlite_file import prepare_file
+    from .sqlite.file import prepare_file
 
     path = _file(address) if address else repository / DEFAULT_FILE
     if not address and not path.exists() and not os.access(repository, os.W_OK):
@@ -44,10 +44,10 @@ def open_store(address: str | None, session_seconds: float) -> Store | None:
     if address is None or address == NO_STORE:
         return None
     if address.startswith(_REDIS):
-        from .redis import RedisStore
+        from .redis.store import RedisStore
 
         return RedisStore(address, session_seconds)
-    from .sqlite import SqliteStore
+    from .sqlite.store import SqliteStore
 
     return SqliteStore(Path(address), session_seconds)
 
@@ -55,13 +55,13 @@ def open_store(address: str | None, session_seconds: float) -> Store | None:
 def open_scan(store_option: str | None, repository: Path) -> Scan:
     """Of the store that `serve` would use with this --store. It must exist already."""
     if store_option and store_option.startswith(_REDIS):
-        from .redis_setup import require_redis
+        from .redis.setup import require_redis
 
         require_redis(address := store_option)
     elif store_option == NO_STORE:
         raise ConfigError(f"--store {NO_STORE} keeps no events. Name the gateway's store.")
     else:
-        from .sqlite_file import require_file
+        from .sqlite.file import require_file
 
         path = _file(store_option) if store_option else repository / DEFAULT_FILE
         require_file(path)

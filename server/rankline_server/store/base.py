@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import orjson
 
 from rankline_contract.errors import ConfigError, ServingError
-from rankline_contract.history import session_user, user_digest
-from rankline_contract.mapping import StoredEvent
-from rankline_contract.query import MAX_LIST
+from rankline_contract.recommender.history import session_user, user_digest
+from rankline_contract.recommender.mapping import StoredEvent
+from rankline_contract.recommender.query import MAX_LIST
 
 if TYPE_CHECKING:
     from .upkeep import WriteHealth

@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from rankline_contract.history import Erased, user_digest
+from rankline_contract.recommender.history import Erased, user_digest
 
 from .base import CHANGES_PAGE, CLOCK_SKEW_SECONDS, ERASED, NewEvent, Store, session_digest
 

@@ -6,17 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankline_contract.arrays import map_arrays
+from rankline_contract.base.arrays import map_arrays
+from rankline_contract.base.files import verify
+from rankline_contract.clicks.rows import RowSchema, Vocabulary
+from rankline_contract.clicks.scoring import VOCABULARY_FILE
 from rankline_contract.errors import ConfigError
-from rankline_contract.files import verify
-from rankline_contract.release import CLICK
-from rankline_contract.rows import RowSchema, Vocabulary
-from rankline_contract.scoring import VOCABULARY_FILE
+from rankline_contract.manifest.release import CLICK
 
-from ..checkpoint import read_tensors
-from ..models.click_dlrm import ClickDlrm
-from ..run_record import read_record
-from .recipe import ClickRecipe
+from ..fit.checkpoint import read_tensors
+from ..runs.record import read_record
+from .config import ClickRecipe
+from .models.dlrm import ClickDlrm
 
 MODEL_FILE = "score.safetensors"
 TABLES_FOLDER = "tables"

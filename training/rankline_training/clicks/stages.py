@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankline_contract.rows import Vocabulary
-from rankline_contract.scoring import widened
+from rankline_contract.clicks.rows import Vocabulary
+from rankline_contract.clicks.scoring import widened
 
-from ..distributed import ranks
-from ..models.click_dlrm import ClickDlrm
-from ..rows import LabelledData, Rows, count_vocabulary
-from ..schedule import Record, best_score
-from ..trainer import Trainer
-from . import building, metrics
-from .baseline import logistic_regression
-from .recipe import ClickRecipe
+from ..fit.distributed import ranks
+from ..fit.schedule import Record, best_score
+from ..fit.trainer import Trainer
+from .config import ClickRecipe
+from .data import LabelledData, Rows, count_vocabulary
+from .evaluation import metrics
+from .evaluation.baseline import logistic_regression
+from .models import building
+from .models.dlrm import ClickDlrm
 from .run import ClickRun
 from .task import ClickTask
 

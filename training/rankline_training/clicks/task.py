@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rankline_contract.scoring import widened
+from rankline_contract.clicks.scoring import widened
 
-from ..distributed import ranks
-from ..distributed.samplers import consecutive
-from ..models.click_dlrm import ClickDlrm
-from ..rows import Block, Rows, Stream
-from .batch import Batch
-from .recipe import ClickRecipe
+from ..fit.distributed import ranks
+from ..fit.distributed.samplers import consecutive
+from .config import ClickRecipe
+from .data import Block, Rows, Stream
+from .embeddings.batch import Batch
+from .models.dlrm import ClickDlrm
 
 ROWS_AT_ONCE = 8_192
 

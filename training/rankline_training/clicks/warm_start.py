@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import ConfigError
-from rankline_contract.rows import RowSchema
 
 from ..reading import Columns
 from ..reading.names import matching, numbered
-from ..rows import Features
-from .building import model_arguments
-from .recipe import ClickRecipe
+from .config import ClickRecipe
+from .data import Features
+from .models.building import model_arguments
 from .run import ClickRun
 
 # These shaped the earlier run's schema and vocabulary.

@@ -14,12 +14,12 @@ import onnxruntime
 import torch
 from torch import nn
 
-from rankline_contract.arrays import Arrays
+from rankline_contract.base.arrays import Arrays
 from rankline_contract.errors import StorageError
-from rankline_contract.pipeline import RAGGED_INPUT, TENSOR_OUTPUTS, flattened
-from rankline_contract.settings import RETRIEVE
+from rankline_contract.recommender.pipeline import RAGGED_INPUT, TENSOR_OUTPUTS, flattened
+from rankline_contract.recommender.settings import RETRIEVE
 
-from ..graphs import call_graph
+from ..recommender.models.graphs import call_graph
 from .configs import output_dims
 
 TOLERANCE = 1e-4

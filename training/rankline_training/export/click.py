@@ -10,12 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from rankline_contract.errors import ConfigError, StorageError
-from rankline_contract.files import read_json
-from rankline_contract.release import Manifest, Release, read_live
-from rankline_contract.rows import RowSchema
-from rankline_contract.run_files import SAMPLE_FILE
-from rankline_contract.scoring import (
+from rankline_contract.base.files import read_json
+from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.clicks.scoring import (
     DYNAMIC_INPUTS,
     STATIC_INPUTS,
     TABLES_FOLDER,
@@ -23,18 +20,21 @@ from rankline_contract.scoring import (
     Scorer,
     ScoreSettings,
 )
+from rankline_contract.errors import ConfigError, StorageError
+from rankline_contract.manifest.release import Manifest, Release, read_live
+from rankline_contract.recommender.settings import SCORE
 from rankline_contract.served_tables import ServedTables
-from rankline_contract.settings import SCORE
+from rankline_releases.files.runs import SAMPLE_FILE
+from rankline_releases.repository import Repository
 
-from ..clicks import building
-from ..clicks.graphs import DenseGraph, StaticGraph
+from ..clicks.models import building
+from ..clicks.models.graphs import DenseGraph, StaticGraph
 from ..clicks.run import ClickRun
-from ..graphs import call_graph
+from ..recommender.models.graphs import call_graph
 from ..tables import write_base, write_delta
 from .artifacts import check_parity, write_artifact
 from .configs import write_tensor_config
 from .external_table import write_with_external_table
-from .repository import Repository
 from .staging import Staged
 
 PROBABILITY_TOLERANCE = 1e-5

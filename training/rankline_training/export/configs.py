@@ -9,12 +9,12 @@ import numpy as np
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
-from rankline_contract.arrays import Arrays
+from rankline_contract.base.arrays import Arrays
+from rankline_contract.clicks.scoring import MAX_ROWS
 from rankline_contract.errors import StorageError
-from rankline_contract.pipeline import RAGGED_INPUT
-from rankline_contract.release import CLICK, MODEL_FILES, RECOMMENDER
-from rankline_contract.scoring import MAX_ROWS
-from rankline_contract.settings import MAX_BATCH, RETRIEVE, SCORE
+from rankline_contract.manifest.release import CLICK, MODEL_FILES, RECOMMENDER
+from rankline_contract.recommender.pipeline import RAGGED_INPUT
+from rankline_contract.recommender.settings import MAX_BATCH, RETRIEVE, SCORE
 
 from .options import ExportOptions
 

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import torch
 
-from rankline_contract.settings import SCORE
+from rankline_contract.recommender.settings import SCORE
 
-from ..clicks.graphs import StaticGraph
+from ..clicks.models.graphs import StaticGraph
 from .artifacts import Call, write_artifact
 
 _TABLE_FILE = "table.bin"

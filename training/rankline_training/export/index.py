@@ -13,23 +13,23 @@ from typing import Any
 
 import numpy as np
 
-from rankline_contract.catalogue import Catalogue
-from rankline_contract.eligibility import Eligible
-from rankline_contract.files import write_json
-from rankline_contract.history import History
-from rankline_contract.index import (
+from rankline_contract.base.files import write_json
+from rankline_contract.catalogue.eligibility import Eligible
+from rankline_contract.catalogue.index import (
     FORMAT_VERSION,
     INDEX_FILE,
     TUNING_FILE,
     ItemIndex,
     import_faiss,
 )
-from rankline_contract.pipeline import Pipeline, shortlists
-from rankline_contract.query import Query
-from rankline_contract.selection import NO_ITEMS, nearest
-from rankline_contract.settings import ENCODE, RETRIEVE
+from rankline_contract.catalogue.items import Catalogue
+from rankline_contract.recommender.history import History
+from rankline_contract.recommender.pipeline import Pipeline, shortlists
+from rankline_contract.recommender.query import Query
+from rankline_contract.recommender.selection import NO_ITEMS, nearest
+from rankline_contract.recommender.settings import ENCODE, RETRIEVE
 
-from ..graphs import Eager, EncodingGraph
+from ..recommender.models.graphs import Eager, EncodingGraph
 from .staging import Staged
 
 LARGE_CATALOGUE = 100_000

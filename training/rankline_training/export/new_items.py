@@ -10,20 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from rankline_contract.catalogue import OFFERED, Catalogue
+from rankline_contract.catalogue.items import OFFERED, Catalogue
 from rankline_contract.errors import DataError
-from rankline_contract.settings import RANK, RETRIEVE, Settings
+from rankline_contract.recommender.settings import RANK, RETRIEVE, Settings
 
-from ..attributes import CODES_FILE, column_names, find_column, values_of
-from ..building import Blueprint
-from ..graphs import Eager
-from ..growth import describe_new, grow
-from ..item_file import stored_table
-from ..merging import merged
 from ..reading import AttributeTable, Source, read_attributes
 from ..reading.report import listed
-from ..run import Run, save_run
-from ..text.items import ENCODER_FOLDER
+from ..recommender.data.attributes import CODES_FILE, column_names, find_column, values_of
+from ..recommender.data.item_file import stored_table
+from ..recommender.data.merging import merged
+from ..recommender.models.building import Blueprint
+from ..recommender.models.graphs import Eager
+from ..recommender.models.text.items import ENCODER_FOLDER
+from ..recommender.new_items.embeddings import describe_new, grow
+from ..recommender.run import Run, save_run
 
 Say = Callable[[str], None]
 

@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
-from rankline_contract.attributes import REVISED_FILE, pack_revised
-from rankline_contract.catalogue import IDS_FILE, Catalogue
+from rankline_contract.base.files import read_json
+from rankline_contract.catalogue.attributes import REVISED_FILE, pack_revised
+from rankline_contract.catalogue.items import IDS_FILE, Catalogue
+from rankline_contract.catalogue.offer import WITHDRAWN_FILE, ItemList
 from rankline_contract.errors import DataError, StorageError
-from rankline_contract.files import read_json
-from rankline_contract.live import read_live
-from rankline_contract.offer import WITHDRAWN_FILE, ItemList
+from rankline_contract.manifest.live import read_live
+from rankline_releases.repository import Repository
 
 from ..reading import AttributeTable, Source
-from ..run import Run
+from ..recommender.run import Run
 from .new_items import read_item_file, with_items
-from .repository import Repository
 from .staging import Staged
 
 

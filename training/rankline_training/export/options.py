@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.release import MODEL_FILES
+from rankline_contract.manifest.release import MODEL_FILES
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from rankline_contract.base.files import checksum, read_versioned_json, write_json
 from rankline_contract.errors import StorageError
-from rankline_contract.files import checksum, read_versioned_json, write_json
-from rankline_contract.live import read_live
-from rankline_contract.release import CLICK, MANIFEST_FILE
+from rankline_contract.manifest.live import read_live
+from rankline_contract.manifest.release import CLICK, MANIFEST_FILE
 
-from ..run_record import RUN_FILE
+from ..runs.record import RUN_FILE
 
 PROVENANCE_FILE = "provenance.json"
 FORMAT_VERSION = 1

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from rankline_contract.base.files import sync
 from rankline_contract.errors import ConfigError, StorageError
-from rankline_contract.files import sync
-from rankline_contract.history import read_erased
-from rankline_contract.live import LIVE, check_variant_name
-from rankline_contract.release import CLICK, REQUESTS_FILE, Manifest
-from rankline_contract.repository_files import EXPORT_LOCK_FILE, tighten_repository
+from rankline_contract.manifest.live import LIVE, check_variant_name
+from rankline_contract.manifest.release import CLICK, REQUESTS_FILE, Manifest
+from rankline_contract.recommender.history import read_erased
+from rankline_releases.files.repository import EXPORT_LOCK_FILE, tighten_repository
+from rankline_releases.pruning.runs import adopt_run
+from rankline_releases.repository import Repository
 
 from ..reading import Source
-from ..run import Run
-from ..run_record import read_record
-from . import promotion
+from ..recommender.run import Run
+from ..runs.record import read_record
+from .gate import promotion
 from .offer import offering
 from .options import ExportOptions
 from .provenance import Provenance
 from .recommender import leave_out, stage_recommender
-from .repository import Repository
-from .spent_runs import adopt_run
 from .staging import Staged
 
 

@@ -18,17 +18,17 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rankline_contract.catalogue import Catalogue
+from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.errors import StorageError
-from rankline_contract.history import History
-from rankline_contract.pipeline import Pipeline
-from rankline_contract.query import Query
-from rankline_contract.settings import RETRIEVE
+from rankline_contract.recommender.history import History
+from rankline_contract.recommender.pipeline import Pipeline
+from rankline_contract.recommender.query import Query
+from rankline_contract.recommender.settings import RETRIEVE
 
-from ..evaluation import RANKER, top_lists
-from ..graphs import Eager, RetrievalGraph
-from ..metrics import ndcg_of_each
-from ..split import Case
+from ..recommender.data.split import Case
+from ..recommender.evaluation.evaluate import RANKER, top_lists
+from ..recommender.evaluation.metrics import ndcg_of_each
+from ..recommender.models.graphs import Eager, RetrievalGraph
 from .staging import Staged
 
 LEAST_AGREEMENT = 0.8

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
-from rankline_contract.attributes import ATTRIBUTES_FILE
-from rankline_contract.catalogue import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
+from rankline_contract.base.files import write_json
+from rankline_contract.catalogue.attributes import ATTRIBUTES_FILE
+from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
 from rankline_contract.errors import StorageError
-from rankline_contract.files import write_json
-from rankline_contract.history import Erased, Snapshot
-from rankline_contract.release import Manifest, Release
+from rankline_contract.manifest.release import Manifest, Release
+from rankline_contract.recommender.history import Erased, Snapshot
 
-from ..run import Run
+from ..recommender.run import Run
 from .artifacts import check_parity, write_artifact
 from .configs import write_tensor_config
 from .index import with_index

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from rankline_contract.arrays import Arrays
-from rankline_contract.history import History, Snapshot
-from rankline_contract.pipeline import Pipeline, drive
-from rankline_contract.query import Query
+from rankline_contract.base.arrays import Arrays
+from rankline_contract.recommender.history import History, Snapshot
+from rankline_contract.recommender.pipeline import Pipeline, drive
+from rankline_contract.recommender.query import Query
 
-from ..graphs import Eager
+from ..recommender.models.graphs import Eager
 from .artifacts import Call
 
 _LOAD_TEST_USERS = 1_000

@@ -13,13 +13,13 @@ from typing import Any
 from safetensors.numpy import save_file
 
 import rankline_contract
-from rankline_contract.arrays import Arrays
-from rankline_contract.files import checksum, replacing, write_json, write_text
-from rankline_contract.release import MANIFEST_FILE, MODEL_FILES, REQUESTS_FILE, Manifest
+from rankline_contract.base.arrays import Arrays
+from rankline_contract.base.files import checksum, replacing, write_json, write_text
+from rankline_contract.manifest.release import MANIFEST_FILE, MODEL_FILES, REQUESTS_FILE, Manifest
+from rankline_releases.repository import Repository
 
 from .configs import CONFIG_FILE
 from .options import ExportOptions
-from .repository import Repository
 
 _ENTRY_MODEL = """\
 import os

@@ -16,9 +16,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from rankline_contract.base.files import write_text
 from rankline_contract.errors import DataError, StorageError
-from rankline_contract.files import write_text
-from rankline_contract.history import Erased, erased_to_json, read_erased_file, user_digest
+from rankline_contract.recommender.history import (
+    Erased,
+    erased_to_json,
+    read_erased_file,
+    user_digest,
+)
 
 from . import sources
 from .grid import Batch

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from rankline_contract.errors import DataError
-from rankline_contract.history import session_user
+from rankline_contract.recommender.history import session_user
 
 from . import dumps, filters, histories, overlap, times, values
 from .log import Log

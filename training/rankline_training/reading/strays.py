@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 
-from rankline_contract.matching import DAY
+from rankline_contract.recommender.matching import DAY
 
 _YEAR = 365 * DAY
 YEAR_1900, YEAR_2200 = -2_208_988_800, 7_258_118_400

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.matching import DAY
+from rankline_contract.recommender.matching import DAY
 
 from . import dates
 from .report import Cells, quoted

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import polars as pl
 
+from rankline_contract.base.files import private_opener, replacing
 from rankline_contract.errors import DataError
-from rankline_contract.files import private_opener, replacing
 
 from .records import text_of
 

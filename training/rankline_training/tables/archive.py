@@ -20,9 +20,9 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save, save_file
 
+from rankline_contract.base.files import checksum, replacing, sync, write_json
 from rankline_contract.errors import StorageError
-from rankline_contract.files import checksum, replacing, sync, write_json
-from rankline_contract.table_layers import FORMAT_VERSION, MANIFEST_FILE, read_manifest
+from rankline_contract.served_tables.layers import FORMAT_VERSION, MANIFEST_FILE, read_manifest
 
 from .rows import Rows, shards_of
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.errors import ConfigError, StorageError
-from rankline_contract.table_layers import MANIFEST_FILE, read_manifest
+from rankline_contract.served_tables.layers import MANIFEST_FILE, read_manifest
 
 from . import archive
 from .layout import Layout

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from rankline_contract.errors import ConfigError
 
-from ..sections import Count, NotNegative, Positive, Share
+from ..config.base import Count, NotNegative, Positive, Share
 from .config import DenseConfig, SparseRule, TableConfig
 
 OLDEST = 65_535  # Ages are 16 bits, and stop here.

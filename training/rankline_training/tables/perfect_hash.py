@@ -1,4 +1,4 @@
-"""Lays rows out as `rankline_contract.table_layers.Layer` reads them.
+"""Lays rows out as `rankline_contract.served_tables.layers.Layer` reads them.
 
 Keys fall into small buckets. Largest first, each bucket tries multipliers until one sends all its
 keys to free slots.
@@ -12,7 +12,7 @@ import numpy as np
 from numba import uint64
 
 from rankline_contract.errors import StorageError
-from rankline_contract.table_layers import scramble
+from rankline_contract.served_tables.layers import scramble
 
 from .compiled import copy_runs, kernel, spread
 from .rows import Rows, starts_of

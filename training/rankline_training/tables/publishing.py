@@ -14,7 +14,7 @@ import numpy as np
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.served_tables import ServedTables
-from rankline_contract.table_layers import REMOVED, read_manifest, scramble
+from rankline_contract.served_tables.layers import REMOVED, read_manifest, scramble
 
 from . import archive
 from .embedding import DynamicEmbedding

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numba import float32, float64, uint64
 
-from rankline_contract.table_layers import scramble
+from rankline_contract.served_tables.layers import scramble
 
 from .compiled import AHEAD, add_run, helper, kernel, prefetch
 from .config import RULES, SparseRule

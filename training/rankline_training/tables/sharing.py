@@ -19,7 +19,7 @@ from torch import distributed
 
 from rankline_contract import errors
 
-from ..distributed.liveness import timeout
+from ..fit.distributed.liveness import timeout
 from .batches import Pushes
 from .rows import owners_of, starts_of
 from .table import SparseTable

@@ -1,0 +1,1 @@
+"""The gateway's requests and replies, apart from how they travel."""

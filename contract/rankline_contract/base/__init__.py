@@ -1,0 +1,1 @@
+"""Arrays, files and strings, and what a raw value means."""

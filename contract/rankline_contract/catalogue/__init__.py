@@ -1,0 +1,1 @@
+"""Items, their attributes, and which of them a query may be shown."""

@@ -1,0 +1,152 @@
+"""The items' raw attributes: those of the item file, with the changes made at run time."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base.arrays import Arrays, map_arrays
+from ..errors import StorageError, UnknownAttributeError
+from .columns import Changed, Column, open_column, pack_column
+from .conditions import Rules, Value, Values
+
+ATTRIBUTES_FILE = "attributes.safetensors"
+# For each attribute, when an item file last changed each item's value, in epoch microseconds.
+REVISED_FILE = "revised.safetensors"
+FORMAT_VERSION = 1
+_NAMES_SHOWN = 50
+
+
+def pack_attributes(
+    columns: Mapping[str, Sequence[Any]], title: str | None = None, prose: Sequence[str] = ()
+) -> Arrays:
+    """Each column has a number, text, a list of texts or None for every item, in index order."""
+    names = [name for name, values in columns.items() if any(v not in (None, []) for v in values)]
+    arrays = _heading(names=names, title=title if title in names else None, prose=prose)
+    for place, name in enumerate(names):
+        arrays |= pack_column(columns[name], str(place))
+    return arrays
+
+
+def pack_revised(revised: Mapping[str, np.ndarray]) -> Arrays:
+    return _heading(names=list(revised)) | {str(n): a for n, a in enumerate(revised.values())}
+
+
+def _heading(**header: object) -> Arrays:
+    return {
+        "format_version": np.array([FORMAT_VERSION], np.int32),
+        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+    }
+
+
+class ItemAttributes:
+    def __init__(self, size: int, arrays: Arrays | None = None) -> None:
+        self.size = size
+        self.title: str | None = None
+        """The attribute that names an item for people."""
+        self.prose: list[str] = []
+        """The attributes that were read as free text, not as categories."""
+        self.revised: dict[str, np.ndarray] = {}
+        self._columns: dict[str, Column] = {}
+        if arrays is not None:
+            header = json.loads(arrays["header"].tobytes())
+            self.title, self.prose = header["title"], header["prose"]
+            for place, name in enumerate(header["names"]):
+                self._columns[name] = open_column(arrays, str(place))
+
+    @classmethod
+    def open(cls, folder: Path, size: int) -> ItemAttributes:
+        """A run or release made without an item file, or by an early version, has none."""
+        path = folder / ATTRIBUTES_FILE
+        try:
+            attributes = cls(size, _mapped(path))
+            if (revised := _mapped(path := folder / REVISED_FILE)) is not None:
+                names = json.loads(revised["header"].tobytes())["names"]
+                attributes.revised = {name: revised[str(n)] for n, name in enumerate(names)}
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise StorageError(f"{path} is damaged: {error!r}") from error
+        return attributes
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def check(self, names: Iterable[str]) -> None:
+        """A misspelt name would otherwise empty every list, or filter nothing, without a word."""
+        for name in names:
+            if name not in self._columns:
+                hint = self._hint(name)
+                raise UnknownAttributeError(f"No item has the attribute {name[:80]!r}. {hint}")
+
+    def of(self, item: int, names: Iterable[str] | None = None) -> dict[str, Value]:
+        """What the item lacks is left out."""
+        found = {}
+        for name in self._columns if names is None else names:
+            column = self._columns.get(name)
+            if column is not None and (value := column.value(item)) is not None:
+                found[name] = value
+        return found
+
+    def values(self, name: str, items: np.ndarray) -> Iterable[Value | None]:
+        return map((self._columns.get(name) or Changed(None, self.size)).value, items.tolist())
+
+    def set(self, item: int | None, name: str, value: Value | None, time: float = math.inf) -> None:
+        """The name is known from now on, even if no item of this release has a value for it.
+
+        Or else the end of a sale, or a release that lacks its items, would fail every filter on it.
+        """
+        column = self._columns.get(name)
+        if not isinstance(column, Changed):
+            column = self._columns[name] = Changed(column, self.size)
+        if item is not None and (name not in self.revised or self.revised[name].item(item) < time):
+            column.set(item, value)
+
+    def passing(self, rules: Rules) -> np.ndarray:
+        """A mask over the catalogue. Every item lacks an attribute that is not known."""
+        mask = np.ones(self.size, np.bool_)
+        for condition in rules:
+            column = self._columns.get(condition.attribute) or Changed(None, self.size)
+            if condition.allowed is not None:
+                mask &= _having(column, condition.allowed)
+            if condition.refused is not None:
+                mask &= ~_having(column, condition.refused)
+            if condition.bounds is not None:
+                mask &= column.between(*condition.bounds)
+        return mask
+
+    def _hint(self, name: str) -> str:
+        known = self.names
+        if not known:
+            return (
+                "This release has no attributes. Train with --items, or set them with "
+                "PUT /v1/items."
+            )
+        shown = known[:_NAMES_SHOWN]
+        lowered = {each.lower(): each for each in shown}
+        close = difflib.get_close_matches(name[:80].lower(), lowered, 1)
+        guess = f"Did you mean {lowered[close[0]]!r}? " if close else ""
+        more = f" and {len(known) - len(shown):,} more" if len(known) > len(shown) else ""
+        return f"{guess}The known ones are {', '.join(map(repr, shown))}{more}."
+
+
+def _mapped(path: Path) -> Arrays | None:
+    if not path.exists():
+        return None
+    arrays = map_arrays(path)
+    if (version := int(arrays["format_version"][0])) > FORMAT_VERSION:
+        raise StorageError(
+            f"{path} has format version {version}, and this Rankline reads up to "
+            f"{FORMAT_VERSION}. Upgrade Rankline."
+        )
+    return arrays
+
+
+def _having(column: Column, values: Values) -> np.ndarray:
+    mask = column.among(values)
+    return mask | ~column.present() if values.missing else mask

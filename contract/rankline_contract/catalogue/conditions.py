@@ -1,0 +1,200 @@
+"""Business rules as a caller states them: a request's filter, and a change to an item."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from ..errors import RequestError
+
+MAX_ATTRIBUTES = 64
+"""In one filter or one change."""
+MAX_FILTER_VALUES = 10_000
+MAX_ITEM_VALUES = 256
+"""In one attribute of a changed item."""
+MAX_NAME_LENGTH = 256
+MAX_TEXT_LENGTH = 4_096
+
+Scalar = str | int | float | bool
+Value = Scalar | list[Scalar]
+
+_FORMS = 'a list of allowed values, {"not": [...]} or {"min": ..., "max": ...}'
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_TRUTHS = {"true": 1.0, "false": 0.0}
+# Past this a float cannot tell neighbouring integers apart.
+_EXACT_INTEGERS = 2**53
+
+
+@dataclass(frozen=True)
+class Values:
+    """Text matches the same text. Where either side is a number, both are read as numbers."""
+
+    texts: frozenset[str]
+    numbers: frozenset[float]
+    spelled: frozenset[float]
+    """The numbers that `texts` spell."""
+    missing: bool
+
+
+@dataclass(frozen=True)
+class Condition:
+    attribute: str
+    allowed: Values | None = None
+    refused: Values | None = None
+    bounds: tuple[float, float] | None = None
+
+
+Rules = tuple[Condition, ...]
+"""An item must meet every condition. Equal filters give equal rules, so they can key a cache."""
+
+
+@dataclass(frozen=True)
+class ItemChange:
+    """Attributes that are not named stay as they are, and None removes one."""
+
+    item_id: str
+    attributes: dict[str, Any] | None = None
+    available: bool | None = None
+    time: float = math.inf
+    """In epoch microseconds. An item file that changes one of the attributes later overrides it."""
+
+
+def as_number(value: Scalar) -> float:
+    """A decimal, true or false as 1 or 0, or an ISO date as epoch seconds. NaN for other text."""
+    if not isinstance(value, str):
+        return float(value)
+    if _DECIMAL.fullmatch(value):
+        number = float(value)
+        return number if math.isfinite(number) else math.nan
+    if _DATE.match(value):
+        try:
+            moment = datetime.fromisoformat(value.replace("Z", "+00:00"))
+            return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+        except ValueError:
+            return math.nan
+    return _TRUTHS.get(value.lower(), math.nan)
+
+
+def as_text(value: Scalar) -> str | None:
+    """The form in which text is compared; None for a number. A huge integer is a code."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
+    return str(value) if isinstance(value, int) and abs(value) >= _EXACT_INTEGERS else None
+
+
+def parse_filter(raw: dict[str, Any] | None) -> Rules | None:
+    """None for a filter with no conditions. `Catalogue.check_rules` checks the names."""
+    if raw is None:
+        return None
+    _check_names(raw, "filter")
+    lists = (part.get("not") if isinstance(part, dict) else part for part in raw.values())
+    if sum(len(part) for part in lists if isinstance(part, list)) > MAX_FILTER_VALUES:
+        raise RequestError(f"A filter may list at most {MAX_FILTER_VALUES:,} values in all.")
+    return tuple(_condition(name, raw[name]) for name in sorted(raw)) or None
+
+
+def check_change(change: ItemChange) -> None:
+    if not isinstance(change.item_id, str) or not change.item_id:
+        raise RequestError("An item's id must be text that is not empty.")
+    where = f"item {_shown(change.item_id)}"
+    _check_unicode(change.item_id, where)
+    if not isinstance(change.available, bool | None):
+        raise RequestError(f"{where}: available is true or false, not {_shown(change.available)}.")
+    if change.attributes is None:
+        return
+    _check_names(change.attributes, f"{where}: attributes")
+    for name, value in change.attributes.items():
+        place = f"{where}: attribute {name!r}"
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        if len(values) > MAX_ITEM_VALUES:
+            raise RequestError(f"{place} may hold at most {MAX_ITEM_VALUES} values.")
+        for each in values:
+            _check_scalar(each, place)
+
+
+def _condition(name: str, raw: Any) -> Condition:
+    where = f"filter: {name!r}"
+    if isinstance(raw, list):
+        return Condition(name, allowed=_values(raw, where))
+    if not isinstance(raw, dict) or raw.keys() - {"not", "min", "max"}:
+        raise RequestError(f"{where} takes {_FORMS}, not {_shown(raw)}.")
+    refused, low, high = raw.get("not"), raw.get("min"), raw.get("max")
+    bounds = None
+    if low is not None or high is not None:
+        bounds = _bound(low, -math.inf, where), _bound(high, math.inf, where)
+        if bounds[0] > bounds[1]:
+            raise RequestError(f"{where} has min {_shown(low)} above max {_shown(high)}.")
+    elif refused is None:
+        raise RequestError(f"{where} states no condition. It takes {_FORMS}.")
+    if refused is not None and not isinstance(refused, list):
+        raise RequestError(f'{where}: "not" takes a list of values, not {_shown(refused)}.')
+    return Condition(name, None, None if refused is None else _values(refused, where), bounds)
+
+
+def _values(raw: list[Any], where: str) -> Values:
+    texts, numbers = set(), set()
+    for value in raw:
+        if value is not None:
+            _check_scalar(value, where)
+            text = as_text(value)
+            if text is None:
+                numbers.add(float(value))
+            else:
+                texts.add(text)
+    spelled = frozenset(number for number in map(as_number, texts) if not math.isnan(number))
+    return Values(frozenset(texts), frozenset(numbers), spelled, None in raw)
+
+
+def _bound(raw: Any, default: float, where: str) -> float:
+    if raw is None:
+        return default
+    _check_scalar(raw, where)
+    number = as_number(raw)
+    if math.isnan(number):
+        raise RequestError(
+            f"{where}: min and max take a number or a date such as 2024-01-31, not {_shown(raw)}."
+        )
+    return number
+
+
+def _check_names(raw: Any, where: str) -> None:
+    if not isinstance(raw, dict):
+        raise RequestError(f"{where} must be an object keyed by attribute, not {_shown(raw)}.")
+    if len(raw) > MAX_ATTRIBUTES:
+        raise RequestError(f"{where} may name at most {MAX_ATTRIBUTES} attributes.")
+    for name in raw:
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+            raise RequestError(
+                f"{where}: a name has 1 to {MAX_NAME_LENGTH} characters, unlike {_shown(name)}."
+            )
+        _check_unicode(name, where)
+
+
+def _check_scalar(value: Any, where: str) -> None:
+    if isinstance(value, str):
+        if len(value) > MAX_TEXT_LENGTH:
+            raise RequestError(f"{where}: a value has at most {MAX_TEXT_LENGTH:,} characters.")
+        _check_unicode(value, where)
+    elif not isinstance(value, int | float):
+        raise RequestError(f"{where}: a value is text, a number or a boolean, not {_shown(value)}.")
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise RequestError(f"{where}: a number must be finite, not {value}.")
+    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise RequestError(f"{where}: an integer must fit 64 bits. Send a longer one as text.")
+
+
+def _check_unicode(text: str, where: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{where}: {_shown(text)} is not valid Unicode.") from None
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,74 @@
+"""The items that pass each filter, kept for the filters that were used last."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Set
+from functools import cached_property
+
+import numpy as np
+
+from .attributes import ItemAttributes
+from .conditions import Rules
+
+CACHE_BYTES = 64 << 20
+# A filter is narrow if it keeps at most one item in this many. Its items are then listed too.
+_NARROW = 8
+# Generous sizes of the Python objects in an entry, and of each listed value's place in its sets.
+_ENTRY_BYTES, _VALUE_BYTES = 2_000, 200
+
+
+class Matches:
+    """Of the offered items, available or not, so that stock can change and the cache stay."""
+
+    def __init__(self, mask: np.ndarray, most_popular_first: np.ndarray) -> None:
+        self.mask, self._order = mask, most_popular_first
+        self.count = int(np.count_nonzero(mask))
+        self.listed = mask.nonzero()[0] if self.count * _NARROW <= len(mask) else None
+
+    @cached_property
+    def by_popularity(self) -> np.ndarray:
+        """Holds every match, most popular first. That of a wide filter holds other items too."""
+        return self._order if self.listed is None else self._order[self.mask[self._order]]
+
+
+class FilterCache:
+    def __init__(
+        self, attributes: ItemAttributes, most_popular_first: np.ndarray, withdrawn: np.ndarray
+    ) -> None:
+        self._attributes, self._order, self._withdrawn = attributes, most_popular_first, withdrawn
+        self._entries: OrderedDict[Rules, tuple[Matches, int]] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def matches(self, rules: Rules) -> Matches:
+        with self._lock:
+            if entry := self._entries.get(rules):
+                self._entries.move_to_end(rules)
+                return entry[0]
+            matches = Matches(self._attributes.passing(rules) & ~self._withdrawn, self._order)
+            size = _most_bytes(rules, matches)
+            while self._entries and self._bytes + size > CACHE_BYTES:
+                self._bytes -= self._entries.popitem(last=False)[1][1]
+            self._entries[rules] = matches, size
+            self._bytes += size
+            return matches
+
+    def forget(self, attributes: Set[str]) -> None:
+        """Drop the filters that read any of `attributes`."""
+        with self._lock:
+            for rules in list(self._entries):
+                if any(condition.attribute in attributes for condition in rules):
+                    self._bytes -= self._entries.pop(rules)[1]
+
+
+def _most_bytes(rules: Rules, matches: Matches) -> int:
+    size = matches.mask.nbytes + (0 if matches.listed is None else 2 * matches.listed.nbytes)
+    for condition in rules:
+        size += _ENTRY_BYTES
+        for values in filter(None, (condition.allowed, condition.refused)):
+            size += sum(map(sys.getsizeof, values.texts))
+            size += _VALUE_BYTES * (len(values.texts) + len(values.numbers))
+    return size

@@ -1,0 +1,1 @@
+"""A click model's rows, from raw values to probabilities."""

@@ -1,0 +1,271 @@
+"""A click model's features, and the one way from raw rows to the model's inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..base import cells
+from ..base.cells import BadCell
+from ..errors import RequestError, StorageError
+from ..keys import HASH_VERSION, Keys, hash_cells, hash_joined, hash_values, salts
+from .scaling import Numeric, Scaler, Transform
+from .vocabulary import Vocabulary
+
+__all__ = ["Multi", "Numeric", "RowSchema", "Vocabulary"]
+
+FORMAT_VERSION = 1
+
+Inputs = tuple[NDArray[np.float32], Keys]
+
+
+@dataclass(frozen=True)
+class Multi:
+    """A multi-valued feature. A longer list keeps its last `slots` values."""
+
+    name: str
+    slots: int
+    delimiter: str = "|"
+
+    def encode(self, values: Sequence[Any]) -> Keys:
+        """Keys [len(values), slots], with the padding last. Raises BadCell."""
+        flat: list[str] = []
+        ends = np.empty(len(values), np.intp)
+        for row, value in enumerate(values):
+            try:
+                flat += cells.members(value, self.delimiter)
+            except BadCell as error:
+                raise BadCell(str(error), row) from None
+            ends[row] = len(flat)
+        try:
+            found = hash_values(self.name, flat)
+        except BadCell as error:
+            raise BadCell(str(error), int(ends.searchsorted(error.index, "right"))) from None
+        filled = found.nonzero()[0]
+        rows = ends.searchsorted(filled, "right")
+        counts = np.bincount(rows, minlength=len(values))
+        slots = np.arange(len(rows)) - (counts.cumsum() - np.minimum(counts, self.slots))[rows]
+        kept = slots >= 0
+        keys = np.zeros((len(values), self.slots), np.uint64)
+        keys[rows[kept], slots[kept]] = found[filled[kept]]
+        return keys
+
+
+@dataclass(frozen=True)
+class RowSchema:
+    """`ignored` holds the columns that a row may have to no effect, besides `label`."""
+
+    numbers: tuple[Numeric, ...] = ()
+    single: tuple[str, ...] = ()
+    multi: tuple[Multi, ...] = ()
+    transform: Transform = "robust"
+    label: str = "label"
+    ignored: tuple[str, ...] = ()
+
+    @cached_property
+    def numeric(self) -> tuple[str, ...]:
+        return tuple(feature.name for feature in self.numbers)
+
+    @cached_property
+    def categorical(self) -> tuple[str, ...]:
+        return (*self.single, *(feature.name for feature in self.multi))
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return self.numeric + self.categorical
+
+    @cached_property
+    def slot_features(self) -> tuple[int, ...]:
+        """For each column of `keys`, the index of its feature in `categorical`."""
+        widths = [1] * len(self.single) + [feature.slots for feature in self.multi]
+        return tuple(index for index, width in enumerate(widths) for _ in range(width))
+
+    @property
+    def number_count(self) -> int:
+        """The width of `numbers`: the numeric features, then the flags of missing values."""
+        return len(self.numbers) + sum(feature.flagged for feature in self.numbers)
+
+    @cached_property
+    def scale(self) -> Scaler:
+        return Scaler(self.numbers, self.transform)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "hash_version": HASH_VERSION,
+            "numbers": [dataclasses.asdict(feature) for feature in self.numbers],
+            "single": list(self.single),
+            "multi": [dataclasses.asdict(feature) for feature in self.multi],
+            "transform": self.transform,
+            "label": self.label,
+            "ignored": list(self.ignored),
+        }
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> RowSchema:
+        try:
+            for key, newest in (("format_version", FORMAT_VERSION), ("hash_version", HASH_VERSION)):
+                if content[key] > newest:
+                    raise StorageError(
+                        f"The features have {key.replace('_', ' ')} {content[key]}, and this "
+                        f"Rankline reads up to {newest}. Upgrade Rankline."
+                    )
+            return cls(
+                tuple(Numeric(**feature) for feature in content["numbers"]),
+                tuple(content["single"]),
+                tuple(Multi(**feature) for feature in content["multi"]),
+                content["transform"],
+                content["label"],
+                tuple(content["ignored"]),
+            )
+        except (KeyError, TypeError) as error:
+            raise StorageError(f"The description of the features is damaged: {error!r}.") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copies leave the cached helpers behind.
+        return RowSchema.from_json, (self.to_json(),)
+
+    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:
+        """`numbers` and `keys` of JSON rows. A column that is absent or null is missing."""
+        numbers: list[Any] = []
+        singles: list[Any] = []
+        lists: list[Any] = []
+        first_single, first_list = len(self.numbers), len(self.numbers) + len(self.single)
+        width, pick = len(self.columns), self._pick
+        for index, row in enumerate(rows):
+            try:
+                values = pick(row) if len(row) == width else self._checked(row, index)
+            except (KeyError, TypeError):
+                values = self._checked(row, index)
+            numbers += values[:first_single]
+            singles += values[first_single:first_list]
+            lists += values[first_list:]
+        return self._encode(len(rows), numbers, singles, lists)
+
+    def encode_text(self, text: NDArray[Any]) -> Inputs:
+        """`numbers` and `keys` of UTF-8 cells [rows, len(columns)], where "" is missing."""
+        if text.ndim != 2 or text.shape[1] != len(self.columns):
+            raise RequestError(
+                f"The rows have shape {list(text.shape)}, but each needs {len(self.columns)} "
+                f"values, in this order: {', '.join(self.columns)}."
+            )
+        first_single, first_list = len(self.numbers), len(self.numbers) + len(self.single)
+        numbers = text[:, :first_single].ravel().tolist()
+        singles = text[:, first_single:first_list].ravel().tolist()
+        lists = self._decoded(text[:, first_list:].ravel().tolist(), self.columns[first_list:])
+        if singles and not self._has_commas:
+            try:
+                raw = np.array([float(cell) if cell else math.nan for cell in numbers], np.float64)
+                joined = b"\0".join(singles)
+                joined.decode()
+                keys = hash_joined(joined, len(singles), self._salts)
+            except (ValueError, TypeError):
+                keys = None  # The slower path reads the odd value, or says where it stands.
+            if keys is not None:
+                return self.scale(raw.reshape(len(text), first_single)), self._add(keys, lists)
+        numbers, singles = self._decoded(numbers, self.numeric), self._decoded(singles, self.single)
+        return self._encode(len(text), numbers, singles, lists)
+
+    @cached_property
+    def _salts(self) -> Keys:
+        return salts(self.single)
+
+    @cached_property
+    def _has_commas(self) -> bool:
+        return any(feature.decimal_comma for feature in self.numbers)
+
+    @cached_property
+    def _known(self) -> frozenset[str]:
+        return frozenset((*self.columns, self.label, *self.ignored))
+
+    @cached_property
+    def _pick(self) -> Callable[[Any], Sequence[Any]]:
+        if len(self.columns) > 1:
+            return operator.itemgetter(*self.columns)
+        return lambda row: [row[name] for name in self.columns]
+
+    def _checked(self, row: Any, index: int) -> list[Any]:
+        if not isinstance(row, dict | Mapping):
+            raise RequestError(f"Row {index} is not an object of columns and their values.")
+        if not self._known.issuperset(row):
+            name = next(name for name in row if name not in self._known)
+            lower = {column.lower(): column for column in self.columns}
+            close = difflib.get_close_matches(str(name)[:100].lower(), lower, 1)
+            advice = f"Did you mean {lower[close[0]]!r}?" if close else self._list_columns()
+            raise RequestError(f"Row {index} has the unknown column {_shown(name)}. {advice}")
+        return list(map(row.get, self.columns))
+
+    def _list_columns(self) -> str:
+        more = ", ..." if len(self.columns) > 50 else "."
+        return f"The model's columns are {', '.join(self.columns[:50])}{more}"
+
+    def _decoded(self, values: list[Any], names: Sequence[str]) -> list[Any]:
+        decoded = []
+        for index, value in enumerate(values):
+            try:
+                decoded.append(value.decode() if isinstance(value, bytes) else value)
+            except UnicodeError:
+                raise _refusal(BadCell("which is not UTF-8", index), values, names) from None
+        return decoded
+
+    def _encode(
+        self, count: int, numbers: list[Any], singles: list[Any], lists: list[Any]
+    ) -> Inputs:
+        raw = self._raw_numbers(numbers).reshape(count, len(self.numbers))
+        try:
+            keys = hash_cells(singles, self._salts) if self.single else np.zeros((count, 0), "u8")
+        except BadCell as error:
+            raise _refusal(error, singles, self.single) from None
+        return self.scale(raw), self._add(keys, lists)
+
+    def _raw_numbers(self, values: list[Any]) -> NDArray[np.float64]:
+        if not self._has_commas:
+            try:
+                raw = np.array(values, np.float64)
+                if raw.ndim == 1:
+                    return raw
+            except (ValueError, TypeError, OverflowError):
+                pass
+        raw = np.empty(len(values), np.float64)
+        for index, value in enumerate(values):
+            try:
+                raw[index] = cells.number(
+                    value, self.numbers[index % len(self.numbers)].decimal_comma
+                )
+            except BadCell as error:
+                raise _refusal(BadCell(str(error), index), values, self.numeric) from None
+        return raw
+
+    def _add(self, keys: Keys, lists: list[Any]) -> Keys:
+        """`keys`, followed by those of the multi-valued features."""
+        if not self.multi:
+            return keys
+        parts = [keys]
+        for position, feature in enumerate(self.multi):
+            values = lists[position :: len(self.multi)]
+            try:
+                parts.append(feature.encode(values))
+            except BadCell as error:
+                raise _refusal(error, values, [feature.name]) from None
+        return np.concatenate(parts, axis=1)
+
+
+def _refusal(error: BadCell, values: Sequence[Any], names: Sequence[str]) -> RequestError:
+    row, column = divmod(error.index, len(names))
+    return RequestError(
+        f"Row {row}: column {names[column]!r} holds {_shown(values[error.index])}, {error}."
+    )
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,1 @@
+"""The manifest, `live.json`, and opening a release."""

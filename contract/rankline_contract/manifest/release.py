@@ -1,0 +1,133 @@
+"""A release's manifest, and where its files lie in a model repository."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base.files import read_versioned_json, verify
+from ..catalogue.items import Catalogue
+from ..catalogue.offer import Offer
+from ..clicks.scoring import Scorer, ScoreSettings
+from ..errors import StorageError
+from ..recommender.history import History, Snapshot
+from ..recommender.pipeline import Pipeline, Steps
+from ..recommender.query import Query
+from ..recommender.settings import Settings
+from .live import read_live
+
+FORMAT_VERSION = 3
+# Version 3 brought withdrawn items. A release with none stays open to older gateways.
+PLAIN_FORMAT_VERSION = 2
+MANIFEST_FILE = "manifest.json"
+REQUESTS_FILE = "requests.json"
+# What the promotion gate found, as text, and its mark on each clear fall.
+GATE_FILE, GATE_MARK = "gate.txt", "<- fell"
+RECOMMENDER, CLICK = "recommender", "click"
+ENTRY_MODEL = "recommend"
+ENTRY_MODELS = {RECOMMENDER: ENTRY_MODEL, CLICK: "score"}
+MODEL_FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    number: int
+    created: str
+    model_format: str
+    entry_model: str
+    tensor_models: dict[str, str]
+    """Stage to the name of its Triton model."""
+    history_file: str
+    """Empty for a click model."""
+    settings: Any
+    """A recommender's `Settings`, or a click model's `ScoreSettings`."""
+    checksums: dict[str, str]
+    """SHA-256 of each immutable file, by its path in the repository."""
+    kind: str = RECOMMENDER
+    withdrawn: int = 0
+    """How many of its items cannot be recommended."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST_FILE
+        content = read_versioned_json(path, FORMAT_VERSION)
+        del content["format_version"]
+        try:
+            if content.get("kind") == CLICK:
+                return cls(**{**content, "settings": ScoreSettings(**content["settings"])})
+            return cls(**{**content, "settings": Settings.from_json(content["settings"])})
+        except (KeyError, TypeError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        if self.withdrawn:
+            return {"format_version": FORMAT_VERSION, **content}
+        del content["withdrawn"]
+        return {"format_version": PLAIN_FORMAT_VERSION, **content}
+
+
+class Release:
+    """One release, opened for serving: a recommender's `pipeline`, or a click model's `scorer`."""
+
+    def __init__(self, repository: Path, entry_model: str, number: int, *, check: bool = True):
+        """Skip the `check` of its files only if another process has just made it."""
+        folder = repository / entry_model / str(number)
+        self.repository = repository
+        self.name = str(number)
+        with self._blaming():
+            self.manifest = Manifest.read(folder)
+            self.kind = self.manifest.kind
+            if check:
+                verify(repository, self.manifest.checksums)
+            if self.kind == CLICK:
+                self.scorer = Scorer.open(folder, self.manifest.settings)
+            else:
+                self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
+
+    @classmethod
+    def live(cls, repository: Path) -> Release:
+        live = read_live(repository)
+        if live is None:
+            raise StorageError(
+                f"{repository} has no live release. Publish one with "
+                f"`rankline export RUN --repository {repository}`."
+            )
+        return cls(repository, live.entry_model, live.number)
+
+    def warm_up(self) -> Steps[Any]:
+        """A made-up request that calls every tensor model."""
+        if self.kind == CLICK:
+            return self.scorer.score([self.scorer.encode_rows([{}])])
+        return self.pipeline.recommend([Query(History(np.zeros(2, np.int32)))])
+
+    def follow_offer(self, own_availability: bool = False) -> Offer:
+        """From now on, recommend only what the repository offers."""
+        number, catalogue = self.manifest.number, self.pipeline.catalogue
+        return Offer(self.repository, number, catalogue, own_availability)
+
+    def open_snapshot(self) -> Snapshot:
+        event_types = self.manifest.settings.event_types
+        with self._blaming():
+            return Snapshot.open(self.repository / self.manifest.history_file, event_types)
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            raise StorageError(
+                f"Release {self.name} cannot be used. {error} Export the run again, or choose "
+                "another release with `rankline releases`."
+            ) from error
+
+    def model_file(self, stage: str) -> Path:
+        model = self.repository / self.manifest.tensor_models[stage]
+        path = model / "1" / MODEL_FILES[self.manifest.model_format]
+        # A folder holds the graph together with its external weights.
+        return path / path.name if path.is_dir() else path

@@ -1,0 +1,1 @@
+"""Histories, candidates, features, and the pipeline that joins them."""

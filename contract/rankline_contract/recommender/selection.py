@@ -1,0 +1,138 @@
+"""Picks items from what retrieval returned, and the candidates for the ranker."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..catalogue.eligibility import Eligible
+from ..catalogue.index import ItemIndex
+from .history import NO_ITEMS, History
+from .settings import Settings
+
+NO_SCORES = np.empty(0, np.float32)
+# Scoring scattered items costs this many times as much, for each, as scoring a run of them.
+_GATHER_COST = 4
+# The index's own scores are rounded, so a few more than are wanted get their exact ones.
+_RESCORED_SPARE = 4
+# A first search makes room for this many banned items. If more are in the way, it goes deeper.
+_BANNED_SPARE = 128
+
+
+@dataclass(slots=True)
+class Retrieved:
+    """One row of the retrieval model's output: a shortlist, best first, and the user's vector.
+
+    In a release with an index, the shortlist is empty.
+    """
+
+    items: np.ndarray
+    scores: np.ndarray
+    user_vector: np.ndarray
+
+
+def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The top `k`, ties by item index."""
+    if len(items) > 4 * k:
+        # Written so that a NaN stays in, to be noticed, and never shortens the list.
+        contenders = ~(scores < np.partition(scores, -k)[-k])
+        items, scores = items[contenders], scores[contenders]
+    order = np.lexsort((items, -scores))[:k]
+    return items[order], scores[order]
+
+
+def seen_items(history: History, settings: Settings) -> np.ndarray:
+    """What `exclude_seen` leaves out."""
+    if settings.event_types is None:
+        return history.items if history.browsed is None else history.items[~history.browsed]
+    seen = np.array(settings.event_types.seen)
+    if history.types is None:
+        return history.items if seen[0] else NO_ITEMS
+    return history.items[seen[history.types]]
+
+
+def top_retrieved(
+    retrieved: Retrieved, eligible: Eligible, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best `k` eligible items of the whole catalogue, even where the shortlist runs out."""
+    kept = eligible.keeps(retrieved.items).nonzero()[0][:k]
+    if len(kept) < k:
+        return nearest(retrieved.user_vector, eligible, k)
+    items, scores = retrieved.items[kept], retrieved.scores[kept]
+    if len(returned := eligible.returned()):
+        items = np.concatenate((items, returned))
+        scores = np.append(scores, eligible.catalogue.vectors[returned] @ retrieved.user_vector)
+    return best_first(items, scores, k)
+
+
+def nearest(vector: np.ndarray, eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Search the catalogue. An index only proposes items: their scores are always exact."""
+    catalogue = eligible.catalogue
+    index = catalogue.search_index
+    items = None if index is None else _from_index(index, vector, eligible, k)
+    items = eligible.items() if items is None else np.concatenate((items, eligible.returned()))
+    if len(items) * _GATHER_COST > len(catalogue):
+        return best_first(items, (catalogue.vectors @ vector).take(items), k)
+    return best_first(items, catalogue.vectors.take(items, axis=0) @ vector, k)
+
+
+def _from_index(
+    index: ItemIndex, vector: np.ndarray, eligible: Eligible, k: int
+) -> np.ndarray | None:
+    """None where scoring every eligible item is the better way.
+
+    Searching deeper and filtering afterwards keeps the tuned recall under any filter. A search
+    that skipped items would fill its list with strays whenever the filter keeps a far region.
+    """
+    share = eligible.share()
+    if not share:
+        return None
+    wanted = k + k // 16 + _RESCORED_SPARE
+    depth = wanted + min(len(eligible.banned), _BANNED_SPARE)
+    if share < 1:
+        depth = int(with_room(depth, share))
+    while depth <= index.depths[-1]:
+        if share < 1 and share * eligible.catalogue.offered * _GATHER_COST < index.scanned(depth):
+            break
+        items = index.search(vector, depth)
+        items = items[eligible.keeps(items)]
+        if len(items) >= k:
+            return items[:wanted]
+        depth *= 4
+    return None
+
+
+def with_room(count: int, share: float) -> float:
+    """A list this long nearly always holds `count` items of a random `share` of the catalogue."""
+    return (count + 3 * math.sqrt(count * (1 - share))) / share
+
+
+def top_popular(eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
+    catalogue, matches = eligible.catalogue, eligible.matches
+    order = catalogue.most_popular_first if matches is None else matches.by_popularity
+    depth = 2 * k + len(eligible.banned)
+    while True:
+        items = order[:depth]
+        items = items[eligible.keeps(items)][:k]
+        if len(items) == k or depth >= min(len(order), catalogue.offered + len(catalogue.returned)):
+            return items, catalogue.recent_popularity[items]
+        depth *= 8
+
+
+def propose(retrieved: Retrieved, seen: np.ndarray, eligible: Eligible, count: int) -> np.ndarray:
+    """Up to `count` candidates in index order, at most half of them for having been seen."""
+    again = _most_habitual(seen[eligible.keeps(seen)], count // 2)
+    fresh, _ = top_retrieved(retrieved, eligible.without(again), count - len(again))
+    return np.sort(np.concatenate((again, fresh)))
+
+
+def _most_habitual(seen: np.ndarray, count: int) -> np.ndarray:
+    if not len(seen) or not count:
+        return NO_ITEMS
+    items, places = np.unique(seen, return_inverse=True)
+    if len(items) <= count:
+        return items
+    later_counts_more = np.arange(1, len(seen) + 1)
+    return best_first(items, np.bincount(places, later_counts_more), count)[0]

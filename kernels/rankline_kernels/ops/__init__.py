@@ -1,0 +1,1 @@
+"""Each operation, with its PyTorch twin."""

@@ -1,0 +1,143 @@
+"""The functions of the Python API. Each imports only what it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rankline_contract.errors import ConfigError
+
+from .erasure import exporting_to, training_for
+
+if TYPE_CHECKING:
+    from rankline_training.reading import Columns, Source
+
+
+def train(
+    data: Source,
+    out: str | Path,
+    *,
+    items: Source | None = None,
+    users: Source | None = None,
+    recipe: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    columns: Columns | None = None,
+    resume: bool = False,
+    warm_start: str | Path | None = None,
+    afresh: bool = False,
+    quiet: bool = False,
+) -> Path:
+    """Train on an event log or on labelled rows, and return `out`, the folder of the run.
+
+    `data`, `items` and `users` are paths, or pandas or Polars DataFrames. `settings` changes the
+    recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`. `warm_start` is an earlier
+    run, or a repository to continue the run of its live release. Its recipe and reading options
+    apply unless others are given. With `afresh`, the models are new.
+    """
+    from rankline_training.export.provenance import live_run
+    from rankline_training.fit.progress import Progress
+    from rankline_training.memory import fitting_in_memory
+    from rankline_training.reading import Columns
+    from rankline_training.recommender.config import Recipe
+    from rankline_training.train import choose_recipe
+
+    if afresh and warm_start is None:
+        raise ConfigError("--afresh goes with --warm-start. Without that, every model is new.")
+    folder, given = Path(out), None if warm_start is None else Path(warm_start)
+    earlier = given and (live_run(given) or given)
+    columns = columns or Columns()
+    chosen = choose_recipe(data, columns, recipe, settings, earlier)
+    common: dict[str, Any] = {"columns": columns, "resume": resume, "progress": Progress(quiet)}
+    common["warm_start"] = earlier
+    recorded = training_for(given if given != earlier else None, folder, common["progress"].say)
+    if isinstance(chosen, Recipe):
+        from rankline_contract.recommender.history import read_erased
+        from rankline_training.recommender import train as training
+
+        common["erased"] = read_erased(given) if given and given != earlier else {}
+        with recorded, fitting_in_memory(chosen):
+            training.train(data, folder, chosen, items=items, users=users, afresh=afresh, **common)
+        return folder
+    if afresh:
+        raise ConfigError(
+            "A click model's run keeps no rows, so --afresh has none to train on. Give all the "
+            "rows, and leave out --warm-start."
+        )
+    if items is not None or users is not None:
+        raise ConfigError(
+            "--items and --users go with an event log. For a click model, join their columns to "
+            "the labelled rows."
+        )
+    from rankline_training.clicks import train as clicks
+
+    with recorded, fitting_in_memory(chosen):
+        clicks.train(data, folder, chosen, **common)
+    return folder
+
+
+def evaluate(run: str | Path) -> dict[str, Any]:
+    """A run's test report, as `rankline evaluate --json` prints it."""
+    from rankline_training.runs.record import read_record
+
+    return read_record(Path(run))["evaluation"]
+
+
+def export(
+    run: str | Path,
+    repository: str | Path,
+    *,
+    format: str = "onnx",
+    name: str | None = None,
+    promote: bool = True,
+    instances: int = 1,
+    threads: int = 1,
+    device: str = "cpu",
+    index: str = "auto",
+    recall: float = 0.97,
+    int8: bool = False,
+    base: bool = False,
+    items: Source | None = None,
+    force: bool = False,
+    variant: str | None = None,
+    quiet: bool = False,
+) -> int:
+    """Publish a run as the repository's next release, and return the release's number.
+
+    The options are those of `rankline export`. NotPromotedError says that the release is
+    published, but that it is clearly worse than the live one or that a rollback holds.
+    """
+    from rankline_training.export import publish
+    from rankline_training.export.options import ExportOptions
+    from rankline_training.fit.progress import Progress
+
+    options = ExportOptions(format, instances, threads, device, index, recall, int8)
+    say = Progress(quiet).say
+    with exporting_to(Path(repository), say):
+        return publish.export(
+            Path(run),
+            Path(repository),
+            options,
+            name=name,
+            promote=promote,
+            base=base,
+            items=items,
+            force=force,
+            variant=variant,
+            say=say,
+        )
+
+
+def load(repository: str | Path) -> Any:
+    """Open the live release in this process, as a `Recommender` or a `ClickModel`."""
+    from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, Release, read_live
+
+    root = Path(repository)
+    live = read_live(root)
+    if live and live.entry_model.endswith(ENTRY_MODELS[CLICK]):
+        from .click_model import ClickModel
+
+        return ClickModel(Release.live(root))
+    from .recommender import Recommender
+
+    return Recommender(root)

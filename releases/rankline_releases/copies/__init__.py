@@ -1,0 +1,1 @@
+"""The files outside a repository that hold its users' data."""

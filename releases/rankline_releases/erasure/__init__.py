@@ -1,0 +1,1 @@
+"""Removes erased users from a repository, and from the runs, dumps and logs outside it."""

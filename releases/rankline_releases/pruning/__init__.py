@@ -1,0 +1,1 @@
+"""Removes the releases and runs that nothing needs any more."""

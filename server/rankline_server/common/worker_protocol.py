@@ -1,0 +1,117 @@
+"""What the supervisor and a worker tell each other: whole states, so that none can be missed."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import socket
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rankline_contract.manifest.live import Ranges
+
+_LONGEST_MESSAGE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A release whose checksums the supervisor has verified."""
+
+    entry_model: str
+    number: int
+    stamp: str
+    """Of its files at that moment. While they still match it, nobody need verify them again."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """What the supervisor has seen since it started."""
+
+    switches: int = 0
+    refusals: int = 0
+    worker_restarts: int = 0
+    triton_restarts: int = 0
+    triton_up: bool | None = None
+    """None for the local engine."""
+    behind: bool = False
+    """Whether live.json names another live release than the one that is served."""
+    variants_behind: int = 0
+    """How many variants are without the release that it names for them."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """The reason, by the release's name; by "live.json" while that file is unusable."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """How traffic is divided among the named variants."""
+
+    salt: str = ""
+    slots: dict[str, Ranges] = field(default_factory=dict)
+    releases: dict[str, str] = field(default_factory=dict)
+    """The release of each variant that has one to serve."""
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Split:
+        slots = {name: tuple(map(tuple, ranges)) for name, ranges in content["slots"].items()}
+        return cls(content["salt"], slots, content["releases"])
+
+
+@dataclass(frozen=True)
+class Orders:
+    hold: dict[str, Ticket] = field(default_factory=dict)
+    """The releases to have loaded, by name. Any other is drained and closed."""
+    serve: str | None = None
+    """The live release. With None, a worker keeps to what it serves."""
+    status: Status = field(default_factory=Status)
+    serial: int = 0
+    split: Split = field(default_factory=Split)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Orders:
+        hold = {name: Ticket(**ticket) for name, ticket in content["hold"].items()}
+        status, split = Status(**content["status"]), Split.from_json(content["split"])
+        return cls(hold, content["serve"], status, content["serial"], split)
+
+
+@dataclass(frozen=True)
+class Report:
+    serial: int = -1
+    """Of the newest orders that the worker has read."""
+    ready: list[str] = field(default_factory=list)
+    """The releases that it could serve at once."""
+    held: list[str] = field(default_factory=list)
+    """Those, and the ones that are draining."""
+    failed: dict[str, str] = field(default_factory=dict)
+    accepting: bool = False
+    fatal: str | None = None
+    """Why the worker could not start."""
+    loading: str | None = None
+
+
+def encode(message: Orders | Report) -> bytes:
+    return json.dumps(asdict(message)).encode() + b"\n"
+
+
+class Link:
+    """One end of a socket pair. Sending never blocks, even if the other end is frozen."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def open(cls, end: socket.socket) -> Link:
+        return cls(*await asyncio.open_unix_connection(sock=end, limit=_LONGEST_MESSAGE))
+
+    def send(self, message: Orders | Report) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(encode(message))
+
+    async def receive(self) -> dict[str, Any] | None:
+        """None once the other end is gone."""
+        try:
+            return json.loads(await self._reader.readuntil())
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""Where tensor models run, how calls are batched, and what is shed under load."""

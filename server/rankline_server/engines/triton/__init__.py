@@ -1,0 +1,1 @@
+"""Calls any Triton server over gRPC."""

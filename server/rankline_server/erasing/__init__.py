@@ -1,1 +1,0 @@
-"""Removes erased users from the runs, dumps and logs that lie outside a repository."""

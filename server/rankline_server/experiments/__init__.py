@@ -1,0 +1,1 @@
+"""A/B tests: assignment, the impression log and the report."""

@@ -1,0 +1,54 @@
+"""Which variant answers a request. It depends on the salt and the id alone, so replicas agree."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING, Protocol
+
+from rankline_contract.errors import RequestError
+from rankline_contract.manifest.live import LIVE, SLOTS
+
+if TYPE_CHECKING:
+    from ..loading.switching import Traffic
+
+
+class Visitor(Protocol):
+    """What a request says about whose it is. An empty id is none."""
+
+    @property
+    def user_id(self) -> str | int | None: ...
+    @property
+    def session_id(self) -> str | int | None: ...
+    @property
+    def variant(self) -> str | None: ...
+
+
+def text_of(id_: str | int | None) -> str:
+    return "" if id_ is None else str(id_)
+
+
+def slot_of(salt: str, unit: str) -> int:
+    """SHA-256, since a warehouse's SQL has it too. A change here would move every user."""
+    digest = hashlib.sha256(f"{salt}:{unit}".encode()).digest()
+    return int.from_bytes(digest[:4], "big") % SLOTS
+
+
+def variant_of(traffic: Traffic, user_id: str | int | None, session_id: str | int | None) -> str:
+    """The variant that the hash gives, whether or not its release is loaded."""
+    if unit := text_of(user_id) or text_of(session_id):
+        slot = slot_of(traffic.salt, unit)
+        for name, ranges in traffic.slots.items():
+            for start, end in ranges:
+                if start <= slot < end:
+                    return name
+    return LIVE
+
+
+def wanted_by(visitor: Visitor, traffic: Traffic) -> str:
+    name = visitor.variant
+    if name is None:
+        return variant_of(traffic, visitor.user_id, visitor.session_id)
+    if name != LIVE and name not in traffic.slots:
+        known = ", ".join([LIVE, *traffic.slots])
+        raise RequestError(f"There is no variant {name[:80]!r}. The variants are: {known}.")
+    return name

@@ -1,0 +1,142 @@
+"""Reads shown logs a line at a time, while gateways may still be appending to them."""
+
+from __future__ import annotations
+
+import gzip
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from rankline_contract.errors import DataError, RequestError, StorageError
+from rankline_server.http.schemas import seconds
+
+from ..impression_log import EVENT, FORMAT_VERSION, LIST, SUFFIX
+
+
+class Shown(NamedTuple):
+    time: float
+    request_id: str
+    route: str
+    variant: str
+    release: str
+    chosen: str
+    split: str | None
+    salt: str | None
+    shares: dict[str, float]
+    user: str | None
+    session: str | None
+    items: list[str] | None
+    """None for scores."""
+
+
+class Echo(NamedTuple):
+    """An event that names the request that led to it."""
+
+    request_id: str
+    time: int
+    item_id: str | None
+    type: str | None
+
+
+_NAMES = Shown._fields[1:-1]
+_OPTIONAL = (str, type(None))
+_TYPES: tuple[Any, ...] = (str,) * 5 + (_OPTIONAL, _OPTIONAL, dict, _OPTIONAL, _OPTIONAL)
+
+
+class LogFiles:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        """A folder stands for its `*.jsonl*` files."""
+        found = (file for path in paths for file in _files_at(path.expanduser()))
+        self.files = list({file.resolve(): file for file in found}.values())
+        self.skipped = 0
+        """Lines that were cut short or damaged. It is set by `lists`."""
+        self.first_time = math.inf
+        """Of any list. It is set by `echoes`."""
+
+    def echoes(self) -> Iterator[Echo]:
+        for path in self.files:
+            for line in _lines(path):
+                if isinstance(entry := parse(line, path), Echo):
+                    yield entry
+                elif entry is not None:
+                    self.first_time = min(self.first_time, entry.time)
+
+    def lists(self) -> Iterator[Shown]:
+        self.skipped, starts = 0, dict[str, Path]()
+        for path in self.files:
+            is_log, is_first, damaged = False, True, 0
+            for line in _lines(path):
+                entry = parse(line, path)
+                if entry is None:
+                    self.skipped += not line.isspace()
+                    damaged += line.endswith("\n") and not line.isspace()
+                    continue
+                is_log = True
+                if isinstance(entry, Shown):
+                    if is_first and (twin := starts.setdefault(entry.request_id, path)) != path:
+                        raise DataError(f"{path} repeats the lines of {twin}. Leave one out.")
+                    is_first = False
+                    yield entry
+            if damaged and not is_log:
+                raise DataError(
+                    f"{path} is not a shown log. Give what `rankline serve --shown-log` wrote, as "
+                    "it is or gzipped."
+                )
+
+
+def parse(line: str | bytes, path: Path) -> Shown | Echo | None:
+    """None for a damaged line."""
+    try:
+        record = orjson.loads(line)
+        if (version := record["format_version"]) > FORMAT_VERSION:
+            raise StorageError(
+                f"{path} has format version {version}, and this Rankline reads up to "
+                f"{FORMAT_VERSION}. Upgrade Rankline."
+            )
+        return {LIST: _shown, EVENT: _echo}[record["kind"]](record)
+    except (AttributeError, KeyError, RequestError, TypeError, ValueError):
+        return None
+
+
+def _shown(record: dict[str, Any]) -> Shown | None:
+    fields, items = [record[name] for name in _NAMES], record.get("items")
+    moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))
+    is_sound = all(map(isinstance, fields, _TYPES)) and isinstance(items, list | None)
+    if not (is_sound and moment.tzinfo and all(0 <= s <= 1 for s in record["shares"].values())):
+        return None
+    return Shown._make((moment.timestamp(), *fields, items))
+
+
+def _echo(record: dict[str, Any]) -> Echo | None:
+    request_id, time, kind = record["request_id"], seconds(record["time"]), record.get("type")
+    if time is None or not isinstance(request_id, str) or not isinstance(kind, str | None):
+        return None
+    item_id = record.get("item_id")
+    return Echo(request_id, time, None if item_id is None else str(item_id), kind)
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        if not path.is_file():
+            cause = "is not a file that can be read twice" if path.exists() else "is missing"
+            raise DataError(f"{path} {cause}. Give the path of `rankline serve --shown-log`.")
+        return [path]
+    if files := sorted(file for file in path.glob(f"*{SUFFIX}*") if file.is_file()):
+        return files
+    raise DataError(
+        f"{path} has no *{SUFFIX} files. Give the path of `rankline serve --shown-log`."
+    )
+
+
+def _lines(path: Path) -> Iterator[str]:
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            yield from file
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"Cannot read {path}: {error}.") from error

@@ -1,0 +1,43 @@
+"""Gathers what a report needs from the repository, the store and the logs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rankline_contract.errors import StorageError
+from rankline_contract.manifest.live import read_live
+from rankline_contract.manifest.release import CLICK, Manifest
+from rankline_contract.recommender.history import read_erased
+from rankline_server.store import NO_STORE, open_scan
+from rankline_server.store.base import CLOCK_SKEW_SECONDS
+
+from .reading import Echo, LogFiles
+from .summary import summarise
+from .tally import Question, Tally
+
+
+def compare(
+    repository: Path, logs: Iterable[Path], store: str | None, question: Question
+) -> dict[str, Any]:
+    if (live := read_live(repository)) is None:
+        raise StorageError(f"{repository} has no live release. Give --repository as for `serve`.")
+    manifest = Manifest.read(repository / live.entry_model / str(live.number))
+    types = None if manifest.kind == CLICK else manifest.settings.event_types
+    files, tally = LogFiles(logs), Tally(question, None if types is None else types.names[0])
+    tally.add_events(files.echoes())
+    if manifest.kind == CLICK or store == NO_STORE:
+        erased = read_erased(repository)
+    else:
+        scan = open_scan(store, repository)
+        # The store has years of events. Each was received after its list, whatever its own time.
+        start = (max(question.since, files.first_time) - CLOCK_SKEW_SECONDS) * 1e6
+        for page in scan.pages(None):
+            recent = (event for event in page if event.received >= start)
+            tally.add_events(
+                Echo(e.request_id, e.time, e.item_id, e.type) for e in recent if e.request_id
+            )
+        erased = scan.erased
+    tally.add_lists(files.lists(), erased)
+    return summarise(tally) | {"lines_skipped": files.skipped}

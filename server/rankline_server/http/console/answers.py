@@ -1,0 +1,122 @@
+"""Asks one release what /v1/recommend and /v1/retrieve would, and times each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+from rankline_contract.errors import ServingError
+from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.history import Erased
+from rankline_contract.recommender.mapping import StoredEvent
+from rankline_contract.recommender.pipeline import FROM_MODEL, Result, Steps
+from rankline_contract.recommender.query import Answer, Query
+from rankline_contract.recommender.settings import RANK
+from rankline_server.loading.queries import QueryMaker
+
+from ..schemas import ListRequest
+from .items import described, shown_history
+
+
+@dataclass(frozen=True)
+class Source:
+    """A release that is ready to be asked."""
+
+    release: Release
+    queries: QueryMaker
+    run: Callable[[Steps[Any]], Awaitable[Any]]
+    engine: str
+    """`triton`, `local`, or `console` for one that was opened on demand."""
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self._since = perf_counter()
+
+    def lap(self, stage: str) -> None:
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + perf_counter() - self._since
+        self.restart()
+
+    def timing(self, steps: Steps[Result]) -> Steps[Result]:
+        """The same operation, with a lap for each tensor call and for the work between them."""
+        self.restart()
+        try:
+            call = next(steps)
+            while True:
+                is_ranking = call[0] == RANK
+                self.lap("features" if is_ranking else "history")
+                outputs = yield call
+                self.lap("rank" if is_ranking else "retrieve")
+                call = steps.send(outputs)
+        except StopIteration as finished:
+            self.lap("select")
+            return finished.value
+
+
+async def answer(
+    source: Source,
+    request: ListRequest,
+    stored: Sequence[StoredEvent],
+    watch: Stopwatch,
+    erased: Erased | None,
+) -> dict[str, Any]:
+    """Without `erased`, it tells nothing of the customer that the read routes would not."""
+    pipeline = source.release.pipeline
+    catalogue, settings = pipeline.catalogue, pipeline.settings
+    watch.restart()
+    query = source.queries.for_list(request, stored)
+    watch.lap("history")
+    fault = None
+    try:
+        (ranked,) = await source.run(watch.timing(pipeline.recommend([query])))
+        retrieved, places = await source.run(_retrieval(source.release, query, ranked))
+    except ServingError as error:
+        (ranked,), retrieved, places, fault = pipeline.popular([query]), None, {}, str(error)
+
+    history, seen = None, set()
+    if request.user_id is None or erased is not None:
+        seen = set(query.history.items.tolist())
+    if request.user_id is not None and erased is not None:
+        logged = source.queries.snapshot.find(str(request.user_id), erased)
+        history = shown_history(catalogue, settings, query.history, logged)
+
+    def listed(found: Answer) -> list[dict[str, Any]]:
+        return [
+            item | {"score": score, "seen": catalogue.index[item["id"]] in seen}
+            for item, score in zip(described(catalogue, found.item_ids), found.scores, strict=True)
+        ]
+
+    return {
+        "release": source.release.name,
+        "engine": source.engine,
+        "source": ranked.source,
+        "fault": fault,
+        "has_ranker": settings.has_ranker,
+        "ranked": [item | {"retrieved_at": places.get(item["id"])} for item in listed(ranked)],
+        "retrieved": None if retrieved is None else listed(retrieved),
+        "retrieval_depth": len(places),
+        "unknown_items": ranked.unknown_items,
+        "history": history,
+        "milliseconds": {} if fault else {name: 1000 * s for name, s in watch.seconds.items()},
+    }
+
+
+def _retrieval(
+    release: Release, query: Query, ranked: Answer
+) -> Steps[tuple[Answer, dict[str, int]]]:
+    """The first stage's list, and each item's place in one as long as the ranker's."""
+    pipeline = release.pipeline
+    if not pipeline.settings.has_ranker or ranked.source != FROM_MODEL:
+        return ranked, {}
+    # An index searches further for a longer list, so the short one is not always its start.
+    (short,) = yield from pipeline.retrieve([query])
+    depth = max(pipeline.settings.candidates, query.k)
+    (long,) = yield from pipeline.retrieve([replace(query, k=depth)])
+    order = list(dict.fromkeys(short.item_ids + long.item_ids))[:depth]
+    return short, {item_id: place for place, item_id in enumerate(order, start=1)}

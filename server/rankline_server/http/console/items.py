@@ -1,0 +1,93 @@
+"""Items and histories, as the page shows them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from rankline_contract.catalogue.items import Catalogue
+from rankline_contract.recommender.history import Erased, History, Snapshot, user_digest
+from rankline_contract.recommender.settings import Settings
+
+EVENTS_SHOWN = 500
+_TITLE_LENGTH = 300
+_CUSTOMERS_READ = 400
+# By length of history, among the customers who were read.
+_EXAMPLE_QUANTILES = (0.7, 0.5, 0.9, 0.25, 0.05)
+
+
+def title_attribute(catalogue: Catalogue) -> str | None:
+    """The item file's, or else one that was set at run time under an obvious name."""
+    attributes = catalogue.attributes
+    obvious = (name for name in attributes.names if name.lower() in ("title", "name"))
+    return attributes.title or next(obvious, None)
+
+
+def title_of(catalogue: Catalogue, item: int, attribute: str | None) -> str | None:
+    value = (
+        None if attribute is None else catalogue.attributes.of(item, (attribute,)).get(attribute)
+    )
+    if value is None:
+        return None
+    return (", ".join(map(str, value)) if isinstance(value, list) else str(value))[:_TITLE_LENGTH]
+
+
+def described(catalogue: Catalogue, item_ids: Iterable[str]) -> list[dict[str, Any]]:
+    """Each id must be in the catalogue."""
+    attribute, items = title_attribute(catalogue), []
+    for item_id in item_ids:
+        item = catalogue.index[item_id]
+        title = title_of(catalogue, item, attribute)
+        items.append({"id": item_id, "title": title, "available": bool(catalogue.available[item])})
+    return items
+
+
+def shown_history(
+    catalogue: Catalogue, settings: Settings, history: History, logged: History
+) -> dict[str, Any]:
+    """The latest events, newest first. Those that `logged` lacks were posted to the gateway."""
+    count = len(history.items)
+    latest = range(count - 1, max(count - EVENTS_SHOWN, 0) - 1, -1)
+    events = described(catalogue, (catalogue.ids[history.items.item(place)] for place in latest))
+    posted = _posted(history, logged)
+    kinds = settings.event_types
+    for event, place in zip(events, latest, strict=True):
+        event["time"] = None if history.times is None else history.times.item(place)
+        event["type"] = None
+        if kinds is not None and history.types is not None:
+            event["type"] = kinds.names[history.types.item(place)]
+        event["posted"] = place in posted
+    return {
+        "events": events,
+        "count": count,
+        "posted": count - len(logged.items),
+        "read": min(count, settings.max_length),
+    }
+
+
+def _posted(history: History, logged: History) -> set[int]:
+    count, known = len(history.items), len(logged.items)
+    if count == known or history.times is None or logged.times is None:
+        return set(range(known, count))
+    # A posted event may be older than the log's last. Of two that are alike, the log's is first.
+    unmatched = Counter(zip(logged.items.tolist(), logged.times.tolist(), strict=True))
+    posted = set()
+    for place, event in enumerate(zip(history.items.tolist(), history.times.tolist(), strict=True)):
+        unmatched[event] -= 1
+        if unmatched[event] < 0:
+            posted.add(place)
+    return posted
+
+
+def example_customers(snapshot: Snapshot, erased: Erased) -> list[dict[str, Any]]:
+    """A few with long and short histories. Never one who was erased."""
+    first = enumerate(islice(snapshot.user_ids(), _CUSTOMERS_READ))
+    sized = sorted(
+        (len(snapshot.at(user).items), user_id)
+        for user, user_id in first
+        if user_digest(user_id) not in erased
+    )
+    chosen = dict.fromkeys(sized[int(share * len(sized))] for share in _EXAMPLE_QUANTILES if sized)
+    return [{"id": user_id, "events": events} for events, user_id in chosen]

@@ -1,0 +1,219 @@
+"""The store that several replicas share. Each operation is one script, and so atomic."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import orjson
+
+from rankline_contract.recommender.history import user_digest
+from rankline_contract.recommender.mapping import StoredEvent
+
+from ..base import (
+    FORMAT_VERSION,
+    RECEIPT_SECONDS,
+    SCAN_PAGE,
+    Change,
+    NewEvent,
+    StoredChange,
+    fingerprint,
+    logins,
+    new_id,
+    session_digest,
+    tombstone,
+    version_1_id,
+)
+from ..grouping import Grouped
+from ..upkeep import Tidying, WriteHealth, purge_time
+from . import layout
+from .link import READ_SECONDS, SLOW_SECONDS, WRITE_SECONDS, Link
+from .purge import UNDER_WAY, RedisPurge
+
+_Write = tuple[Sequence[NewEvent], Sequence[tuple[str, str]]]
+"""Events, and the (session, user) pairs to merge."""
+
+_SESSIONS_AN_ERASURE = 1_000
+
+
+class RedisStore:
+    def __init__(self, url: str, session_seconds: float) -> None:
+        self._link, self._session_seconds = Link(url), session_seconds
+        self._adds, self._reads = Grouped(self._add_all), Grouped(self._read_all)
+        self._changes = Grouped(self._change_all)
+        purge = RedisPurge(self._link)
+        self._tidying = Tidying(purge.run, purge.holds_erased, UNDER_WAY)
+        self.health = WriteHealth(self._try_a_write, always=True)
+
+    async def add(self, events: Sequence[NewEvent]) -> int:
+        return await self._adds.submit((events, logins(events)), len(events))
+
+    async def read(
+        self, user_id: str | None, session_id: str | None
+    ) -> tuple[list[StoredEvent], list[StoredEvent]]:
+        of_user, of_session = await self._reads.submit((_user(user_id), _session(session_id)))
+        return _stored(of_user), _stored(of_session)
+
+    async def scan(self, since: int | None = None) -> AsyncIterator[list[NewEvent]]:
+        # Sessions go first. Events that move to a user meanwhile may then be met twice, and are
+        # known again by their id, but cannot be missed.
+        anonymous: set[int] = set()
+        for prefix in (layout.SESSIONS, layout.USERS):
+            async for lists in self._lists(prefix):
+                page = []
+                for owner, records in lists:
+                    name = owner.removeprefix(prefix)
+                    user, session = (name, None) if prefix == layout.USERS else (None, name)
+                    for record, stored in zip(records, _stored(records), strict=True):
+                        at, received, item_id, kind, own = stored
+                        if own in anonymous or (since is not None and at < since):
+                            continue
+                        if prefix == layout.SESSIONS:
+                            anonymous.add(own)
+                        page.append(
+                            NewEvent(
+                                user, session, item_id, at, received, kind, None, record[4], own
+                            )
+                        )
+                if page:
+                    yield page
+
+    async def merge(self, session_id: str, user_id: str) -> None:
+        await self._adds.submit(([], [(session_id, user_id)]))
+
+    async def erase(self, user_id: str, until: int) -> dict[int, int]:
+        # A script must be told its keys, so each call also returns sessions for the next.
+        keys = [layout.CHANGES, layout.VERSIONS, layout.RECEIPTS, layout.UNPURGED]
+        keys += [_logins(user_id), _user(user_id)]
+        erased: dict[int, int] = {}
+        digests = [user_digest(user_id)]
+        hashes: list[str] = []
+        while digests:
+            erased |= dict.fromkeys(digests, until)
+            tombstones = [tombstone(digest, until) for digest in digests]
+            argument = tombstones, hashes, int(time.time()) + RECEIPT_SECONDS, _SESSIONS_AN_ERASURE
+            sessions = [layout.SESSIONS + each for each in hashes]
+            hashes = list(await self._write(layout.ERASE, keys + sessions, argument))
+            digests = list(map(session_digest, hashes))
+        return erased
+
+    async def put_changes(self, changes: Sequence[Change]) -> None:
+        await self._changes.submit(changes, len(changes))
+
+    async def changes_after(self, version: int) -> tuple[int, list[StoredChange]]:
+        keys = layout.CHANGES, layout.VERSIONS
+        found = await self._link.run(layout.CHANGES_AFTER, keys, version, READ_SECONDS)
+        page = [(key, value, int(float(score))) for key, value, score in found]
+        return page[-1][2] if page else version, page
+
+    async def tidy(self) -> list[str]:
+        return await self._tidying.run()
+
+    async def close(self) -> None:
+        await self._tidying.stop()
+        await self._link.close()
+
+    async def _owners(self, prefix: str) -> AsyncIterator[list[str]]:
+        met: set[int] = set()
+        cursor = None
+        while cursor != 0:
+            cursor, keys = await self._link.scan(cursor or 0, prefix)
+            # SCAN may return a key again.
+            yield [key.decode() for key in dict.fromkeys(keys) if hash(key) not in met]
+            met.update(map(hash, keys))
+
+    async def _lists(self, prefix: str) -> AsyncIterator[list[tuple[str, list[Any]]]]:
+        """Pages of owners with their records. A long list goes on in the next page."""
+        async for owners in self._owners(prefix):
+            start, last = 0, None
+            while owners:
+                lists = await self._link.run(layout.PAGE, owners, (start, SCAN_PAGE), SLOW_SECONDS)
+                first = lists[0]
+                if last is not None:
+                    # An event that was added further up has pushed some that were read down here.
+                    first = [record for record in first if _place(record) > last]
+                yield list(zip(owners, [first, *lists[1:]], strict=False))
+                if sum(map(len, lists)) < SCAN_PAGE:
+                    break
+                if len(lists) > 1:
+                    owners, start, last = owners[len(lists) - 1 :], 0, None
+                start += len(lists[-1])
+                last = max(_place(lists[-1][-1]), last or ())
+
+    async def _read_all(self, pairs: list[tuple[str, str]]) -> list[tuple[Any, Any]]:
+        owners = [owner for pair in pairs for owner in pair if owner]
+        lists = iter(await self._link.run(layout.READ, owners, None, READ_SECONDS))
+        return [(user and next(lists), session and next(lists)) for user, session in pairs]
+
+    async def _add_all(self, writes: list[_Write]) -> list[int]:
+        places = {layout.RECEIPTS: 1, layout.PURGES: 2}
+
+        def place(key: str) -> int:
+            return places.setdefault(key, len(places) + 1)
+
+        def encoded(e: NewEvent) -> tuple[Any, ...]:
+            own = new_id(e)
+            record = orjson.dumps((e.time, e.received, e.item_id, e.type, e.request_id, own))
+            owner = place(_user(e.user_id) or _session(e.session_id))
+            return (
+                owner,
+                str(e.time),
+                record.decode(),
+                str(own) if e.event_id else "",
+                not e.user_id,
+            )
+
+        def login(session_id: str, user_id: str) -> tuple[Any, ...]:
+            hashed = fingerprint(session_id).hex()
+            keys = layout.SESSIONS + hashed, _user(user_id), _logins(user_id)
+            return hashed, *map(place, keys)
+
+        jobs = [([*map(encoded, new)], [login(*pair) for pair in pairs]) for new, pairs in writes]
+        lifetime = self._session_seconds
+        expiry = time.time() + lifetime
+        times = max(lifetime * 1000, 1), expiry + RECEIPT_SECONDS, purge_time(expiry, lifetime)
+        return await self._write(layout.ADD, list(places), (jobs, *(f"{t:.0f}" for t in times)))
+
+    async def _change_all(self, jobs: list[Sequence[Change]]) -> list[None]:
+        changes = [change for own in jobs for change in own]
+        await self._write(layout.CHANGE, (layout.CHANGES, layout.VERSIONS), changes)
+        return [None] * len(jobs)
+
+    async def _try_a_write(self) -> None:
+        """It changes nothing, but a Redis that is full, read-only or unable to save refuses it."""
+        await self._link.command("SET", layout.FORMAT, FORMAT_VERSION, "NX")
+
+    async def _write(self, script: str, keys: Sequence[str], argument: Any) -> Any:
+        with self.health.watching():
+            return await self._link.run(script, keys, argument, WRITE_SECONDS)
+
+
+def _stored(records: list[Any]) -> list[StoredEvent]:
+    return [
+        (
+            at,
+            got,
+            item,
+            kind,
+            last if type(last) is int else version_1_id(at, got, item, kind, last),
+        )
+        for at, got, item, kind, _, last in records
+    ]
+
+
+def _place(record: list[Any]) -> tuple[Any, ...]:
+    """Redis's order in a sorted set: by score, then by bytes."""
+    return record[0], orjson.dumps(record)
+
+
+def _user(user_id: str | None) -> str:
+    return layout.USERS + user_id if user_id else ""
+
+
+def _session(session_id: str | None) -> str:
+    return layout.SESSIONS + fingerprint(session_id).hex() if session_id else ""
+
+
+def _logins(user_id: str) -> str:
+    return layout.LOGINS + fingerprint(user_id).hex()

@@ -1,0 +1,191 @@
+"""The default store. Reads run on the event loop, since in WAL mode they wait for no writer.
+
+Writes run in one thread, and those that wait together share a commit.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rankline_contract.recommender.mapping import StoredEvent
+
+from ..base import (
+    CHANGES_PAGE,
+    FORMAT_VERSION,
+    MOST_EVENTS_READ,
+    SCAN_PAGE,
+    Change,
+    NewEvent,
+    StoredChange,
+    StoreError,
+    version_1_id,
+)
+from ..grouping import Grouped
+from ..upkeep import Tidying, WriteHealth
+from . import writes
+from .file import Writer, connect
+from .layout import ERASURE, session_owner, user_owner
+from .purge import purge
+
+Write = Callable[[sqlite3.Connection], Any]
+
+_DISK_SECONDS = 15.0
+_PAUSES_WHEN_BUSY = (0.002, 0.02, 0.1)
+# Other workers' writes get their turn in it.
+_PAUSE_BETWEEN_CHORES = 0.02
+_UNDER_WAY = "The store's file is still being cleared of the erased events."
+
+_LATEST = f"ORDER BY time DESC, received DESC LIMIT {MOST_EVENTS_READ}"
+_OF_USER = f"SELECT time, received, item_id, type, id FROM events WHERE owner = ? {_LATEST}"
+_OF_SESSION = f"""SELECT time, received, item_id, type, id FROM events
+    WHERE owner = (SELECT owner FROM sessions WHERE owner = ? AND expires > ?) {_LATEST}"""
+_OF_BOTH = f"SELECT *, 0 FROM ({_OF_USER}) UNION ALL SELECT *, 1 FROM ({_OF_SESSION})"
+_CHANGES = f"""SELECT key, value, version FROM changes
+    WHERE version > ? ORDER BY version LIMIT {CHANGES_PAGE}"""
+_PAGE = f"""SELECT events.rowid, user_id, expires, events.*
+    FROM events LEFT JOIN users USING (owner) LEFT JOIN sessions USING (owner)
+    WHERE events.rowid > ? AND events.rowid <= ? ORDER BY events.rowid LIMIT {SCAN_PAGE}"""
+_ANY_EXPIRED = """SELECT 1 FROM sessions WHERE expires <= ?1
+    UNION ALL SELECT 1 FROM receipts WHERE expires <= ?1 LIMIT 1"""
+
+
+class SqliteStore:
+    def __init__(self, path: Path, session_seconds: float) -> None:
+        self._path, self._session_seconds = path, session_seconds
+        self._reader: sqlite3.Connection | None = None
+        self._writer = Writer(path)
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._closing = threading.Event()
+        self._write = Grouped(self._commit).submit
+        self._tidying = Tidying(self._purge, self._holds_erased, _UNDER_WAY)
+        self.health = WriteHealth(self._try_a_write, always=False)
+
+    async def add(self, events: Sequence[NewEvent]) -> int:
+        lifetime = self._session_seconds
+        return await self._write(lambda db: writes.add(db, events, lifetime), len(events))
+
+    async def read(
+        self, user_id: str | None, session_id: str | None
+    ) -> tuple[list[StoredEvent], list[StoredEvent]]:
+        if not session_id:
+            return await self._select(_OF_USER, user_owner(user_id or "")), []
+        session = session_owner(session_id), time.time()
+        if not user_id:
+            return [], await self._select(_OF_SESSION, *session)
+        rows = await self._select(_OF_BOTH, user_owner(user_id), *session)
+        return [row[:5] for row in rows if not row[5]], [row[:5] for row in rows if row[5]]
+
+    async def scan(self, since: int | None = None) -> AsyncIterator[list[NewEvent]]:
+        # One long read would keep erased data in the log. A merge leaves each row in its place, so
+        # short reads by rowid meet every event once.
+        [(last,)] = await self._select("SELECT max(rowid) FROM events")
+        now, place = time.time(), 0
+        while rows := await self._select(_PAGE, place, last or 0):
+            place, page = rows[-1][0], []
+            for row, user, expires, owner, at, received, item_id, kind, request_id, *ids in rows:
+                if (user or (expires or 0) > now) and (since is None or at >= since):
+                    user, session = (user.decode(), None) if user else (None, owner[1:].hex())
+                    # A dump leaves a store of version 1 as it is, for the gateway that runs on it.
+                    own = ids[0] if ids else version_1_id(at, received, item_id, kind, row)
+                    page.append(
+                        NewEvent(user, session, item_id, at, received, kind, None, request_id, own)
+                    )
+            if page:
+                yield page
+            await asyncio.sleep(0)
+
+    async def merge(self, session_id: str, user_id: str) -> None:
+        await self._write(lambda database: writes.merge(database, [(session_id, user_id)]))
+
+    async def erase(self, user_id: str, until: int) -> dict[int, int]:
+        return await self._write(lambda database: writes.erase(database, user_id, until))
+
+    async def put_changes(self, changes: Sequence[Change]) -> None:
+        await self._write(lambda database: writes.put_changes(database, changes), len(changes))
+
+    async def changes_after(self, version: int) -> tuple[int, list[StoredChange]]:
+        rows = await self._select(_CHANGES, version)
+        return rows[-1][2] if rows else version, rows
+
+    async def tidy(self) -> list[str]:
+        return await self._tidying.run()
+
+    async def close(self) -> None:
+        self._closing.set()
+        await self._tidying.stop()
+        self._close_reader()
+        await self._in_thread(self._writer.close)
+        self._thread.shutdown(wait=False)
+
+    async def _holds_erased(self) -> bool:
+        return bool(await self._select("SELECT 1 FROM purges WHERE due = ?", ERASURE))
+
+    async def _purge(self) -> None:
+        while True:
+            if expired := await self._select(_ANY_EXPIRED, time.time()):
+                await self._write(lambda db: writes.drop_some_expired(db, self._session_seconds))
+            if await self._select("SELECT 1 FROM purges WHERE due <= ?", time.time()):
+                with _as_store_error():
+                    await asyncio.to_thread(purge, self._path, self._closing)
+            elif not expired:
+                return
+            await asyncio.sleep(_PAUSE_BETWEEN_CHORES)
+
+    async def _try_a_write(self) -> None:
+        await self._write(lambda db: db.execute(f"PRAGMA user_version = {FORMAT_VERSION}").rowcount)
+
+    async def _select(self, statement: str, *values: Any) -> list[Any]:
+        tries = 0
+        while True:
+            try:
+                if self._reader is None:
+                    self._reader = connect(self._path, lock_seconds=0)
+                return self._reader.execute(statement, values).fetchall()
+            except sqlite3.Error as error:
+                self._close_reader()
+                # Another process may hold the file for a moment, to recover or remove its log.
+                if "locked" not in str(error) or tries == len(_PAUSES_WHEN_BUSY):
+                    raise StoreError(f"The store cannot be read: {error}.") from error
+            await asyncio.sleep(_PAUSES_WHEN_BUSY[tries])
+            tries += 1
+
+    async def _commit(self, group: list[Write]) -> list[Any]:
+        def transaction() -> list[Any]:
+            with self._writer.locked() as database:
+                database.execute("BEGIN IMMEDIATE")
+                results = [write(database) for write in group]
+                database.execute("COMMIT")
+            return results
+
+        with self.health.watching():
+            return await self._in_thread(transaction)
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        work = asyncio.get_running_loop().run_in_executor(self._thread, function)
+        with _as_store_error():
+            try:
+                return await asyncio.wait_for(work, _DISK_SECONDS)
+            except asyncio.TimeoutError:
+                late = f"The store's disk did not answer in {_DISK_SECONDS:g} s."
+                raise StoreError(late) from None
+
+    def _close_reader(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+            self._reader = None
+
+
+@contextmanager
+def _as_store_error() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"The store cannot be written: {error}.") from error

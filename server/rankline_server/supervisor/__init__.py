@@ -1,0 +1,1 @@
+"""The workers, the rollout of releases, and our own Triton."""

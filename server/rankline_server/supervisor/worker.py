@@ -1,0 +1,87 @@
+"""One gateway process. It accepts on the supervisor's socket and ends when the supervisor does."""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+
+from rankline_contract.errors import RanklineError
+
+from ..common.options import GatewayOptions
+from ..common.worker_protocol import Report, encode
+from ..engines.runners import import_runtime
+from ..loading.switching import DRAIN_SECONDS, Assignment, Prepare, Releases
+
+
+@dataclass(frozen=True)
+class Job:
+    assignment: Assignment
+    options: GatewayOptions
+    model_format: str
+    """Of the first release."""
+
+
+def work(job: Job, listener: socket.socket, supervisor: socket.socket) -> None:
+    """Serve until told to stop."""
+    # Ctrl-C reaches the whole process group, and the supervisor decides the order of stopping.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _serve(job, listener, supervisor)
+    except RanklineError as error:
+        with suppress(OSError):
+            supervisor.sendall(encode(Report(fatal=str(error))))
+
+
+def _serve(job: Job, listener: socket.socket, supervisor: socket.socket) -> None:
+    import uvicorn
+    from threadpoolctl import threadpool_limits
+
+    from ..http.app import create_gateway
+
+    def open_releases(prepare: Prepare) -> Releases:
+        releases = Releases(job.assignment, prepare, supervisor.dup())
+        app.on_ready = releases.report_accepting
+        return releases
+
+    # The pipeline's products are small, and BLAS threads would spin on the other workers' cores.
+    threadpool_limits(1)
+    app = create_gateway(open_releases, job.options)
+    config = uvicorn.Config(
+        app,
+        http=app.protocol,
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    config.load()
+    if job.assignment.triton_url:
+        import_module("rankline_server.engines.triton.client")
+    else:
+        import_runtime(job.model_format)
+    # A full collection over the imported libraries would stall requests for milliseconds. No
+    # release is loaded yet: what is frozen is never collected.
+    gc.freeze()
+    try:
+        uvicorn.Server(config).run([listener])
+    finally:
+        if app.startup_error is not None:
+            raise app.startup_error
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)

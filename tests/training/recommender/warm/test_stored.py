@@ -1,0 +1,52 @@
+"""Stored runs can be continued, and stored releases compared with. Never rewrite an archive."""
+
+import tarfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+import rankline
+from rankline_training.export import provenance
+from rankline_training.recommender.data import run_events as run_log
+from rankline_training.recommender.run import Run
+
+FORMATS = Path(__file__).parents[3] / "formats"
+CURRENT = f"warm-log{run_log.FORMAT_VERSION}-provenance{provenance.FORMAT_VERSION}.tar.xz"
+NEW = pl.DataFrame(
+    {
+        "user": "u1",
+        "item": ["i3", "novelty"],
+        "time": [1_700_000_000, 1_700_100_000],
+        "do": "purchase",
+    }
+)
+
+
+def continued(archive, folder, earlier, **more):
+    with tarfile.open(FORMATS / archive) as opened:
+        opened.extractall(folder, filter="data")
+    options = {"columns": rankline.Columns(event="do"), "warm_start": folder / earlier}
+    return rankline.train(NEW, folder / "next", quiet=True, **options, **more)
+
+
+@pytest.mark.parametrize(
+    ("archive", "earlier"), [("run2-release2-history1.tar.xz", "run"), (CURRENT, "repository")]
+)
+def test_a_stored_run_is_continued_and_passes_the_gate(archive, earlier, tmp_path):
+    run = continued(archive, tmp_path, earlier)
+    assert Run.open(run).record["data"]["events"] == 640 + NEW.height
+    assert rankline.export(run, tmp_path / "repository", quiet=True) == 2
+    findings = (tmp_path / "repository/recommend/2/gate.txt").read_text()
+    assert "640" in findings and ("own test" in findings) == (archive == CURRENT)
+
+
+def test_a_run_that_recorded_no_attribute_codes_can_be_followed_afresh(tmp_path):
+    old = "run1-release1-history1.tar.xz", tmp_path, "run"
+    with pytest.raises(rankline.RanklineError, match="Add --afresh this once, with --items"):
+        continued(*old)
+    with pytest.raises(rankline.RanklineError, match="Give --items"):
+        continued(*old, afresh=True)
+    items = pl.DataFrame({"item": ["i3", "i4"], "colour": "red"})
+    run = continued(*old, afresh=True, items=items, settings={"retrieval.epochs": 1})
+    assert Run.open(run).record["data"]["events"] == 640 + NEW.height

@@ -1,0 +1,83 @@
+"""The settings of a click model. None is chosen from the data, and the run records it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..config.base import (
+    Count,
+    Depth,
+    Device,
+    Factor,
+    FactorOrZero,
+    Optimisation,
+    Positive,
+    Precision,
+    Seed,
+    Share,
+    Width,
+)
+from .data.options import Features, Holdout
+
+# TorchRec's rows are a multiple of this wide.
+SHARDED_COLUMNS = 4
+_TABLE_RATE = 0.04
+
+
+class ClickRecipe(Optimisation):
+    features: Features = Features()
+    holdout: Holdout = Holdout()
+
+    width: Width = 16
+    widths: dict[str, Width] = Field(default_factory=dict)
+    bottom: tuple[Width, ...] = (64,)
+    top: tuple[Width, ...] = (128, 64)
+    interaction: Literal["dot", "cross"] = "dot"
+    cross_layers: Depth = 3
+    cross_rank: Width = 64
+    dropout: Share | None = None
+
+    table: Literal["static", "dynamic"] = "static"
+    table_rate: Factor = _TABLE_RATE
+    table_damping: Positive | None = None
+    shard: bool | None = None
+    tables: dict[str, Any] = Field(default_factory=dict)
+    """Paddle's settings for dynamic tables."""
+    sharing: Literal["sync", "async"] = "sync"
+    staleness: Count = 4
+
+    learning_rate: Factor = 2e-3
+    weight_decay: FactorOrZero = 0.0
+    warmup: Share = 0.05
+    hold: Share = 0.45
+    decay_power: Positive = 2.0
+    batch_size: Count | None = None
+    drop_last: bool = False
+    shuffle: bool = True
+    auc_threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    refit: bool = True
+    seed: Seed = 0
+    device: Device | None = None
+    precision: Precision = "fp32"
+
+    @model_validator(mode="after")
+    def _suit_the_table(self) -> ClickRecipe:
+        if self.table == "static":
+            if self.tables or self.widths or self.sharing != "sync":
+                raise ValueError("tables, widths and sharing need --recipe dlrm-dynamic")
+            if self.shard and self.width % SHARDED_COLUMNS:
+                raise ValueError(f"with shard, width must be a multiple of {SHARDED_COLUMNS}")
+        elif self.features.hash_rows:
+            raise ValueError("features.hash_rows caps a static table, so it needs --recipe dlrm")
+        elif self.shard or self.table_rate != _TABLE_RATE:
+            raise ValueError(
+                "shard and table_rate need --recipe dlrm. Dynamic tables are always spread over "
+                "the ranks, at rates such as tables.embedx_sparse_learning_rate"
+            )
+        return self
+
+
+CLICK_RECIPES: dict[str, dict[str, Any]] = {"dlrm": {}, "dlrm-dynamic": {"table": "dynamic"}}

@@ -1,0 +1,143 @@
+"""Encode a file's columns by the contract's rules, and name the line of a bad value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from rankline_contract.base.cells import BadCell, written_number
+from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.clicks.scaling import LARGEST
+from rankline_contract.errors import DataError
+from rankline_contract.keys import Keys, hash_cells, hash_joined, salts
+from rankline_training.reading.report import PLACE, Cells, Report, quoted
+
+
+class NumberColumn:
+    """Reads one column batch by batch. The first values with a point or comma settle its meaning.
+
+    `usual` says that the model's training file had decimal commas.
+    """
+
+    def __init__(self, usual: bool) -> None:
+        self.decimal_comma: bool | None = None
+        self._usual = usual
+
+    def read(self, cells: Cells) -> pl.Series:
+        """Float64, with null or NaN where a value is missing."""
+        text = cells.values
+        if self.decimal_comma is None and (marked := text.str.contains("[.,]")).any():
+            self.decimal_comma = self._settle(cells, text.filter(marked))
+        plain = text
+        if self.decimal_comma:
+            plain = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+        numbers = plain.cast(pl.Float64, strict=False)
+        if not numbers.null_count() or not (odd := numbers.is_null() & (text != "")).any():
+            return numbers
+        read = {v: written_number(v, bool(self.decimal_comma)) for v in text.filter(odd).unique()}
+        if bad := [value for value, number in read.items() if number is None]:
+            marks = "commas" if self.decimal_comma else "points"
+            style = f" (with decimal {marks}, as in other rows)" * (self.decimal_comma is not None)
+            cells.refuse(
+                text.replace_strict(dict.fromkeys(bad, True), default=False),
+                f"where a number is expected{style}. Correct it, or list the column under "
+                "features.categorical or features.ignore.",
+            )
+        return numbers.fill_null(text.replace_strict(read, default=None, return_dtype=pl.Float64))
+
+    def _settle(self, cells: Cells, marked: pl.Series) -> bool | None:
+        unclear = None
+        for text in marked.unique(maintain_order=True):
+            point, comma = written_number(text, False), written_number(text, True)
+            if (point is None) != (comma is None):
+                return point is None
+            if point is not None and (unclear is None or "," in text):
+                unclear = text
+        if unclear is None:
+            return None
+        rows = cells.values == unclear
+        if self._usual and "," in unclear:
+            return True
+        if self._usual or "," in unclear:
+            cells.refuse(
+                rows,
+                "where the separator could mark decimals or thousands. Write numbers as 1234.5.",
+            )
+        cells.report.note(f"{cells.place(rows)} has a point that was read as a decimal point.")
+        return False
+
+
+class FrameEncoder:
+    """`found` maps the schema's columns to the file's, where they are spelled otherwise."""
+
+    def __init__(
+        self, schema: RowSchema, report: Report, found: Mapping[str, str] | None = None
+    ) -> None:
+        self.schema, self._report, self._found = schema, report, found or {}
+        self.numbers = {f.name: NumberColumn(f.decimal_comma) for f in schema.numbers}
+
+    def __call__(self, frame: pl.DataFrame) -> tuple[NDArray[np.float32], Keys]:
+        """Raw numbers, with NaN for missing, and keys."""
+        raw = np.empty((len(self.numbers), frame.height), np.float32)
+        for index, (name, column) in enumerate(self.numbers.items()):
+            raw[index] = column.read(self._single(frame, name)).to_numpy().clip(-LARGEST, LARGEST)
+        keys = np.empty((len(self.schema.slot_features), frame.height), np.uint64)
+        for slot, name in enumerate(self.schema.single):
+            keys[slot] = _hashed(name, self._single(frame, name))[:, 0]
+        slot = len(self.schema.single)
+        for feature in self.schema.multi:
+            cells = self._cells(frame, feature.name)
+            try:
+                keys[slot : slot + feature.slots] = feature.encode(cells.values.to_list()).T
+            except BadCell as error:
+                _refuse(cells, error)
+            slot += feature.slots
+        return raw.T, keys.T
+
+    def as_requests(self, frame: pl.DataFrame, schema: RowSchema) -> list[dict[str, Any]]:
+        """Rows that were encoded before, as a client of `schema` would send them."""
+        columns: dict[str, list[Any]] = {}
+        for name in schema.numeric:
+            numbers = self.numbers[name].read(self._cells(frame, name)).clip(-LARGEST, LARGEST)
+            columns[name] = [json_number(value) for value in numbers]
+        for name in schema.categorical:
+            columns[name] = [value or None for value in self._cells(frame, name).values.to_list()]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def _cells(self, frame: pl.DataFrame, name: str) -> Cells:
+        name = self._found.get(name, name)
+        return Cells(name, frame[name], frame[PLACE], self._report)
+
+    def _single(self, frame: pl.DataFrame, name: str) -> Cells:
+        cells = self._cells(frame, name)
+        if cells.values.dtype == pl.List:
+            raise DataError(
+                f"From {self._report.where(cells.places[0])} on, column {quoted(cells.name)} holds "
+                "lists where one value is expected. For training, list it under features.multi."
+            )
+        return cells
+
+
+def json_number(value: float | None) -> float | None:
+    if value is None or value != value:
+        return None
+    return int(value) if abs(value) < 2**53 and value == int(value) else value
+
+
+def _hashed(feature: str, cells: Cells) -> Keys:
+    joined = cells.values.fill_null("").str.join("\0").cast(pl.Binary).item()
+    salt = salts([feature])
+    try:
+        keys = hash_joined(joined, len(cells.values), salt)
+        return hash_cells(cells.values.to_list(), salt) if keys is None else keys
+    except BadCell as error:
+        _refuse(cells, error)
+
+
+def _refuse(cells: Cells, error: BadCell) -> NoReturn:
+    row = pl.int_range(len(cells.values), eager=True) == error.index
+    raise DataError(f"{cells.first(row)}, {error}.") from None

@@ -1,0 +1,164 @@
+"""Open labelled rows for training, through a work folder that other ranks and reruns can use."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from rankline_contract.base.files import make_private_folder, read_versioned_json, write_json
+from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.errors import DataError, StorageError
+from rankline_training.reading import Columns, Source, sources
+from rankline_training.reading.log import Log
+from rankline_training.reading.remembered import NO_EARLIER_RUN, Earlier
+from rankline_training.reading.report import listed
+from rankline_training.reading.table import is_pipe
+
+from .data import PARTS, LabelledData, Rows, StoredRows
+from .in_place import open_in_place, prepare_in_place
+from .options import Features, Holdout
+from .preparing import prepare
+from .split_binary import find_description
+
+if TYPE_CHECKING:
+    from rankline_training.fit.progress import Progress
+
+FORMAT_VERSION = 1
+_RECORD = "rows.json"
+
+
+def is_labelled(source: Source, columns: Columns) -> bool:
+    """Whether `source` holds labelled rows and not events. It reads only the start of a file.
+
+    A pipe would lose its start, so it holds labelled rows only if the label is named.
+    """
+    if is_pipe(source):
+        return (columns.label or "none").lower() != "none"
+    return find_description(source) is not None or "label" in Log(source, columns).roles
+
+
+def open_rows(
+    source: Source,
+    columns: Columns,
+    features: Features,
+    holdout: Holdout,
+    seed: int,
+    work_folder: Path,
+    schema: RowSchema | None = None,
+    progress: Progress | None = None,
+    earlier: Earlier = NO_EARLIER_RUN,
+    learned: Sequence[int] = (),
+) -> LabelledData:
+    """Encode and split `source` into `work_folder`, unless that is done already.
+
+    `schema`, an earlier run's, is kept as it is. `learned` has the `tail` of earlier runs' data.
+    """
+    folder = Path(work_folder)
+    settings = [
+        dataclasses.asdict(columns),
+        earlier.reading,
+        learned,
+        features.model_dump(exclude={"min_count", "hash_rows"}),
+        holdout.model_dump(),
+        seed,
+        schema and schema.to_json(),
+    ]
+    description = find_description(source)
+    stamp = None if description else _stamp(source, settings)
+    try:
+        make_private_folder(folder)
+        with FileLock(folder / "rows.lock"):
+            with contextlib.suppress(StorageError):
+                if stamp and _read_record(folder).get("stamp") == stamp:
+                    return reopen_rows(folder)
+            _clear(folder)
+            if description:
+                record = prepare_in_place(description, columns, features, holdout, schema)
+            else:
+                say: Callable[[str], None] = progress.say if progress else lambda _: None
+                log, scratch = _labelled_log(source, columns, earlier), folder / "rows.spool"
+                shutil.rmtree(scratch, ignore_errors=True)
+                make_private_folder(scratch)
+                try:
+                    record = prepare(
+                        log, features, holdout, seed, schema, folder, scratch, say, learned
+                    )
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
+            record = {"format_version": FORMAT_VERSION, "stamp": stamp, **record}
+            write_json(folder / _RECORD, record, private=True)
+            return reopen_rows(folder)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write the encoded rows to {folder}: {error.strerror or error}."
+        ) from error
+
+
+def reopen_rows(work_folder: Path) -> LabelledData:
+    """What `open_rows` left in `work_folder`."""
+    folder = Path(work_folder)
+    record = _read_record(folder)
+    try:
+        schema = RowSchema.from_json(record["schema"])
+        parts: Sequence[Rows]
+        if "binary" in record:
+            parts = open_in_place(record, schema)
+        else:
+            parts = [StoredRows(folder / f"{p}.rows", schema, *record["parts"][p]) for p in PARTS]
+        details = {
+            key: record[key] for key in ("columns", "fingerprint", "sample", "notes", "skipped")
+        }
+    except (KeyError, TypeError) as error:
+        raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
+    return LabelledData(
+        schema,
+        parts[0],
+        parts[1],
+        parts[2],
+        **details,
+        reading=record.get("reading"),
+        tail=record.get("tail"),
+    )
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    return read_versioned_json(folder / _RECORD, FORMAT_VERSION)
+
+
+def _clear(folder: Path) -> None:
+    """Remove the record first, then the parts, and those that a killed process left half made."""
+    (folder / _RECORD).unlink(missing_ok=True)
+    for part in PARTS:
+        for path in (folder / f"{part}.rows", *folder.glob(f".*.{part}.rows")):
+            path.unlink(missing_ok=True)
+
+
+def _labelled_log(source: Source, columns: Columns, earlier: Earlier) -> Log:
+    log = Log(source, columns, earlier)
+    if "label" not in log.roles:
+        raise DataError(
+            f"{log.first.origin} has no column of 0/1 labels among {listed(log.first.names)}, "
+            "and a click model needs one. Name it with --label-column."
+        )
+    return log
+
+
+def _stamp(source: Source, settings: list[Any]) -> str | None:
+    """What changes when the files or the settings do. A DataFrame or a pipe has no such mark."""
+    if not isinstance(source, str | PathLike) or is_pipe(source):
+        return None
+    marks = []
+    for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
+        with sources.explained(str(path)):
+            status = path.stat()
+        marks.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return hashlib.sha256(json.dumps([marks, settings]).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""A click model's tables, static or dynamic, as the trainer drives them."""

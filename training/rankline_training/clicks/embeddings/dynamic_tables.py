@@ -1,0 +1,21 @@
+"""Dynamic tables as the trainer drives them."""
+
+from __future__ import annotations
+
+from rankline_training.tables.embedding import DynamicEmbedding
+
+from .batch import Batch
+
+
+class DynamicTables(DynamicEmbedding):
+    def train(self, mode: bool = True) -> DynamicTables:
+        """A round's waiting pushes are applied before it is validated."""
+        if self.training and not mode:
+            self.flush()
+        return super().train(mode)
+
+    def set_rate(self, share: float) -> None:
+        """Their rules have rates of their own, which follow no schedule."""
+
+    def update(self, batch: Batch) -> None:
+        self.push(batch.labels, batch.total)

@@ -1,0 +1,1 @@
+"""A click model's metrics, baseline and report."""

@@ -1,0 +1,1 @@
+"""Click models, without their tables."""

@@ -1,0 +1,121 @@
+"""DLRM (Naumov et al., 2019) for clicks, without its tables, which hand it their rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankline_kernels import dot_interaction
+from rankline_kernels.ops.norm import dropout
+from rankline_training.layers.numbers import Numbers
+from rankline_training.tables import DataNorm, TableConfig
+
+
+def _mlp(*sizes: int) -> nn.Sequential:
+    pairs = pairwise(sizes)
+    return nn.Sequential(*(part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU(True))))
+
+
+class _Cross(nn.Module):
+    """DCNv2's low-rank cross (Wang et al., 2021): x ← x₀ · (U V x + b) + x."""
+
+    def __init__(self, size: int, layers: int, rank: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(size, rank, bias=False), nn.Linear(rank, size))
+            for _ in range(layers)
+        )
+
+    def forward(self, first: Tensor) -> Tensor:
+        x = first
+        for layer in self.layers:
+            x = torch.addcmul(x, first, layer(x))
+        return x
+
+
+class _CommonWidth(nn.Module):
+    """Maps each feature's vector to the width that dot products need."""
+
+    def __init__(self, widths: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.widths = list(widths)
+        self.maps = nn.ModuleList(
+            nn.Identity() if own == width else nn.Linear(own, width, bias=False) for own in widths
+        )
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        parts = zip(self.maps, vectors.split(self.widths, 1), strict=True)
+        return torch.cat([to_width(part) for to_width, part in parts], 1)
+
+
+class ClickDlrm(nn.Module):
+    """A logistic regression plus the deep part, which starts at zero and adds what it can."""
+
+    calibration: Tensor
+
+    def __init__(
+        self,
+        numbers: int,
+        widths: Sequence[int],
+        width: int,
+        bottom: Sequence[int],
+        top: Sequence[int],
+        interaction: str,
+        cross_layers: int,
+        cross_rank: int,
+        dropout: float,
+        data_norm: dict[str, Any] | None,
+    ) -> None:
+        super().__init__()
+        self.width, self.count, self.dropout = width, len(widths) + 1, dropout
+        norm: nn.Module = nn.Identity()
+        if data_norm is not None:
+            norm = DataNorm(numbers, TableConfig.from_paddle(data_norm))
+        self.numbers = Numbers(numbers, norm)
+        uniform = all(own == width for own in widths)
+        self.common = nn.Identity() if uniform else _CommonWidth(widths, width)
+        self.bottom = _mlp(self.numbers.size, *bottom, width)
+        self.cross, mixed = None, width + self.count * (self.count - 1) // 2
+        if interaction == "cross":
+            mixed = self.count * width
+            self.cross = _Cross(mixed, cross_layers, cross_rank)
+        self.top = _mlp(mixed, *top)
+        self.deep = nn.Linear([mixed, *top][-1], 1, bias=False)
+        # The pairs also reach the logit directly, as in a factorisation machine.
+        self.direct = nn.Parameter(torch.zeros(mixed))
+        self.wide = nn.Linear(self.numbers.size, 1)
+        nn.init.zeros_(self.wide.weight)
+        with torch.no_grad():
+            self.deep.weight.mul_(0.1)
+        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+
+    def forward(self, numbers: Tensor, first_order: Tensor, vectors: Tensor) -> Tensor:
+        """[batch, numbers], [batch, features] and [batch, sum of widths] to logits [batch]."""
+        numbers = self.numbers(numbers)
+        summary = self.bottom(numbers)
+        joined = torch.cat((summary, self.common(vectors).to(summary.dtype)), 1)
+        if self.cross is not None:
+            mixed = self.cross(joined)
+        else:
+            pairs = dot_interaction(joined.reshape(-1, self.count, self.width))
+            mixed = torch.cat((summary, pairs), 1)
+        mixed = dropout(mixed, self.dropout, self.training)
+        deep = self.deep(self.top(mixed)).flatten().float() + mixed @ self.direct
+        logits = deep + self.wide(numbers).flatten() + first_order.sum(1)
+        return logits * self.calibration[0] + self.calibration[1]
+
+    @torch.no_grad()
+    def prepare(self, sample: Tensor, click_rate: float) -> None:
+        """Take the numbers' scale from a sample, and start by predicting the click rate."""
+        self.numbers.fit(sample)
+        self.wide.bias.fill_(math.log(click_rate / (1 - click_rate)))
+
+    @torch.no_grad()
+    def recalibrate(self, scale: float, shift: float) -> None:
+        """From now on, give `scale` times today's logit plus `shift`."""
+        self.calibration.mul_(scale)[1].add_(shift)

@@ -1,0 +1,1 @@
+"""The base of all typed settings, and recipes in YAML."""

@@ -1,0 +1,1 @@
+"""Layers that recommenders and click models share."""

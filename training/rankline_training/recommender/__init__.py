@@ -1,0 +1,1 @@
+"""Recommenders: retrieval and a ranker, learned from an event log."""

@@ -1,0 +1,1 @@
+"""From events and attributes to arrays and their split."""

@@ -1,0 +1,83 @@
+"""Reads the files that a recommender trains on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import polars as pl
+
+from rankline_contract.recommender.event_types import UNTYPED
+from rankline_contract.recommender.history import LOCAL, LOGGED, POSTED
+from rankline_training.fit.progress import Progress
+from rankline_training.reading import (
+    AttributeTable,
+    Columns,
+    EventTable,
+    Source,
+    read_attributes,
+    read_events,
+)
+from rankline_training.reading.remembered import Earlier
+
+from .dataset import Dataset
+from .event_types import describe_types
+
+
+def events_of(log: EventTable) -> pl.DataFrame:
+    """Its frame, with an `id` and an `origin` for each event, and no missing type."""
+    origin = POSTED if log.is_dump else LOCAL if log.local else LOGGED
+    frame = log.frame.with_columns(origin=pl.lit(origin, pl.UInt8))
+    if "event" in frame:
+        frame = frame.with_columns(pl.col("event").fill_null(UNTYPED))
+    return frame if "id" in frame else frame.with_columns(id=pl.lit(0, pl.Int64))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    log: EventTable
+    items: AttributeTable | None
+    users: AttributeTable | None
+
+    @classmethod
+    def read(
+        cls,
+        source: Source,
+        items: Source | None,
+        users: Source | None,
+        columns: Columns,
+        earlier: Earlier,
+    ) -> Inputs:
+        log = read_events(source, columns, earlier)
+
+        def read(file: Source | None, role: Literal["item", "user"]) -> AttributeTable | None:
+            if file is None:
+                return None
+            known = set(log.frame[role].unique()) if log.is_dump else ()
+            return read_attributes(file, role, log.columns.get(role), known)
+
+        return cls(log, read(items, "item"), read(users, "user"))
+
+    def describe(self, data: Dataset, progress: Progress, lead: str = "Read") -> dict[str, Any]:
+        """Say what the files came to, and return what a run records of it."""
+        log = self.log
+        counts = {
+            "events": len(data.items),
+            "users": len(data.user_ids),
+            "items": len(data.item_ids),
+        }
+        progress.say(f"{lead} " + ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+        if data.event_types is not None:
+            progress.say(describe_types(data.event_types))
+        notes = [f"Skipped {count:,} rows: {reason}." for reason, count in log.skipped.items()]
+        notes += [note for table in (log, self.items, self.users) if table for note in table.notes]
+        for note in notes:
+            progress.say(note)
+        newest = None if data.times is None else int(data.times.max())
+        reading = {
+            "columns": log.columns,
+            "reading": log.reading,
+            "skipped": log.skipped,
+            "notes": notes,
+        }
+        return {**counts, "newest": newest, **reading}

@@ -1,0 +1,104 @@
+"""Fills in the settings that a recipe leaves to the data. docs/training.md gives the rules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankline_contract.recommender.settings import Gaps, Settings
+
+from ..config.base import filled
+from ..fit.distributed import ranks
+from ..reading.strays import span
+from .config import Loss, Recipe, Retrieval
+from .data.dataset import Dataset
+from .models.text.backbone import settle_backbone
+from .models.text.items import settle_text
+
+_LEAST_REPEAT_RATE = 0.02
+_LARGE_BASKET = 4
+_SPARSE_EVENTS_PER_ITEM = 12
+_LARGEST_BATCH = {"cpu": 2048, "cuda": 4096}
+_FULL_SOFTMAX_ITEMS = {"cpu": 20_000, "cuda": 500_000}
+_NEGATIVES = {"shared": 2048, "in-batch": 1024, "per-position": 128, "full": None}
+
+
+def adapt(recipe: Recipe, data: Dataset) -> Recipe:
+    """`data` holds the training events alone."""
+    device = ranks.choose_device(recipe.device, recipe.precision)
+    repeat_rate = data.is_repeat.sum() / max(data.is_target.sum(), 1)
+    recipe = filled(recipe, device=device, exclude_seen=bool(repeat_rate < _LEAST_REPEAT_RATE))
+    retrieval = _retrieval(recipe.retrieval, data, uses_baskets(recipe), torch.device(device).type)
+    ranker = recipe.ranker and filled(recipe.ranker, epochs=4)
+    return recipe.model_copy(update={"retrieval": retrieval, "ranker": ranker})
+
+
+def uses_baskets(recipe: Recipe) -> bool:
+    return recipe.split.method != "last-item"
+
+
+def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> Retrieval:
+    events = max(len(data.items), 1)
+    basket_size = events / max(len(np.unique(data.steps(baskets)[0])), 1)
+    longest = 64 if basket_size > _LARGE_BASKET else 200
+    # From 1 for a sparse log towards 0: few events an item call for more regularisation.
+    sparsity = min(_SPARSE_EVENTS_PER_ITEM * len(data.item_ids) / events, 1)
+    # A basket is a target for every item of the one before, so it takes fewer passes to learn.
+    epochs = config.effort * 16 * (100_000 / events) ** 0.12 / basket_size**0.4
+    # SASRec drops twice in each block.
+    most_dropout = 0.35 if config.model == "sasrec" else 0.5
+    config = filled(
+        config,
+        max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
+        dropout=round(max(most_dropout * sparsity**0.4, 0.1), 2),
+        epochs=max(round(epochs), 3),
+        batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
+    )
+    loss = _loss(config, len(data.item_ids), device)
+    loss = filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
+    settled: dict[str, Any] = {"loss": loss}
+    if data.fresh is not None:
+        # A warm start has the earlier run's encoder and backbone, and needs no model hub.
+        return config.model_copy(update=settled)
+    if config.model == "hllm":
+        settled["text"] = settle_text(config.text, data)
+    elif config.model == "llm-id":
+        settled["backbone"] = settle_backbone(config.backbone)
+    return config.model_copy(update=settled)
+
+
+def _loss(config: Retrieval, items: int, device: str) -> Loss:
+    negatives = "full"
+    if config.model == "two-tower" or config.text.fine_tune:
+        # A step then encodes no item beyond those of its batch.
+        negatives = "in-batch"
+    elif config.loss.needs_sampling or items > _FULL_SOFTMAX_ITEMS[device]:
+        negatives = "shared"
+    loss = filled(config.loss, negatives=negatives)
+    return filled(loss, count=_NEGATIVES[loss.negatives or negatives])
+
+
+def pipeline_settings(recipe: Recipe, data: Dataset, inputs: dict[str, list[str]]) -> Settings:
+    assert recipe.retrieval.max_length is not None and recipe.exclude_seen is not None
+    baskets = uses_baskets(recipe)
+    return Settings(
+        max_length=recipe.retrieval.max_length,
+        candidates=recipe.candidates,
+        inputs=inputs,
+        exclude_seen=recipe.exclude_seen,
+        user_attributes=data.user_attributes.columns,
+        gaps=_gaps(data, baskets),
+        baskets=baskets,
+        event_types=data.event_types,
+    )
+
+
+def _gaps(data: Dataset, baskets: bool) -> Gaps | None:
+    if data.times is None:
+        return None
+    gaps = np.diff(data.times.clip(*span(data.times)))[np.diff(data.users) == 0]
+    gaps = gaps[gaps > 0] if baskets else gaps
+    shortest, typical, longest = np.quantile(gaps if len(gaps) else [1], [0.01, 0.5, 0.999])
+    return Gaps(int(shortest), max(int(typical), 1), max(int(longest), 1))

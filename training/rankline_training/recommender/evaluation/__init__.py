@@ -1,0 +1,1 @@
+"""The served pipeline and the baselines, measured on held-out events."""

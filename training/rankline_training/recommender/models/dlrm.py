@@ -1,0 +1,87 @@
+"""DLRM (Naumov et al., 2019) as the second stage: it scores each candidate on its own."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rankline_kernels import dot_interaction, embedding_bag
+from rankline_training.layers.standardise import Standardise
+
+
+def _layers(*sizes: int) -> list[nn.Module]:
+    return [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+
+
+class DlrmRanker(nn.Module):
+    """One table holds item ids, item attributes and user attributes. Row 0 means missing."""
+
+    item_rows: Tensor
+
+    def __init__(
+        self,
+        features: int,
+        items: int,
+        item_attributes: int = 0,
+        item_codes: int = 1,
+        user_attributes: int = 0,
+        user_codes: int = 1,
+        width: int = 16,
+        hidden: int = 64,
+        dropout: float = 0.5,
+    ) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.first_user_row = items + item_codes
+        self.standardise = Standardise(features)
+        own_rows = torch.arange(item_codes, self.first_user_row)[:, None]
+        self.register_buffer("item_rows", functional.pad(own_rows, (0, item_attributes)))
+        self.table = nn.Embedding(self.first_user_row + user_codes, width, padding_idx=0)
+        with torch.no_grad():
+            self.table.weight.mul_(0.02)
+        vectors = 2 + item_attributes + max(user_attributes, 1)
+        self.bottom = nn.Sequential(*_layers(features, hidden, width))
+        self.top = nn.Sequential(
+            *_layers(features + width + vectors * (vectors - 1) // 2, hidden, hidden // 2),
+            nn.Linear(hidden // 2, 1),
+        )
+
+    def prepare(self, sample: Tensor, item_attributes: Tensor) -> None:
+        """Take the features' scale from a sample, and the attribute codes of every item."""
+        self.standardise.fit(sample)
+        self.describe(item_attributes)
+
+    def describe(self, item_attributes: Tensor) -> None:
+        self.item_rows[:, 1:] = item_attributes
+
+    @torch.no_grad()
+    def add_items(self, number: int, item_attributes: Tensor | None) -> None:
+        """A new item's own row is zero, which training has shown by dropping ids."""
+        first, weight = self.first_user_row, self.table.weight
+        rows = self.item_rows.new_zeros(number, self.item_rows.shape[1])
+        rows[:, 0] = torch.arange(first, first + number)
+        if item_attributes is not None:
+            rows[:, 1:] = item_attributes
+        self.item_rows = torch.cat((self.item_rows, rows))
+        grown = torch.cat(
+            (weight[:first], weight.new_zeros(number, weight.shape[1]), weight[first:])
+        )
+        self.table = nn.Embedding.from_pretrained(grown, freeze=False, padding_idx=0)
+        self.first_user_row += number
+
+    def forward(self, features: Tensor, items: Tensor, user_attributes: Tensor) -> Tensor:
+        """[batch, candidates, features], [batch, candidates] and [batch, attributes] to scores."""
+        dense = self.standardise(features).flatten(0, 1)
+        user_rows = (user_attributes + self.first_user_row) * (user_attributes > 0)
+        user_rows = user_rows[:, None].long().expand(-1, items.shape[1], -1)
+        rows = torch.cat((self.item_rows[items.long()], user_rows), dim=2).flatten(0, 1)
+        if self.training:
+            # Requests often come without a known user, and new items have no record.
+            rows = rows * (torch.rand(rows.shape, device=rows.device) >= self.dropout)
+        summary = self.bottom(dense)
+        vectors = embedding_bag(self.table.weight, rows, padding_idx=0)
+        pairs = dot_interaction(torch.cat((summary[:, None], vectors), dim=1))
+        return self.top(torch.cat((dense, summary, pairs), dim=1)).reshape(-1, items.shape[1])

@@ -1,0 +1,160 @@
+"""HLLM (Chen et al., 2024): an item is what a text encoder makes of it. HSTU is the user model."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rankline_training.layers.standardise import Standardise
+
+from .encoder import INITIAL_SPREAD, NewItems, ParameterGroups, appended, slower_part
+from .hstu import Hstu
+from .hstu_serving import ServingHstu
+
+# Weights that all items share get a gradient at every step. At the ids' pace they blur known items.
+_SHARED_PACE = 0.25
+_RIDGE = 1.0
+
+
+class DescribedItems(nn.Module):
+    """Stands in for an embedding table: text, plus attributes, plus a correction for the id.
+
+    The correction keeps apart known items of like text. It is often dropped in training, so that
+    the rest must serve alone, as it does for an item with no events.
+    """
+
+    text: Tensor
+    codes: Tensor
+    has_events: Tensor
+
+    def __init__(
+        self, items: int, width: int, text_size: int, attributes: int, codes: int, id_dropout: float
+    ) -> None:
+        super().__init__()
+        self.id_dropout = id_dropout
+        self.register_buffer("text", torch.zeros(items, text_size))
+        self.register_buffer("codes", torch.zeros(items, attributes, dtype=torch.int64))
+        self.register_buffer("has_events", torch.ones(items, 1))
+        self.standardise = Standardise(text_size)
+        self.direct = nn.Linear(text_size, width)
+        self.hidden = nn.Linear(text_size, 2 * width)
+        self.output = nn.Linear(2 * width, width, bias=False)
+        nn.init.normal_(self.hidden.weight, std=0.5)
+        nn.init.zeros_(self.output.weight)
+        self.attributes = nn.Embedding.from_pretrained(torch.zeros(codes, width), False, 0)
+        self.ids = nn.Embedding(items, width)
+        nn.init.trunc_normal_(self.ids.weight, std=INITIAL_SPREAD)
+        self.reader: nn.Module | None = None
+        self._text_is_stale = False
+
+    @property
+    def weight(self) -> Tensor:
+        return self._rows(torch.arange(len(self.text), device=self.text.device))
+
+    def forward(self, items: Tensor) -> Tensor:
+        distinct, places = items.unique(return_inverse=True)
+        return functional.embedding(places, self._rows(distinct))
+
+    def _rows(self, items: Tensor) -> Tensor:
+        known = self.has_events[items]
+        if self.training:
+            known = known * (torch.rand_like(known) >= self.id_dropout)
+        if self.training and self.reader is not None:
+            text, self._text_is_stale = self.reader(items), True
+        else:
+            text = self.text[items]
+        text = self._centred(text)
+        bent = self.output(functional.silu(self.hidden(text))) / self.output.in_features**0.5
+        codes = self.codes[items]
+        present = (codes > 0).sum(1, keepdim=True).clamp(min=1).float()
+        attributes = self.attributes(codes).sum(1) / present.sqrt()
+        return (self.direct(text) + bent + attributes) * _SHARED_PACE + self.ids(items) * known
+
+    def _centred(self, text: Tensor) -> Tensor:
+        """Of about unit length, without what all texts share. No text counts as the average."""
+        root = text.shape[1] ** 0.5
+        return self.standardise(text * root) / root * text.any(1, keepdim=True)
+
+    def start_with(self, text: Tensor) -> None:
+        """Take each item's unit vector, or zeros where it has no text."""
+        self.text.copy_(text)
+        self.standardise.fit(self.text[self.text.any(1)] * text.shape[1] ** 0.5)
+
+    @torch.no_grad()
+    def start_from(self, wanted: Tensor) -> None:
+        """The text explains what it can of `wanted`, by ridge regression, and the ids the rest."""
+        seen = wanted.any(1)
+        text = self._centred(self.text[seen])
+        penalty = _RIDGE * torch.eye(text.shape[1], device=text.device)
+        shared = wanted[seen] / _SHARED_PACE
+        self.direct.bias.copy_(shared.mean(0))
+        spread = shared - self.direct.bias
+        self.direct.weight.copy_(torch.linalg.solve(text.T @ text + penalty, text.T @ spread).T)
+        self.ids.weight[seen] += wanted[seen] - self.direct(text) * _SHARED_PACE
+
+    def train(self, mode: bool = True) -> DescribedItems:
+        """Outside training the stored vectors stand for the encoder, so they follow its weights."""
+        super().train(mode)
+        if not mode and self.reader is not None and self._text_is_stale:
+            with torch.no_grad():
+                self.text.copy_(self.reader(torch.arange(len(self.text), device=self.text.device)))
+            self._text_is_stale = False
+        return self
+
+
+class Hllm(Hstu):
+    def __init__(
+        self,
+        items: int,
+        width: int,
+        blocks: int,
+        heads: int,
+        max_length: int,
+        dropout: float,
+        timed: bool,
+        event_types: int,
+        item_attributes: int,
+        item_codes: int,
+        text_size: int,
+        id_dropout: float,
+    ) -> None:
+        super().__init__(1, width, blocks, heads, max_length, dropout, timed, event_types)
+        self.input.items = DescribedItems(
+            items, width, text_size, item_attributes, item_codes, id_dropout
+        )
+        self.reader_rate = 1.0
+
+    @property
+    def table(self) -> DescribedItems:
+        return self.input.items
+
+    def prepare(self, item_codes: Tensor, has_events: Tensor) -> None:
+        self.table.codes.copy_(item_codes)
+        self.table.has_events.copy_(has_events[:, None])
+
+    def start_from(self, unit_vectors: Tensor) -> None:
+        self.table.start_from(self.input.starting_rows(unit_vectors))
+
+    def fine_tune(self, reader: nn.Module | None, rate: float = 1.0) -> None:
+        """Learn through `reader`, which maps items to their text vectors. None lets go of it."""
+        self.table.reader, self.reader_rate = reader, rate
+
+    def parameter_groups(self) -> ParameterGroups:
+        return slower_part(self, self.table.reader, self.reader_rate)
+
+    def add_items(self, new: NewItems) -> None:
+        assert new.text is not None and new.codes is not None
+        table = self.table
+        table.text = torch.cat((table.text, new.text))
+        table.codes = torch.cat((table.codes, new.codes))
+        table.has_events = functional.pad(table.has_events, (0, 0, 0, new.number))
+        table.ids = appended(table.ids, torch.zeros(new.number, table.ids.embedding_dim))
+
+    @torch.no_grad()
+    def for_serving(self) -> nn.Module:
+        """A plain HSTU, whose table holds what the items come to."""
+        table = nn.Embedding.from_pretrained(self.table.weight)
+        return ServingHstu(copy.deepcopy(self.input, {id(self.table): table}), self.blocks)

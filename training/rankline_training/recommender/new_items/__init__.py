@@ -1,0 +1,1 @@
+"""Embeddings for items that a trained model has not met."""

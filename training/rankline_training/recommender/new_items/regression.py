@@ -1,0 +1,68 @@
+"""Embeddings for new items of a model that knows only ids, by regression on their attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rankline_training.reading import AttributeTable
+
+from ..data.attributes import encode_attributes
+
+_WORDS = 128
+_RIDGE = 1.0
+_MOST_STEPS, _CLOSE_ENOUGH = 100, 1e-8
+
+
+class Estimator:
+    """Ridge regression from TF-IDF of words, categories and buckets of numbers.
+
+    The first `known` rows of `table` are the model's items, and the rest are new.
+    """
+
+    def __init__(self, table: AttributeTable, known: int) -> None:
+        attributes = encode_attributes(table, table.ids, words=_WORDS)
+        old, new = attributes.codes[:known], attributes.codes[known:]
+        self.teachers = old.any(1)
+        counts = np.bincount(old.ravel(), minlength=attributes.size)
+        rarity = np.log1p(self.teachers.sum() / counts.clip(min=1)) * (counts > 0)
+        rarity[0] = 0
+        self.unlike_any = int((~rarity[new].any(1)).sum())
+        """New items that share nothing with a known one, and get the average embedding."""
+        self._old, self._new = _features(old[self.teachers], rarity), _features(new, rarity)
+
+    @torch.no_grad()
+    def __call__(self, rows: Tensor) -> Tensor:
+        targets = rows[torch.from_numpy(self.teachers)].double()
+        mean, across = targets.mean(0), self._old.t().coalesce()
+        weights = _solve(lambda x: across @ (self._old @ x) + _RIDGE * x, across @ (targets - mean))
+        return (mean + self._new @ weights).float()
+
+
+def _features(codes: np.ndarray, rarity: np.ndarray) -> Tensor:
+    """Sparse [items, codes], each row of length one."""
+    weights = functional.normalize(torch.from_numpy(rarity[codes]), dim=1)
+    rows, columns = weights.nonzero(as_tuple=True)
+    places = torch.stack((rows, torch.from_numpy(codes)[rows, columns].long()))
+    shape = len(codes), len(rarity)
+    matrix = torch.sparse_coo_tensor(places, weights[rows, columns], shape, check_invariants=False)
+    return matrix.coalesce()
+
+
+def _solve(multiply: Callable[[Tensor], Tensor], right: Tensor) -> Tensor:
+    """Conjugate gradients for each column, so that cost follows the number of attribute values."""
+    solution, residual, direction = torch.zeros_like(right), right, right
+    error = first_error = residual.square().sum(0)
+    for _ in range(_MOST_STEPS):
+        if (error <= _CLOSE_ENOUGH * first_error).all():
+            break
+        product = multiply(direction)
+        step = (error / (direction * product).sum(0)).nan_to_num(0, 0, 0)
+        solution, residual = solution + step * direction, residual - step * product
+        previous, error = error, residual.square().sum(0)
+        direction = residual + (error / previous).nan_to_num(0, 0, 0) * direction
+    return solution

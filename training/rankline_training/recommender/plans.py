@@ -1,0 +1,123 @@
+"""Settles what a run trains on, and in which stages: from scratch, or from an earlier run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from rankline_contract.errors import DataError
+from rankline_contract.recommender.history import Erased
+
+from ..fit.progress import Progress
+from ..fit.trainer import Trainer
+from .config import Recipe
+from .data.dataset import Dataset, build_dataset
+from .data.inputs import Inputs, events_of
+from .data.retention import retained
+from .data.run_events import RunLog
+from .data.split import split, split_fresh
+from .defaults import adapt
+from .run import Run
+from .stages import Stages
+from .tasks.retrieval import NOTHING_TO_LEARN
+from .warm.dataset import continue_dataset, renew_dataset
+from .warm.events import joined
+from .warm.recipe import adapt_warm
+from .warm.stages import WarmStages
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    data: Dataset
+    reading: dict[str, Any]
+    split: str
+    erased: Erased
+    stages: Callable[[Trainer], Stages]
+
+
+def from_scratch(inputs: Inputs, recipe: Recipe, progress: Progress) -> Plan:
+    frame, start = retained(events_of(inputs.log), recipe.events.days, None, progress)
+    by_content = recipe.retrieval.by_content
+    data = build_dataset(frame, inputs.items, inputs.users, recipe.events, by_content)
+    reading = inputs.describe(data, progress) | {"start": start}
+    return _with_new_models(recipe, data, reading, inputs.log.erased)
+
+
+def afresh(parent: Run, inputs: Inputs, recipe: Recipe, also: Erased, progress: Progress) -> Plan:
+    """New models, on the events of the earlier run and of the input."""
+    earlier = parent.log()
+    erased = _latest(also, earlier.erased, inputs.log.erased)
+    frame = _joined(earlier, inputs, erased, progress)[0].drop("fresh")
+    if frame.is_empty():
+        raise DataError("All the events are of erased users, so there is nothing to train on.")
+    frame, start = retained(frame, recipe.events.days, None, progress)
+    data = renew_dataset(parent, earlier.data, frame, inputs.items, inputs.users, erased, recipe)
+    reading = inputs.describe(data, progress, "Starting afresh with") | {"start": start}
+    return _with_new_models(recipe, data, reading, erased)
+
+
+def continuing(
+    parent: Run, inputs: Inputs, recipe: Recipe, also: Erased, progress: Progress
+) -> Plan:
+    earlier = parent.log()
+    erased = _latest(also, earlier.erased, inputs.log.erased)
+    whole, known = _joined(earlier, inputs, erased, progress)
+    # What the earlier run dropped is in its weights, and must not come back as new.
+    frame, start = retained(whole, recipe.events.days, parent.record["data"].get("start"), progress)
+    given, new = inputs.log.frame.height, int(frame["fresh"].sum())
+    if not new:
+        old = int(whole["fresh"].sum())
+        counts = {"are of erased users": given - known - old, "are too old": old}
+        left_out = "".join(f" ({count:,} {why})" for why, count in counts.items() if count > 0)
+        raise DataError(
+            f"None of the {given:,} events is new to {parent.folder}{left_out}, so there is "
+            "nothing to continue with. Check that the file is the latest, and complete."
+        )
+    progress.say(f"Read {given:,} events, of which {parent.folder} already has {known:,}")
+    tables = inputs.items, inputs.users
+    data = continue_dataset(parent, earlier.data, frame, *tables, erased, recipe)
+    reading = inputs.describe(data, progress, f"Continuing with {new:,} new of") | {"start": start}
+    reading["warm_start"] = {"run": str(parent.folder.resolve()), "events": given, "new": new}
+    lessons, test = split_fresh(data, recipe.split)
+    if not data.until(lessons.ends).is_target.any():
+        raise DataError(NOTHING_TO_LEARN)
+    recipe = adapt_warm(recipe, data)
+    stages = partial(WarmStages, parent, recipe, data, lessons, test)
+    return Plan(recipe, data, reading, "newest events", erased, stages)
+
+
+def _joined(
+    earlier: RunLog, inputs: Inputs, erased: Erased, progress: Progress
+) -> tuple[pl.DataFrame, int]:
+    whole, known, strays = joined(earlier, inputs.log, erased)
+    if strays:
+        progress.say(f"Left out {strays:,} more events: stray date.")
+    return whole, known
+
+
+def _with_new_models(
+    recipe: Recipe, data: Dataset, reading: dict[str, Any], erased: Erased
+) -> Plan:
+    validation, test = split(data, recipe.split)
+    if not len(test.users):
+        raise DataError(
+            "No user has events at two different times, so there is nothing to predict or to test. "
+            "Check the columns with `rankline inspect`. If the times are too coarse to order "
+            "events, use --set split.method=last-item."
+        )
+    early = data.until(validation.ends)
+    if not early.is_target.any():
+        raise DataError(NOTHING_TO_LEARN)
+    recipe = adapt(recipe, early)
+    stages = partial(Stages, recipe, data, validation, test)
+    return Plan(recipe, data, reading, recipe.split.method, erased, stages)
+
+
+def _latest(*records: Erased) -> dict[int, int]:
+    """Each user's latest erasure."""
+    return dict(sorted(pair for record in records for pair in record.items()))

@@ -1,0 +1,1 @@
+"""What the trainer is given for each stage: batches and a loss."""

@@ -1,0 +1,70 @@
+"""The first stage as a task for the trainer: predict what follows each event."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rankline_contract.errors import DataError
+from rankline_contract.recommender.settings import Settings
+
+from ..config import Retrieval
+from ..data.dataset import Dataset
+from ..models.encoder import Encoder
+from ..models.graphs import user_vectors
+from .batches import Batch, Batcher, Epoch
+from .losses import RetrievalLoss
+from .negatives import HardNegatives
+
+NOTHING_TO_LEARN = (
+    "There is nothing to learn from: once validation and test events are held out, no user has an "
+    "event to predict that follows another. Check the columns with `rankline inspect`, or use a "
+    "longer log."
+)
+
+
+class RetrievalTask:
+    def __init__(
+        self,
+        model: Encoder,
+        data: Dataset,
+        config: Retrieval,
+        settings: Settings,
+        device: torch.device,
+    ) -> None:
+        self.model, self.data, self.config, self.settings = model, data, config, settings
+        self.batcher = Batcher(data, config, settings.baskets, model.timed, device)
+        self.user_codes = self.batcher.tensor(data.user_attributes.codes)
+        counts = np.bincount(data.items[data.is_target], minlength=len(data.item_ids))
+        has_events = self.batcher.tensor(np.bincount(data.items, minlength=len(counts))) > 0
+        model.prepare(torch.from_numpy(data.item_attributes.codes), has_events)
+        # Items with no events must not be learned as ones that nobody wants.
+        eligible = has_events if config.by_content else None
+        self.objective = RetrievalLoss(config.loss, self.batcher.tensor(counts), eligible)
+        self.hard: HardNegatives | None = None
+        if config.loss.hard_file:
+            self.hard = HardNegatives.from_file(config.loss.hard_file, data, device)
+
+    def batches(self, random: np.random.Generator) -> Epoch:
+        epoch = self.batcher.epoch(random)
+        if not len(epoch):
+            raise DataError(NOTHING_TO_LEARN)
+        if self.config.loss.hard_count and not self.config.loss.hard_file:
+            self.hard = self._mine()
+        return epoch
+
+    def loss(self, batch: Batch) -> Tensor:
+        outputs = self.model(batch.sequences, self.user_codes[batch.users])
+        queries = outputs.flatten(0, 1).index_select(0, batch.positions)
+        hard = None
+        if self.hard is not None:
+            users = batch.users[batch.positions // outputs.shape[1]]
+            hard = self.hard.draw(users, self.config.loss.hard_count)
+        return self.objective(self.model, queries, batch.targets, hard, batch) * batch.weight
+
+    @torch.no_grad()
+    def _mine(self) -> HardNegatives:
+        histories = [self.data.history(*pair) for pair in enumerate(self.data.offsets[1:])]
+        users = user_vectors(self.model, histories, self.settings)
+        return HardNegatives.mine(users, self.model.item_vectors(), self.data)

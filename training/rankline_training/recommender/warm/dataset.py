@@ -1,0 +1,117 @@
+"""The dataset of a run that follows another, whose attributes it takes over."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from rankline_contract.catalogue.items import Catalogue
+from rankline_contract.errors import ConfigError
+from rankline_contract.recommender.history import Erased, user_digest
+from rankline_training.reading import AttributeTable
+
+from ..config import Recipe
+from ..data.attributes import (
+    CODES_FILE,
+    USER_CODES_FILE,
+    Attributes,
+    Field,
+    encode_with,
+    read_fields,
+)
+from ..data.dataset import Dataset, arranged, build_dataset, require_shared_ids
+from ..data.event_types import grown_types
+from ..data.item_file import stored_table
+from ..data.merging import merged
+from ..run import Run
+
+
+def continue_dataset(
+    parent: Run,
+    earlier: Dataset,
+    frame: pl.DataFrame,
+    item_table: AttributeTable | None,
+    user_table: AttributeTable | None,
+    erased: Erased,
+    recipe: Recipe,
+) -> Dataset:
+    """Coded as the earlier run's was. New items and types come after the known ones."""
+    data = arranged(frame, earlier.item_ids, grown_types(earlier.event_types, frame, recipe.events))
+    require_shared_ids("item", item_table, data.item_ids)
+    require_shared_ids("user", user_table, data.user_ids)
+    item_ids = data.item_ids
+    if recipe.retrieval.by_content and item_table is not None:
+        item_ids = list(dict.fromkeys(item_ids + item_table.ids))
+    fields = _fields(parent, "item", CODES_FILE)
+    table = stored_table(Catalogue.open(parent.folder))
+    if table or item_table or fields:
+        table = merged(table, item_table or AttributeTable([], {}, {}, {}, None, []), item_ids)
+    items = Attributes.none(len(item_ids))
+    if table and fields:
+        items = encode_with(fields, table, item_ids)
+    users = _user_attributes(parent, earlier, data.user_ids, user_table, erased)
+    return replace(
+        data, item_ids=item_ids, item_attributes=items, user_attributes=users, item_table=table
+    )
+
+
+def renew_dataset(
+    parent: Run,
+    earlier: Dataset,
+    frame: pl.DataFrame,
+    item_table: AttributeTable | None,
+    user_table: AttributeTable | None,
+    erased: Erased,
+    recipe: Recipe,
+) -> Dataset:
+    """Numbered and coded anew. Without a user file, users have only the earlier run's codes."""
+    logged = frame["item"].unique(maintain_order=True).to_list()
+    require_shared_ids("item", item_table, logged)
+    if stored := stored_table(Catalogue.open(parent.folder)):
+        # The file may lack withdrawn items, whose attributes still describe histories.
+        listed = item_table or stored
+        item_table = merged(stored, listed, list(dict.fromkeys(logged + listed.ids)))
+    elif item_table is None and _has_unrecorded_codes(parent, "item", CODES_FILE):
+        raise ConfigError(f"{parent.folder} did not keep its item file's values. Give --items.")
+    data = build_dataset(frame, item_table, user_table, recipe.events, recipe.retrieval.by_content)
+    if user_table is not None:
+        return data
+    users = _user_attributes(parent, earlier, data.user_ids, None, erased)
+    return replace(data, user_attributes=users)
+
+
+def _fields(parent: Run, role: str, file: str) -> list[Field]:
+    if _has_unrecorded_codes(parent, role, file):
+        raise ConfigError(
+            f"{parent.folder} is from a Rankline that did not record how {role} attributes are "
+            f"coded. Add --afresh this once, with --{role}s."
+        )
+    return read_fields(parent.folder / file) if file in parent.record["checksums"] else []
+
+
+def _has_unrecorded_codes(parent: Run, role: str, file: str) -> bool:
+    models = parent.record["models"].values()
+    has_codes = any(model["arguments"].get(f"{role}_codes", 1) > 1 for model in models)
+    return has_codes and file not in parent.record["checksums"]
+
+
+def _user_attributes(
+    parent: Run, earlier: Dataset, ids: list[str], table: AttributeTable | None, erased: Erased
+) -> Attributes:
+    """Users keep their codes, unless the file has them or they were erased."""
+    row_of = {user: row for row, user in enumerate(earlier.user_ids)}
+    known = earlier.user_attributes
+    codes = np.pad(known.codes, ((0, 1), (0, 0)))[[row_of.get(user, -1) for user in ids]]
+    fields: list[Field] = []
+    if table is not None or USER_CODES_FILE in parent.record["checksums"]:
+        fields = _fields(parent, "user", USER_CODES_FILE)
+    if erased:
+        codes[[user_digest(user) in erased for user in ids]] = 0
+    if table is not None and fields:
+        listed = set(table.ids)
+        rows = [row for row, user in enumerate(ids) if user in listed]
+        codes[rows] = encode_with(fields, table, [ids[row] for row in rows]).codes
+    # The log knows only the codes that some user has.
+    return Attributes(codes, max(known.size, 1 + sum(field.size for field in fields)), fields)
