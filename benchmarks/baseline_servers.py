@@ -16,10 +16,9 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from rankline_contract.base.arrays import Arrays
+from rankline_contract.base.tensor_calls import RETRIEVE, flattened
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.encoding import EVENT_FIELDS
-from rankline_contract.recommender.pipeline import flattened
-from rankline_contract.recommender.settings import RETRIEVE
 
 SETTINGS_VARIABLE = "BASELINE"
 

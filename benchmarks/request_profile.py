@@ -11,8 +11,8 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from rankline_contract.base.tensor_calls import drive
 from rankline_contract.manifest.release import Release
-from rankline_contract.recommender.pipeline import drive
 from rankline_server.engines.engine import LocalEngine
 from rankline_server.http.schemas import ListRequest
 from rankline_server.loading.queries import QueryMaker

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rankline_contract.base.tensor_calls import RETRIEVE
 from rankline_contract.recommender.history import History, Snapshot
-from rankline_contract.recommender.settings import RETRIEVE, Settings
+from rankline_contract.recommender.settings import Settings
 from rankline_training.reading import AttributeTable
 from rankline_training.recommender.models.building import Blueprint
 from rankline_training.recommender.models.graphs import Eager

@@ -12,9 +12,9 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from .base.arrays import Arrays
+from .base.tensor_calls import TENSOR_OUTPUTS, drive
 from .errors import RequestError, ScoreError, ServingError
 from .manifest.release import CLICK, Release
-from .recommender.pipeline import TENSOR_OUTPUTS, drive
 from .recommender.raw_tensors import read_queries, write_answers
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .dispatch import eager_on_cpu
 
+NORM_EPSILON = 1e-6
+
 
 def require(condition: Tensor, message: str) -> None:
     """Fail unless `condition` holds everywhere.

@@ -68,8 +68,8 @@ def train(
         raise typer.Exit(launch(nproc, sys.argv[1:]))
 
     from rankline_contract.manifest.live import LIVE_FILE
+    from rankline_releases.files.runs import REPORT_FILE
     from rankline_training.config.loading import parse_overrides
-    from rankline_training.runs.record import REPORT_FILE
 
     settings = parse_overrides(changes or [])
     functions.train(

@@ -27,9 +27,9 @@ from rankline_contract.manifest.release import (
     Manifest,
     Release,
 )
-from rankline_training.export.configs import CONFIG_FILE, entry_config, with_live_version
 
 from .files.repository import staging_folders, staging_prefix
+from .triton_config import CONFIG_FILE, entry_config, with_live_version
 from .variants import pointed
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")

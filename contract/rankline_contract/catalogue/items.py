@@ -10,12 +10,12 @@ import numpy as np
 from ..base.arrays import Arrays, map_arrays
 from ..base.files import read_json
 from ..base.strings import Positions, Strings, pack_strings
-from ..recommender.history import NO_ITEMS
 from .attributes import ItemAttributes
 from .conditions import ItemChange, Rules, Value
 from .filters import FilterCache
 from .index import ItemIndex
 
+NO_ITEMS = np.empty(0, np.int32)
 IDS_FILE = "items.json"
 ARRAYS_FILE = "catalogue.safetensors"
 # What a small catalogue builds as it opens, a large one's release holds ready to be mapped.

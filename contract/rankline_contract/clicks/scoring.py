@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..base.arrays import Arrays, map_arrays
+from ..base.tensor_calls import SCORE, Steps
 from ..errors import RequestError, ScoreError
-from ..recommender.pipeline import Steps
-from ..recommender.settings import SCORE
 from ..served_tables import ServedTables
 from .rows import RowSchema, Vocabulary
 

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from ..base.files import read_versioned_json, verify
+from ..base.tensor_calls import Steps
 from ..catalogue.items import Catalogue
 from ..catalogue.offer import Offer
 from ..clicks.scoring import Scorer, ScoreSettings
 from ..errors import StorageError
 from ..recommender.history import History, Snapshot
-from ..recommender.pipeline import Pipeline, Steps
+from ..recommender.pipeline import Pipeline
 from ..recommender.query import Query
 from ..recommender.settings import Settings
 from .live import read_live

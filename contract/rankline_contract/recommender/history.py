@@ -12,10 +12,13 @@ import numpy as np
 
 from ..base.arrays import Arrays, map_arrays
 from ..base.files import read_versioned_json
+from ..catalogue.items import NO_ITEMS
 from ..errors import StorageError
 from .event_types import EventTypes
 
 FORMAT_VERSION = 2
+# A client's clock may run this far ahead, so a tombstone reaches as far past its erasure.
+CLOCK_SKEW_SECONDS = 300
 ERASED_FILE = "erased.json"
 ERASED_FORMAT_VERSION = 1
 
@@ -26,7 +29,7 @@ Erased = Mapping[int, int]
 LOGGED, LOCAL, POSTED = range(3)
 # No local time is further from UTC.
 ZONE_REACH = 14 * 3_600
-NO_ITEMS = np.empty(0, np.int32)
+
 _EVENT_FIELDS = ("items", "times", "types", "browsed", "ids", "origins")
 
 
@@ -69,6 +72,11 @@ def _digest(user_id: bytes) -> int:
 
 def user_digest(user_id: str) -> int:
     return _digest(user_id.encode(errors="surrogatepass"))
+
+
+def session_digest(session_hash: str) -> int:
+    """What a session's tombstone names, from the hex of the session's fingerprint."""
+    return user_digest(session_user(session_hash))
 
 
 def session_user(session: str) -> str:

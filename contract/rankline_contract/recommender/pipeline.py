@@ -1,24 +1,19 @@
-"""Retrieve, filter, build features, rank: the one implementation for evaluation and serving.
-
-Each operation is a generator that yields tensor calls and is sent their outputs. A driver runs it
-on eager PyTorch, ONNX Runtime, gRPC or Triton's BLS.
-"""
+"""Retrieve, filter, build features, rank: the one implementation for evaluation and serving."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Generator, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..base.arrays import Arrays
+from ..base.tensor_calls import MAX_BATCH, RANK, Steps
 from ..catalogue.eligibility import Eligible
-from ..catalogue.items import Catalogue
+from ..catalogue.items import NO_ITEMS, Catalogue
 from ..errors import ScoreError
 from .encoding import encode, user_attributes
 from .features import FEATURES, candidate_features
-from .history import NO_ITEMS
 from .query import Answer, Query
 from .selection import (
     NO_SCORES,
@@ -31,51 +26,12 @@ from .selection import (
     top_retrieved,
     with_room,
 )
-from .settings import ENCODE, MAX_BATCH, RANK, RETRIEVE, SCORE, Settings
+from .settings import Settings
 
-TENSOR_OUTPUTS = {
-    RETRIEVE: ("items", "scores", "user_vector"),
-    ENCODE: ("user_vector",),
-    RANK: ("scores",),
-    SCORE: ("scores",),
-}
-# Triton hands this input to a model as one flat array, whatever the shapes of a batch's requests.
-RAGGED_INPUT = "events"
 _EVENTS_WORTH_A_CALL = 128
 # Where fewer items are eligible, scoring just those is quicker than a shortlist that holds enough.
 _LEAST_SHORTLISTED_SHARE = 0.25
 FROM_MODEL, FROM_POPULARITY = "model", "popular"
-
-Result = TypeVar("Result")
-Steps = Generator[tuple[str, Arrays], Arrays, Result]
-
-
-def drive(steps: Steps[Result], call: Callable[[str, Arrays], Arrays]) -> Result:
-    """Run an operation, making each tensor call through `call(stage, inputs)`."""
-    try:
-        step = next(steps)
-        while True:
-            step = steps.send(call(*step))
-    except StopIteration as finished:
-        return finished.value
-
-
-async def drive_async(
-    steps: Steps[Result], call: Callable[[str, Arrays], Awaitable[Arrays]]
-) -> Result:
-    try:
-        step = next(steps)
-        while True:
-            step = steps.send(await call(*step))
-    except StopIteration as finished:
-        return finished.value
-
-
-def flattened(inputs: Arrays) -> Arrays:
-    """The inputs of a call as the model itself takes them, for drivers that bypass Triton."""
-    if RAGGED_INPUT not in inputs:
-        return inputs
-    return inputs | {RAGGED_INPUT: inputs[RAGGED_INPUT].reshape(-1)}
 
 
 def shortlists(

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..catalogue.eligibility import Eligible
 from ..catalogue.index import ItemIndex
-from .history import NO_ITEMS, History
+from ..catalogue.items import NO_ITEMS
+from .history import History
 from .settings import Settings
 
 NO_SCORES = np.empty(0, np.float32)

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..base.tensor_calls import ENCODE, RANK, RETRIEVE
 from .event_types import EventTypes
 from .query import Query
-
-# Rows in one call to a tensor model, and so every model's `max_batch_size`.
-MAX_BATCH = 64
-
-RETRIEVE, RANK, SCORE = "retrieve", "rank", "score"
-# Takes the place of RETRIEVE in a release with an index: it gives the user's vector alone.
-ENCODE = "encode"
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import custom_op
 
-from ..ops.norm import EPSILON
+from ..checks import NORM_EPSILON
 from .direct import eager_or_registered
 from .launch import block_for, blocks, on_device, with_dense_rows
 from .tiles import load_rows, store_rows
 
-_EPSILON = tl.constexpr(EPSILON)
+_EPSILON = tl.constexpr(NORM_EPSILON)
 _TILE_ENTRIES = 2048
 _WIDEST = 1 << 15
 

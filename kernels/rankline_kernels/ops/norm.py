@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..checks import NORM_EPSILON
 from ..dispatch import eager_on_cpu, exporting, uses_triton
 
-EPSILON = 1e-6
 _LEVELS = 1 << 16
 
 
@@ -29,7 +29,7 @@ def norm_gate_dropout(attended: Tensor, gate: Tensor, p: float, training: bool) 
         size = gate.shape[-1]
         rows = gated_norm(attended.reshape(-1, size), gate.reshape(-1, size), seed, float(p))
         return rows.view(gate.shape)
-    gated = gate * functional.layer_norm(attended, [int(attended.shape[-1])], eps=EPSILON)
+    gated = gate * functional.layer_norm(attended, [int(attended.shape[-1])], eps=NORM_EPSILON)
     return dropout(gated, p, training)
 
 

@@ -14,7 +14,8 @@ from rankline_contract.errors import StorageError
 from ..files.runs import RUN_FILE, UNFINISHED_FILE
 from .registry import RUN, Copy
 
-PROVENANCE_FILES = "*/*/provenance.json"
+PROVENANCE_FILE = "provenance.json"
+PROVENANCE_FILES = f"*/*/{PROVENANCE_FILE}"
 Found = list[tuple[Copy, Path | None]]
 
 

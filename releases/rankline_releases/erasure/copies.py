@@ -19,8 +19,7 @@ import numpy as np
 
 from rankline_contract.base.files import flocked
 from rankline_contract.errors import StorageError
-from rankline_contract.recommender.history import Erased
-from rankline_server.store.base import CLOCK_SKEW_SECONDS
+from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS, Erased
 
 from ..copies.registry import (
     COPIES_FILE,

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.manifest.release import MANIFEST_FILE
-from rankline_server.experiments.impression_log import SUFFIX
 
 from ..copies.registry import IMPRESSIONS, RUN
 from ..files.runs import RUN_FILE, UNFINISHED_FILE
-from .impressions import is_log
+from .impressions import SUFFIX, is_log
 from .tables import kind_of, uncompressed
 
 REPOSITORY = "repository"

@@ -20,12 +20,13 @@ from typing import IO
 import orjson
 
 from rankline_contract.base.files import tighten
-from rankline_contract.recommender.history import Erased
-from rankline_server.experiments.impression_log import ERASED, SUFFIX
-from rankline_server.store.base import session_digest
+from rankline_contract.recommender.history import Erased, session_digest
 
 from ..copies.registry import COMPRESSED
 from .rewriting import keep_age, opened, rewriting
+
+SUFFIX = ".jsonl"
+ERASED = "erased"
 
 # These are found in a line that was cut short, too. A quote within a text has a backslash.
 _USER = re.compile(rb'"user": ?"([0-9a-f]{16})')

@@ -12,12 +12,12 @@ from typing import Any
 from rankline_contract.base.files import tighten
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import (
+    CLOCK_SKEW_SECONDS,
     Erased,
     read_erased_file,
     session_user,
     user_digest,
 )
-from rankline_server.store.base import CLOCK_SKEW_SECONDS
 
 from ..copies.registry import COMPRESSED, DUMP, PREDICTIONS, forms_of, scratch_of
 from .rewriting import opened, rewriting, write_erased

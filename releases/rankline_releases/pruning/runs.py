@@ -9,12 +9,11 @@ from pathlib import Path
 
 from rankline_contract.base.files import flocked, read_json, sync
 from rankline_contract.errors import StorageError
-from rankline_training.export.provenance import PROVENANCE_FILE
-from rankline_training.runs.record import REPORT_FILE, read_record
 
 from ..copies.registry import RUN, Copy, changing_copies, read_copies, register
-from ..copies.survey import published_run, survey
+from ..copies.survey import PROVENANCE_FILE, published_run, survey
 from ..files import runs as names
+from ..files.runs import REPORT_FILE
 from ..repository import Repository
 
 _UNCHECKED = {
@@ -81,7 +80,9 @@ def _reason_to_keep(folder: Path, run: Copy | None, needed: dict[str | None, str
     # An interrupted removal may have left only the record.
     if names.NIGHTLY_FILE not in own and own != {names.RUN_FILE}:
         return f"it has no {names.NIGHTLY_FILE}"
-    record = read_record(folder)
+    record = read_json(folder / names.RUN_FILE)
+    if not isinstance(record.get("checksums"), dict):
+        raise StorageError(f"{folder / names.RUN_FILE} is damaged: it lacks checksums.")
     if record.get("id") in needed:
         return needed[record["id"]]
     if foreign := own - _UNCHECKED - {Path(name).parts[0] for name in record["checksums"]}:

@@ -11,18 +11,18 @@ from time import perf_counter
 from typing import Protocol
 
 from rankline_contract.base.arrays import Arrays
-from rankline_contract.errors import ServingError
-from rankline_contract.manifest.release import Release
-from rankline_contract.recommender.encoding import WANTED
-from rankline_contract.recommender.pipeline import (
+from rankline_contract.base.tensor_calls import (
     TENSOR_OUTPUTS,
     Result,
     Steps,
     drive,
     drive_async,
     flattened,
-    join,
 )
+from rankline_contract.errors import ServingError
+from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.encoding import WANTED
+from rankline_contract.recommender.pipeline import join
 
 from .runners import Session, open_onnx, open_torchscript
 from .triton.errors import TooLargeError, UnavailableError

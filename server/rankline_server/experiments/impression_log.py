@@ -22,6 +22,7 @@ from rankline_contract.base.files import private_opener
 from rankline_contract.errors import ConfigError
 from rankline_contract.manifest.live import Ranges, Variant
 from rankline_contract.recommender.history import user_digest
+from rankline_releases.erasure.impressions import SUFFIX
 
 from ..store.base import NewEvent, fingerprint
 from ..telemetry.logs import Log
@@ -30,8 +31,6 @@ from .assignment import Visitor, text_of
 FORMAT_VERSION = 1
 LIST, EVENT = "list", "event"
 BY_HASH, NAMED, NO_ID, NOT_LOADED = "hash", "named", "no_id", "not_loaded"
-ERASED = "erased"
-SUFFIX = ".jsonl"
 
 _MOST_BYTES_WAITING = 32 << 20
 _PAUSE_SECONDS, _STOP_SECONDS = 0.2, 5.0

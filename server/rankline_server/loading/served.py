@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rankline_contract.base.tensor_calls import Steps
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import RECOMMENDER, Release
-from rankline_contract.recommender.pipeline import Steps
 from rankline_contract.recommender.query import Answer, Query
 
 from ..engines.batcher import Batcher, Pacing

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import orjson
 
 from rankline_contract.errors import ConfigError, ServingError
-from rankline_contract.recommender.history import session_user, user_digest
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_contract.recommender.query import MAX_LIST
 
@@ -23,8 +22,6 @@ RECEIPT_SECONDS = 30 * 86_400
 """How long an `event_id` is known after its event was erased or has expired."""
 CHANGES_PAGE = 5_000
 SCAN_PAGE = 5_000
-# A client's clock may run this far ahead, so a tombstone reaches as far past its erasure.
-CLOCK_SKEW_SECONDS = 300
 ERASED = "erased"
 
 Change = tuple[str, str]
@@ -114,11 +111,6 @@ def version_1_id(time: int, received: int, item_id: str, kind: str | None, place
 
 def id_from(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little", signed=True) or 1
-
-
-def session_digest(session_hash: str) -> int:
-    """What a session's tombstone names, from the hex of the session's fingerprint."""
-    return user_digest(session_user(session_hash))
 
 
 def tombstone(digest: int, until: int) -> Change:

@@ -10,9 +10,14 @@ from typing import Any
 
 import orjson
 
-from rankline_contract.recommender.history import Erased, user_digest
+from rankline_contract.recommender.history import (
+    CLOCK_SKEW_SECONDS,
+    Erased,
+    session_digest,
+    user_digest,
+)
 
-from .base import CHANGES_PAGE, CLOCK_SKEW_SECONDS, ERASED, NewEvent, Store, session_digest
+from .base import CHANGES_PAGE, ERASED, NewEvent, Store
 
 
 class Scan:

@@ -11,9 +11,9 @@ from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import LIVE_FILE
 from rankline_contract.manifest.release import MANIFEST_FILE, Manifest, Release
 from rankline_releases.files.watching import Watch, release_stamp
+from rankline_releases.triton_config import CONFIG_FILE
 
 from ..common.worker_protocol import Ticket
-from .triton import CONFIG_FILE
 
 
 def check(repository: Path, entry_model: str, number: int) -> tuple[Release, Ticket]:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankline_contract.base.strings import Strings, pack_strings
+from rankline_contract.base.tensor_calls import drive
 from rankline_contract.catalogue import eligibility
 from rankline_contract.catalogue.attributes import ItemAttributes, pack_attributes
 from rankline_contract.catalogue.conditions import ItemChange, parse_filter
@@ -17,7 +18,7 @@ from rankline_contract.catalogue.index import ItemIndex
 from rankline_contract.catalogue.items import OFFERED, Catalogue
 from rankline_contract.errors import ScoreError
 from rankline_contract.recommender.history import NO_HISTORY, History
-from rankline_contract.recommender.pipeline import Pipeline, drive
+from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.settings import Settings
 from rankline_training.export.index import build_index, measure_recall, relabel, tune

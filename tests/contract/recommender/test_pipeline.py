@@ -10,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankline_contract
+from rankline_contract.base.tensor_calls import drive
 from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.errors import RequestError
 from rankline_contract.recommender.encoding import encode, request_time
 from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.history import History, Snapshot
 from rankline_contract.recommender.mapping import map_history
-from rankline_contract.recommender.pipeline import Pipeline, drive, shortlists
+from rankline_contract.recommender.pipeline import Pipeline, shortlists
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import best_first
 from rankline_contract.recommender.settings import EventTypes, Gaps, Settings

@@ -6,9 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from rankline_contract.base.tensor_calls import drive, flattened
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import History
-from rankline_contract.recommender.pipeline import drive, flattened
 from rankline_contract.recommender.query import Query
 from rankline_server.engines.engine import LocalEngine
 

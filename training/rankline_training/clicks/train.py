@@ -13,7 +13,7 @@ import torch
 from rankline_contract.base.files import write_json, write_text
 from rankline_contract.clicks.scoring import VOCABULARY_FILE
 from rankline_contract.manifest.release import CLICK
-from rankline_releases.files.runs import SAMPLE_FILE
+from rankline_releases.files.runs import REPORT_FILE, SAMPLE_FILE
 
 from ..fit.allocator import keep_freed_memory
 from ..fit.checkpoint import copy_weights, write_tensors
@@ -24,7 +24,6 @@ from ..reading import Columns, Source
 from ..reading.remembered import Earlier
 from ..recommender.run import finish_run, training_facts, write_arrays
 from ..runs.folder import CHECKPOINTS, ENCODED_ROWS, settle, training_in
-from ..runs.record import REPORT_FILE
 from . import warm_start as continuing
 from .config import ClickRecipe
 from .data import LabelledData, open_rows, reopen_rows

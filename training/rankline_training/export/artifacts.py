@@ -15,9 +15,8 @@ import torch
 from torch import nn
 
 from rankline_contract.base.arrays import Arrays
+from rankline_contract.base.tensor_calls import RAGGED_INPUT, RETRIEVE, TENSOR_OUTPUTS, flattened
 from rankline_contract.errors import StorageError
-from rankline_contract.recommender.pipeline import RAGGED_INPUT, TENSOR_OUTPUTS, flattened
-from rankline_contract.recommender.settings import RETRIEVE
 
 from ..recommender.models.graphs import call_graph
 from .configs import output_dims

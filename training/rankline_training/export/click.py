@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from rankline_contract.base.files import read_json
+from rankline_contract.base.tensor_calls import SCORE
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.clicks.scoring import (
     DYNAMIC_INPUTS,
@@ -22,7 +23,6 @@ from rankline_contract.clicks.scoring import (
 )
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.manifest.release import Manifest, Release, read_live
-from rankline_contract.recommender.settings import SCORE
 from rankline_contract.served_tables import ServedTables
 from rankline_releases.files.runs import SAMPLE_FILE
 from rankline_releases.repository import Repository

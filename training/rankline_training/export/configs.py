@@ -1,89 +1,23 @@
-"""Each Triton model's config.pbtxt, built with Triton's own schema."""
+"""Each tensor model's config.pbtxt, built with Triton's own schema."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from rankline_contract.base.arrays import Arrays
-from rankline_contract.clicks.scoring import MAX_ROWS
-from rankline_contract.errors import StorageError
-from rankline_contract.manifest.release import CLICK, MODEL_FILES, RECOMMENDER
-from rankline_contract.recommender.pipeline import RAGGED_INPUT
-from rankline_contract.recommender.settings import MAX_BATCH, RETRIEVE, SCORE
+from rankline_contract.base.tensor_calls import RAGGED_INPUT, RETRIEVE, SCORE
+from rankline_contract.manifest.release import MODEL_FILES
+from rankline_releases.triton_config import CONFIG_FILE, batching_model
 
 from .options import ExportOptions
-
-CONFIG_FILE = "config.pbtxt"
 
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch"}
 _TYPES = {"float32": schema.TYPE_FP32, "int32": schema.TYPE_INT32, "int64": schema.TYPE_INT64}
 _WARMUP_CALLS = 3
-
-# By kind of release and name: the type, and the size of the axis after the batch.
-_ENTRY_INPUTS = {
-    RECOMMENDER: {
-        "history": (schema.TYPE_STRING, -1),
-        "times": (schema.TYPE_INT64, -1),
-        "types": (schema.TYPE_STRING, -1),
-        "exclude": (schema.TYPE_STRING, -1),
-        "k": (schema.TYPE_INT32, 1),
-        "time": (schema.TYPE_INT64, 1),
-        "exclude_seen": (schema.TYPE_BOOL, 1),
-    },
-    # Releases share this config, and may differ in their columns.
-    CLICK: {"rows": (schema.TYPE_STRING, -1), "columns": (schema.TYPE_STRING, -1)},
-}
-_ENTRY_OUTPUTS = {
-    RECOMMENDER: {
-        "item_ids": (schema.TYPE_STRING, -1),
-        "scores": (schema.TYPE_FP32, -1),
-        "release": (schema.TYPE_STRING, 1),
-        "source": (schema.TYPE_STRING, 1),
-    },
-    CLICK: {"scores": (schema.TYPE_FP32, 1), "release": (schema.TYPE_STRING, 1)},
-}
-
-
-def _batching_model(name: str, backend: str, instances: int, scoring: bool) -> Any:
-    rows = MAX_ROWS if scoring else MAX_BATCH
-    config = schema.ModelConfig(name=name, backend=backend, max_batch_size=rows)
-    # With no queue delay, a batch is whatever arrived while the last one ran.
-    config.dynamic_batching.SetInParent()
-    config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=instances)
-    return config
-
-
-def entry_config(name: str, kind: str, live: int) -> str:
-    config = _batching_model(name, "python", 1, kind == CLICK)
-    config.version_policy.specific.versions.append(live)
-    for place, (key, (data_type, size)) in enumerate(_ENTRY_INPUTS[kind].items()):
-        config.input.add(
-            name=key,
-            data_type=data_type,
-            dims=[size],
-            allow_ragged_batch=size == -1,
-            optional=place > 0,
-        )
-    for key, (data_type, size) in _ENTRY_OUTPUTS[kind].items():
-        config.output.add(name=key, data_type=data_type, dims=[size])
-    return text_format.MessageToString(config)
-
-
-def with_live_version(path: Path, live: int) -> str | None:
-    """The config at `path`, edits kept, set to serve release `live`. None if it does already."""
-    try:
-        config = text_format.Parse(path.read_bytes(), schema.ModelConfig())
-    except (text_format.ParseError, UnicodeError) as error:
-        raise StorageError(f"{path} is damaged: {error}. Remove it to get a new one.") from error
-    if list(config.version_policy.specific.versions) == [live]:
-        return None
-    config.version_policy.specific.versions[:] = [live]
-    return text_format.MessageToString(config)
 
 
 def output_dims(stage: str, outputs: Arrays) -> dict[str, tuple[int, ...]]:
@@ -98,9 +32,7 @@ def write_tensor_config(
     """`call` holds sample inputs and outputs. Its first row becomes the warm-up request."""
     inputs, outputs = call
     model_format, threads = options.model_format, options.threads
-    config = _batching_model(
-        folder.name, _BACKENDS[model_format], options.instances, stage == SCORE
-    )
+    config = batching_model(folder.name, _BACKENDS[model_format], options.instances, stage == SCORE)
     if options.device == "gpu":
         config.instance_group[0].kind = schema.ModelInstanceGroup.KIND_GPU
     config.default_model_filename = MODEL_FILES[model_format]

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from rankline_contract.recommender.settings import SCORE
+from rankline_contract.base.tensor_calls import SCORE
 
 from ..clicks.models.graphs import StaticGraph
 from .artifacts import Call, write_artifact

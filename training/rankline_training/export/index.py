@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.base.files import write_json
+from rankline_contract.base.tensor_calls import ENCODE, RETRIEVE
 from rankline_contract.catalogue.eligibility import Eligible
 from rankline_contract.catalogue.index import (
     FORMAT_VERSION,
@@ -27,7 +28,6 @@ from rankline_contract.recommender.history import History
 from rankline_contract.recommender.pipeline import Pipeline, shortlists
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import NO_ITEMS, nearest
-from rankline_contract.recommender.settings import ENCODE, RETRIEVE
 
 from ..recommender.models.graphs import Eager, EncodingGraph
 from .staging import Staged

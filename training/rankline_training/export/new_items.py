@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_contract.catalogue.items import OFFERED, Catalogue
 from rankline_contract.errors import DataError
-from rankline_contract.recommender.settings import RANK, RETRIEVE, Settings
+from rankline_contract.recommender.settings import Settings
 
 from ..reading import AttributeTable, Source, read_attributes
 from ..reading.report import listed

@@ -13,10 +13,9 @@ from rankline_contract.base.files import checksum, read_versioned_json, write_js
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import CLICK, MANIFEST_FILE
+from rankline_releases.copies.survey import PROVENANCE_FILE
+from rankline_releases.files.runs import RUN_FILE
 
-from ..runs.record import RUN_FILE
-
-PROVENANCE_FILE = "provenance.json"
 FORMAT_VERSION = 1
 # The spread of fewer cases says little of the error.
 LEAST_CASES = 30

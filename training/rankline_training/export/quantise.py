@@ -18,12 +18,12 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_contract.base.tensor_calls import RETRIEVE
 from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import History
 from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
-from rankline_contract.recommender.settings import RETRIEVE
 
 from ..recommender.data.split import Case
 from ..recommender.evaluation.evaluate import RANKER, top_lists

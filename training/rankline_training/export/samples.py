@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.base.arrays import Arrays
+from rankline_contract.base.tensor_calls import drive
 from rankline_contract.recommender.history import History, Snapshot
-from rankline_contract.recommender.pipeline import Pipeline, drive
+from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
 
 from ..recommender.models.graphs import Eager

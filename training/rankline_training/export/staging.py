@@ -17,8 +17,8 @@ from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.files import checksum, replacing, write_json, write_text
 from rankline_contract.manifest.release import MANIFEST_FILE, MODEL_FILES, REQUESTS_FILE, Manifest
 from rankline_releases.repository import Repository
+from rankline_releases.triton_config import CONFIG_FILE
 
-from .configs import CONFIG_FILE
 from .options import ExportOptions
 
 _ENTRY_MODEL = """\

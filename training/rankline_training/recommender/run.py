@@ -17,18 +17,19 @@ from torch import nn
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.files import checksum, read_json, replacing, write_json
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_contract.catalogue.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE, Catalogue
 from rankline_contract.manifest.release import RECOMMENDER
 from rankline_contract.recommender.history import Snapshot
-from rankline_contract.recommender.settings import RANK, RETRIEVE, Settings
+from rankline_contract.recommender.settings import Settings
 from rankline_kernels import implementation
-from rankline_releases.files.runs import HISTORY_FILE, LOG_FILE, tighten_run, verify_run
+from rankline_releases.files.runs import HISTORY_FILE, LOG_FILE, RUN_FILE, tighten_run, verify_run
 
 from ..fit.checkpoint import copy_weights
 from ..fit.distributed import ranks
 from ..reading import AttributeTable
-from ..runs.record import FORMAT_VERSION, RUN_FILE, read_record
+from ..runs.record import FORMAT_VERSION, read_record
 from .data.item_file import raw_attributes
 from .data.run_events import RunLog
 from .models.building import Blueprint

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from rankline_contract.base.arrays import Arrays
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_contract.recommender.history import Erased
-from rankline_contract.recommender.settings import RANK, RETRIEVE, Settings
+from rankline_contract.recommender.settings import Settings
 
 from ..fit.schedule import best_score
 from ..fit.trainer import Sparse, Trainer

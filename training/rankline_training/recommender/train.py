@@ -9,7 +9,7 @@ import torch
 
 from rankline_contract.base.files import checksum, write_text
 from rankline_contract.recommender.history import Erased
-from rankline_releases.files.runs import CHECKPOINTS, LOG_FILE, RUN_FILE
+from rankline_releases.files.runs import CHECKPOINTS, LOG_FILE, REPORT_FILE, RUN_FILE
 
 from ..fit.allocator import keep_freed_memory
 from ..fit.distributed import ranks
@@ -17,7 +17,6 @@ from ..fit.progress import Progress
 from ..fit.trainer import Trainer
 from ..reading import Columns, Source
 from ..runs.folder import settle, training_in
-from ..runs.record import REPORT_FILE
 from . import plans
 from .config import Recipe
 from .data.inputs import Inputs

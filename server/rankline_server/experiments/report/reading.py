@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import orjson
 
 from rankline_contract.errors import DataError, RequestError, StorageError
+from rankline_releases.erasure.impressions import SUFFIX
 from rankline_server.http.schemas import seconds
 
-from ..impression_log import EVENT, FORMAT_VERSION, LIST, SUFFIX
+from ..impression_log import EVENT, FORMAT_VERSION, LIST
 
 
 class Shown(NamedTuple):

@@ -9,9 +9,8 @@ from typing import Any
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import CLICK, Manifest
-from rankline_contract.recommender.history import read_erased
+from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS, read_erased
 from rankline_server.store import NO_STORE, open_scan
-from rankline_server.store.base import CLOCK_SKEW_SECONDS
 
 from .reading import Echo, LogFiles
 from .summary import summarise

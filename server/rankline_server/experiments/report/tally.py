@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankline_contract.recommender.history import Erased
-from rankline_server.store.base import session_digest
+from rankline_contract.recommender.history import Erased, session_digest
+from rankline_releases.erasure.impressions import ERASED
 
-from ..impression_log import BY_HASH, ERASED, Split, digest_hash
+from ..impression_log import BY_HASH, Split, digest_hash
 from .reading import Echo, Shown
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
+from rankline_contract.base.tensor_calls import RANK, Result, Steps
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.mapping import StoredEvent
-from rankline_contract.recommender.pipeline import FROM_MODEL, Result, Steps
+from rankline_contract.recommender.pipeline import FROM_MODEL
 from rankline_contract.recommender.query import Answer, Query
-from rankline_contract.recommender.settings import RANK
 from rankline_server.loading.queries import QueryMaker
 
 from ..schemas import ListRequest

@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 
 from rankline_contract.catalogue.conditions import ItemChange, check_change
 from rankline_contract.errors import RequestError
+from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS
 from rankline_contract.recommender.mapping import unlearned_types
 from rankline_server.loading.served import Served
 from rankline_server.store.availability import publish_availability
-from rankline_server.store.base import CLOCK_SKEW_SECONDS, Change, NewEvent, Store, StoreError
+from rankline_server.store.base import Change, NewEvent, Store, StoreError
 from rankline_server.store.changes import LEASE_SECONDS, item_entries
 
 from ..bodies import read_body

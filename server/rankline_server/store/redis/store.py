@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from rankline_contract.recommender.history import user_digest
+from rankline_contract.recommender.history import session_digest, user_digest
 from rankline_contract.recommender.mapping import StoredEvent
 
 from ..base import (
@@ -21,7 +21,6 @@ from ..base import (
     fingerprint,
     logins,
     new_id,
-    session_digest,
     tombstone,
     version_1_id,
 )

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from rankline_contract.recommender.history import user_digest
+from rankline_contract.recommender.history import session_digest, user_digest
 
-from ..base import RECEIPT_SECONDS, Change, NewEvent, logins, new_id, session_digest, tombstone
+from ..base import RECEIPT_SECONDS, Change, NewEvent, logins, new_id, tombstone
 from ..upkeep import purge_time
 from .layout import ERASURE, session_owner, user_owner
 

@@ -1,6 +1,5 @@
-"""Runs NVIDIA's Triton Inference Server from its pip wheel, and calls any Triton over gRPC."""
+"""Runs NVIDIA's Triton from its pip wheel, and keeps releases loaded in any Triton."""
 
-CONFIG_FILE = "config.pbtxt"
 # PyTorch takes it once in a process. Before 25.11, the native backend aborts at a second load.
 FATAL_PARAMETER = "INTER_OP_THREAD_COUNT"
 ENTRY_BACKEND = "rankline"

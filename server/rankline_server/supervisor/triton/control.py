@@ -16,12 +16,13 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import triton_to_np_dtype
 
 from rankline_contract.errors import ConfigError, ServingError, StorageError
+from rankline_releases.triton_config import CONFIG_FILE
 from rankline_server.engines.triton.channel import Channel
 from rankline_server.engines.triton.client import SERVICE, failure
 from rankline_server.engines.triton.connection import CallError, RejectedError
 from rankline_server.engines.triton.errors import ControlClosedError, UnavailableError
 
-from . import CONFIG_FILE, KEY_VARIABLE
+from . import KEY_VARIABLE
 
 _KEY_HEADER = "triton-grpc-protocol-key"
 _QUICK_SECONDS, _LOAD_SECONDS = 10.0, 600.0

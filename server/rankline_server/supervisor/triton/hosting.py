@@ -16,9 +16,9 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.files import verify
+from rankline_contract.base.tensor_calls import drive_async
 from rankline_contract.errors import RanklineError, ServingError, StorageError
 from rankline_contract.manifest.release import Release
-from rankline_contract.recommender.pipeline import drive_async
 from rankline_releases.files.watching import release_stamp
 from rankline_server.common.background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from rankline_server.engines.triton.client import TensorClient

@@ -12,9 +12,9 @@ from rankline_contract.manifest.live import LIVE, read_live
 from rankline_contract.manifest.release import GATE_FILE, GATE_MARK, Release
 from rankline_contract.recommender.history import read_erased
 from rankline_releases.repository import Repository
+from rankline_releases.triton_config import CONFIG_FILE
 from rankline_training.recommender.run import Run
 
-from ..configs import CONFIG_FILE
 from ..provenance import Provenance
 from .compare import compare
 from .figures import ITEMS, Figures, end_of, size_of, write_trail

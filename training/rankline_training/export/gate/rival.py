@@ -17,10 +17,11 @@ from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import CLICK, Manifest, Release
 from rankline_contract.recommender.history import Erased, Snapshot
 from rankline_contract.recommender.matching import DAY
+from rankline_releases.copies.survey import PROVENANCE_FILE
 from rankline_releases.repository import Repository
 from rankline_training.reading.strays import strays
 
-from ..provenance import PROVENANCE_FILE, Provenance
+from ..provenance import Provenance
 from .figures import ITEMS, Figures, Trail, end_of, read_trail, size_of
 
 Part = TypeVar("Part")

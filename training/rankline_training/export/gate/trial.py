@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankline_contract.base.tensor_calls import drive
 from rankline_contract.catalogue.conditions import ItemChange
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.event_types import UNTYPED
 from rankline_contract.recommender.history import NO_HISTORY, History
-from rankline_contract.recommender.pipeline import drive
 from rankline_training.recommender.data.run_events import RunLog
 from rankline_training.recommender.data.split import Case
 from rankline_training.recommender.evaluation.metrics import ndcg_of_each

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_contract.recommender.features import FEATURES
-from rankline_contract.recommender.settings import RANK, RETRIEVE
 from rankline_training.fit.checkpoint import read_tensors
 
 from ..config import Recipe

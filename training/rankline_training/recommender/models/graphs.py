@@ -11,6 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from rankline_contract.base.arrays import Arrays
+from rankline_contract.base.tensor_calls import (
+    RANK,
+    RETRIEVE,
+    TENSOR_OUTPUTS,
+    Result,
+    Steps,
+    drive,
+    flattened,
+)
 from rankline_contract.catalogue.attributes import ItemAttributes
 from rankline_contract.catalogue.items import OFFERED, Catalogue
 from rankline_contract.recommender.encoding import (
@@ -24,17 +33,9 @@ from rankline_contract.recommender.encoding import (
     WIDTH,
 )
 from rankline_contract.recommender.history import History
-from rankline_contract.recommender.pipeline import (
-    TENSOR_OUTPUTS,
-    Pipeline,
-    Result,
-    Steps,
-    drive,
-    flattened,
-    shortlists,
-)
+from rankline_contract.recommender.pipeline import Pipeline, shortlists
 from rankline_contract.recommender.query import Query
-from rankline_contract.recommender.settings import RANK, RETRIEVE, Settings
+from rankline_contract.recommender.settings import Settings
 
 from .encoder import Encoder, Sequences
 from .hstu_ranker import HstuRanker

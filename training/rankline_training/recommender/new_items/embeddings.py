@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankline_contract.recommender.settings import RANK, RETRIEVE
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_training.reading import AttributeTable
 
 from ..config import Text

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rankline_contract.base.arrays import Arrays
-from rankline_contract.recommender.pipeline import RAGGED_INPUT, join, shortlists
+from rankline_contract.base.tensor_calls import RAGGED_INPUT
+from rankline_contract.recommender.pipeline import join, shortlists
 from rankline_contract.recommender.selection import best_first
 from rankline_training.fit.distributed import ranks
 from rankline_training.fit.distributed.samplers import strided

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rankline_contract.recommender.settings import RANK, RETRIEVE
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_training.fit.trainer import Trainer, adamw
 
 from ..config import Recipe
