@@ -1,0 +1,1 @@
+"""A run's folder and record, for both kinds of model."""
