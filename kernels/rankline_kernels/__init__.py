@@ -3,9 +3,9 @@
 Importing this package does not import Triton. A kernel is loaded when it is first chosen.
 """
 
+from .adagrad import RowwiseAdagrad
 from .dispatch import force_implementation, implementation
 from .layout import TIME_BUCKETS, AttentionLayout, attention_layout, time_buckets
-from .ops.adagrad import RowwiseAdagrad
 from .ops.attention import hstu_attention, jagged_hstu_attention
 from .ops.embedding import embedding_bag
 from .ops.interaction import dot_interaction

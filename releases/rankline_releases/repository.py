@@ -147,10 +147,10 @@ class Repository:
         return recorded
 
     def advance(self, number: int, variant: str | None) -> bool:
-        """Serve a new release, as the live one or as a variant, unless a rollback holds."""
+        """Serve a new release, as the live one or as a variant, unless one is pinned."""
         with self.locked():
             if (live := self._read()) and live.held:
-                # A hold is on the model, and the item file is true all the same.
+                # A pin is on the model, and the item file is true all the same.
                 self._record_withdrawn([number])
                 return False
             if variant is None or variant == LIVE:
@@ -160,7 +160,7 @@ class Repository:
             return True
 
     def promote(self, number: int) -> Live | None:
-        """Lifts a hold, and repairs a damaged live.json. Returns what that had said."""
+        """Lifts a pin, and repairs a damaged live.json. Returns what that had said."""
         with self.locked():
             # One that is merely newer, or wrongly edited, holds what a new one would lose.
             known = self._read() if _is_json(self.root / LIVE_FILE) else None
@@ -171,7 +171,7 @@ class Repository:
             return known
 
     def roll_back(self) -> int:
-        """Return to the release that was live before this one, and hold it.
+        """Return to the release that was live before this one, and pin it.
 
         Variants that name the abandoned release follow the live one from now on, so that nobody
         is served by it and no user changes variant.
@@ -192,7 +192,7 @@ class Repository:
             return number
 
     def resume(self) -> bool:
-        """Lift the hold, and return whether there was one."""
+        """Lift the pin, and return whether there was one."""
         return self.change(lambda live: replace(live, held=False))[0].held
 
     def change(self, edit: Callable[[Live], Live], check: int | None = None) -> tuple[Live, Live]:

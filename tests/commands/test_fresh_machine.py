@@ -78,7 +78,9 @@ def test_the_declared_ranges_hold_the_pins_and_nothing_untried():
 
 def test_the_demo_says_why_it_runs_without_triton(command, retail_run, monkeypatch):
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.31"))
-    monkeypatch.setattr(demo._api, "train", lambda _, out, **__: shutil.copytree(retail_run, out))
+    monkeypatch.setattr(
+        demo.functions, "train", lambda _, out, **__: shutil.copytree(retail_run, out)
+    )
     monkeypatch.setattr(demo, "_CUSTOMER", "12348")
     monkeypatch.setattr(demo, "_TIMED_CUSTOMERS", 5)
     ended = command("demo")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rankline_contract.base.files import write_json
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest import live as live_format
 from rankline_contract.manifest.live import Live, read_live
@@ -16,18 +17,20 @@ STORED = Path(__file__).parent / "live"
 def opened(name, folder):
     shutil.copyfile(STORED / name, folder / "live.json")
     live = read_live(folder)
-    assert live.to_json() == json.loads((STORED / name).read_text())
+    write_json(folder / "live.json", live.to_json())
+    assert read_live(folder) == live and live.to_json()["format_version"] == 2
     return live
 
 
-def test_a_hold_and_a_variant_with_no_traffic_are_still_version_1(tmp_path):
+def test_version_1_has_a_pin_and_a_variant_with_no_traffic(tmp_path):
     live = opened("version1-held.json", tmp_path)
     assert live.held and live.numbers == {"live": 3, "next": 5} and live.shares["live"] == 1
     plain = {"format_version": 1, "entry_model": "recommend", "number": 3, "earlier": [1]}
-    assert Live("recommend", 3, [1]).to_json() == plain
+    write_json(tmp_path / "live.json", plain)
+    assert read_live(tmp_path) == Live("recommend", 3, [1])
 
 
-def test_split_traffic_is_version_2(tmp_path):
+def test_version_2_splits_traffic(tmp_path):
     live = opened(f"version{live_format.FORMAT_VERSION}.json", tmp_path)
     assert live.numbers == {"live": 3, "canary": 5, "same": 3} and not live.held
     assert live.shares == {"live": 0.8, "canary": 0.1, "same": 0.1}

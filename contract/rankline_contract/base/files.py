@@ -118,12 +118,14 @@ def read_json(path: Path) -> Any:
         raise StorageError(f"{path} is damaged: {error}") from error
 
 
-def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
-    """Read a JSON object whose `format_version` is at most `newest`."""
+def read_versioned_json(path: Path, newest: int, oldest: int = 1) -> dict[str, Any]:
+    """Read a JSON object whose `format_version` is from `oldest` to `newest`."""
     content = read_json(path)
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise StorageError(f"{path} is damaged: it has no format_version.")
+    if version < oldest:
+        raise StorageError(f"{path} has format version {version}, which no Rankline release wrote.")
     if version > newest:
         raise StorageError(
             f"{path} has format version {version}, and this Rankline reads up to {newest}. "

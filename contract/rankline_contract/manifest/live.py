@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class Live:
     salt: str = ""
     """Empty while there is no variant."""
     held: bool = False
-    """Whether a rollback keeps exports from being served."""
+    """Whether a rollback has pinned the release, so that exports are not served."""
 
     @property
     def numbers(self) -> dict[str, int]:
@@ -78,19 +78,7 @@ class Live:
         ]
 
     def to_json(self) -> dict[str, Any]:
-        """A gateway that reads only version 1 ignores the new keys, and so obeys a rollback."""
-        splits = any(variant.slots for variant in self.variants.values())
-        variants = {
-            name: {"number": variant.number, "slots": [list(each) for each in variant.slots]}
-            for name, variant in self.variants.items()
-        }
-        optional = {"variants": variants, "salt": self.salt, "held": self.held}
-        return {
-            "format_version": FORMAT_VERSION if splits else 1,
-            "entry_model": self.entry_model,
-            "number": self.number,
-            "earlier": self.earlier,
-        } | {key: value for key, value in optional.items() if value}
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
 def read_live(repository: Path) -> Live | None:

@@ -22,9 +22,7 @@ from ..recommender.query import Query
 from ..recommender.settings import Settings
 from .live import read_live
 
-FORMAT_VERSION = 3
-# Version 3 brought withdrawn items. A release with none stays open to older gateways.
-PLAIN_FORMAT_VERSION = 2
+FORMAT_VERSION, OLDEST_FORMAT_VERSION = 3, 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
 # What the promotion gate found, as text, and its mark on each clear fall.
@@ -49,28 +47,24 @@ class Manifest:
     """A recommender's `Settings`, or a click model's `ScoreSettings`."""
     checksums: dict[str, str]
     """SHA-256 of each immutable file, by its path in the repository."""
-    kind: str = RECOMMENDER
+    kind: str
     withdrawn: int = 0
-    """How many of its items cannot be recommended."""
+    """How many of its items cannot be recommended. Version 2 has none."""
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST_FILE
-        content = read_versioned_json(path, FORMAT_VERSION)
+        content = read_versioned_json(path, FORMAT_VERSION, OLDEST_FORMAT_VERSION)
         del content["format_version"]
         try:
-            if content.get("kind") == CLICK:
+            if content["kind"] == CLICK:
                 return cls(**{**content, "settings": ScoreSettings(**content["settings"])})
             return cls(**{**content, "settings": Settings.from_json(content["settings"])})
         except (KeyError, TypeError) as error:
             raise StorageError(f"{path} is damaged: {error}") from error
 
     def to_json(self) -> dict[str, Any]:
-        content = asdict(self)
-        if self.withdrawn:
-            return {"format_version": FORMAT_VERSION, **content}
-        del content["withdrawn"]
-        return {"format_version": PLAIN_FORMAT_VERSION, **content}
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
 class Release:

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.library import custom_op
 
+from ..adagrad import RowwiseAdagrad
 from ..checks import require
-from ..ops.adagrad import RowwiseAdagrad
 from .direct import dispatcher_needed
 from .embedding_kernels import finish_rows, pool_bags, sum_spills
 from .launch import KEEPS_TENSORS, block_for, blocks, on_device, packed

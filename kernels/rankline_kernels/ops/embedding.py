@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..adagrad import RowwiseAdagrad, update_twin
 from ..checks import check_integers, require
 from ..dispatch import exporting, uses_triton
-from .adagrad import RowwiseAdagrad, update_twin
 
 
 def embedding_bag(

@@ -134,7 +134,7 @@ def test_ancestors_are_traced_in_a_copy_of_a_project_and_the_original_is_left_al
 
 def test_another_run_in_a_known_run_s_place_is_left_alone(project, users_in):
     shutil.rmtree(project / "run")
-    with tarfile.open(FORMATS / "run1-release1-history1.tar.xz") as archive:
+    with tarfile.open(FORMATS / "run2-release3-history2.tar.xz") as archive:
         archive.extractall(project.parent / "other", filter="data")
     (project.parent / "other/run").rename(project / "run")
     assert rankline.erase(users="u5", repository=project / "repository") == []

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .paddle import read_settings
+
 RULES = ("naive", "adagrad", "std_adagrad", "adam")
 
 
@@ -68,9 +70,9 @@ class TableConfig:
     @classmethod
     def from_paddle(cls, settings: Mapping[str, Any] | None = None) -> TableConfig:
         """Read Paddle's keys. `notes` has a line for each given key that has no effect."""
-        from .paddle import read_settings
-
-        return read_settings({} if settings is None else settings)
+        fields = read_settings({} if settings is None else settings)
+        parts = {"embed": SparseRule, "embedx": SparseRule, "dense": DenseConfig}
+        return cls(**fields | {name: part(**fields[name]) for name, part in parts.items()})
 
     def score(self, shows: Any, clicks: Any) -> Any:
         return self.nonclk_coeff * (shows - clicks) + self.click_coeff * clicks

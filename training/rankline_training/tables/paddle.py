@@ -11,7 +11,6 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from rankline_contract.errors import ConfigError
 
 from ..config.base import Count, NotNegative, Positive, Share
-from .config import DenseConfig, SparseRule, TableConfig
 
 OLDEST = 65_535  # Ages are 16 bits, and stop here.
 
@@ -110,7 +109,8 @@ _NEVER_USED = {
 }
 
 
-def read_settings(settings: Mapping[str, Any]) -> TableConfig:
+def read_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `TableConfig`, with a dict of fields for each of its parts."""
     if not isinstance(settings, Mapping):
         raise ConfigError("Table settings go by name, such as `sparse_embedx_dim: 16`.")
     given = _Given({key: _checked(key, value) for key, value in settings.items()})
@@ -125,10 +125,10 @@ def read_settings(settings: Mapping[str, Any]) -> TableConfig:
     if not fields.get("enable_cache", True):
         given.ignore("sparse_enable_cache is off", "sparse_cache_rate", "sparse_cache_file_num")
     fields |= given.group("sparse_", "ssd_unseenday_threshold", "cache_rate", "cache_file_num")
-    dense = _dense(given)
+    fields["dense"] = _dense(given)
     for key in list(given.left):
         given.ignore(_NEVER_USED.get(key, f"{accessor} does not read it{_hint(key)}"), key)
-    return TableConfig(dense=dense, notes=tuple(given.notes), **fields)
+    return fields | {"notes": tuple(given.notes)}
 
 
 class _Given:
@@ -148,7 +148,7 @@ class _Given:
         self.notes += [f"{key} has no effect: {reason}." for key in self.group("", *keys)]
 
 
-def _rules(given: _Given, accessor: str) -> tuple[SparseRule, SparseRule]:
+def _rules(given: _Given, accessor: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if accessor in _RULE_PER_PART:
         given.ignore(_NEVER_USED["embed_sparse_initial_range"], "embed_sparse_initial_range")
         embed, embedx = (
@@ -157,7 +157,7 @@ def _rules(given: _Given, accessor: str) -> tuple[SparseRule, SparseRule]:
         )
         return embed, embedx
     if accessor == _PLAIN:
-        frozen = SparseRule("naive", learning_rate=0.0)
+        frozen = {"optimizer": "naive", "learning_rate": 0.0}
         return frozen, _rule(given, "sparse_", given.take("sparse_optimizer", "adam"))
     given.ignore(
         f"{accessor} always uses adagrad; DownpourUnitAccessor has a rule for each part",
@@ -167,7 +167,7 @@ def _rules(given: _Given, accessor: str) -> tuple[SparseRule, SparseRule]:
     return shared, shared
 
 
-def _rule(given: _Given, prefix: str, optimizer: str) -> SparseRule:
+def _rule(given: _Given, prefix: str, optimizer: str) -> dict[str, Any]:
     fields = given.group(prefix, "learning_rate", "initial_range", "weight_bounds")
     adam = ("beta1_decay_rate", "beta2_decay_rate", "ada_epsilon")
     if optimizer == "adam":
@@ -175,16 +175,16 @@ def _rule(given: _Given, prefix: str, optimizer: str) -> SparseRule:
     elif optimizer != "naive":
         fields |= given.group(prefix, "initial_g2sum")
     given.ignore(f"the rule is {optimizer}", *(prefix + name for name in (*adam, "initial_g2sum")))
-    return SparseRule(optimizer, **fields)
+    return {"optimizer": optimizer, **fields}
 
 
-def _dense(given: _Given) -> DenseConfig:
+def _dense(given: _Given) -> dict[str, Any]:
     adam = ("learning_rate", "ada_decay", "mom_decay", "ada_epsilon")
     if given.take("dense_optimizer", "adam") == "adam":
         given.ignore("dense_optimizer is adam", "dense_naive_lr")
-        return DenseConfig("adam", **given.group("dense_", *adam))
+        return {"optimizer": "adam", **given.group("dense_", *adam)}
     given.ignore("dense_optimizer is naive", *(f"dense_{name}" for name in adam))
-    return DenseConfig("naive", given.take("dense_naive_lr", 0.0002))
+    return {"optimizer": "naive", "learning_rate": given.take("dense_naive_lr", 0.0002)}
 
 
 def _hint(key: str) -> str:

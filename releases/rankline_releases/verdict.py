@@ -1,0 +1,54 @@
+"""What the promotion gate found when it compared a release with the one before."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rankline_contract.base.files import read_versioned_json, write_json
+from rankline_contract.errors import StorageError
+
+FORMAT_VERSION = 1
+VERDICT_FILE = "verdict.json"
+# The verdict as `export` printed it, and its mark on each clear fall.
+TEXT_FILE, FALL_MARK = "gate.txt", "<- fell"
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    live: str
+    new: str
+    fall: str | None = None
+    """Why this stands in the way of promotion, if it does."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    compared_with: int
+    findings: list[Finding]
+    faults: list[str]
+    """Why parts of earlier releases were left out of the comparison."""
+
+    @property
+    def falls(self) -> list[str]:
+        return [finding.fall for finding in self.findings if finding.fall]
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / VERDICT_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> Verdict:
+        content = read_versioned_json(path := folder / VERDICT_FILE, FORMAT_VERSION)
+        try:
+            findings = [Finding(**finding) for finding in content["findings"]]
+            return cls(content["compared_with"], findings, content["faults"])
+        except (KeyError, TypeError) as error:
+            raise StorageError(f"{path} is damaged: {error}") from error
+
+
+def was_refused(folder: Path) -> bool:
+    if (folder / VERDICT_FILE).exists():
+        return bool(Verdict.read(folder).falls)
+    # A release of Rankline 0.1.0 has only the text.
+    return (text := folder / TEXT_FILE).exists() and FALL_MARK.encode() in text.read_bytes()
