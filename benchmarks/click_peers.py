@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rankline_training.clicks.config import ClickRecipe
+from rankline_training.clicks.models.dlrm import DlrmRecipe
 
-SHAPE = ClickRecipe()
+SHAPE = DlrmRecipe()
 
 
 def _mlp(*sizes: int) -> nn.Sequential:

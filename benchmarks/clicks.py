@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 import rankline
-from rankline_training.clicks.config import ClickRecipe
+from rankline_training.clicks import building
 from rankline_training.clicks.data import LabelledData, open_rows
-from rankline_training.clicks.models import building
+from rankline_training.clicks.models.dlrm import DlrmRecipe
 from rankline_training.clicks.stages import ClickStages
 from rankline_training.clicks.task import ClickTask
 from rankline_training.fit.allocator import keep_freed_memory
@@ -49,7 +49,7 @@ def ours(
     data: LabelledData, folder: Path, streamed: bool = False, **settings: Any
 ) -> Callable[[], float]:
     """Seconds for an epoch by the real trainer. If `streamed`, it reads the rows as it goes."""
-    recipe = building.adapt(ClickRecipe(batch_size=BATCH, epochs=1, **settings), data.train)
+    recipe = building.adapt(DlrmRecipe(batch_size=BATCH, epochs=1, **settings), data.train)
 
     def trainer() -> Trainer:
         scratch = Path(tempfile.mkdtemp(dir=folder))
@@ -89,7 +89,7 @@ def peer(build: Callable[..., Any]) -> Callable[[], float]:
 def training(folder: Path) -> None:
     keep_freed_memory()
     click_data.write_split_binary(folder / "data", BATCH * STEPS, most=MOST_VALUES)
-    default = ClickRecipe()
+    default = DlrmRecipe()
     data = open_rows(
         folder / "data", rankline.Columns(), default.features, default.holdout, 0, folder / "rows"
     )

@@ -25,7 +25,7 @@ from rankline_training.reading import read_events
 from rankline_training.recommender.data.split import Case
 from rankline_training.recommender.evaluation.evaluate import RETRIEVAL, top_lists
 from rankline_training.recommender.evaluation.metrics import TOP, ndcg_of_each
-from rankline_training.recommender.models.graphs import Eager
+from rankline_training.recommender.models.graphs import EagerEngine
 from rankline_training.recommender.run import Run
 
 BUNDLED = Path(rankline.__file__).parent / "data" / "online-retail"
@@ -64,7 +64,7 @@ def open_shop(validation: bool) -> Shop:
     return Shop(log.filter(stays), known_items, removed, requests.sort("user"))
 
 
-def cases_of(shop: Shop, eager: Eager) -> list[Case]:
+def cases_of(shop: Shop, eager: EagerEngine) -> list[Case]:
     catalogue, cases = eager.pipeline.catalogue, []
     for _, items, times, basket, now in shop.requests.iter_rows():
         query = Query(map_history(catalogue, None, items, times), time=now)

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from rankline_contract.clicks.rows import RowSchema
+from rankline_training.clicks import building
 from rankline_training.clicks.config import ClickRecipe
-from rankline_training.clicks.models import building
 from rankline_training.fit.distributed import ranks
 from rankline_training.runs.record import read_record
 
@@ -32,7 +32,7 @@ def seconds(folder: Path, processes: int, phase: str, *arguments: object) -> flo
     options = *arguments, "--out", out, "--nproc", processes, "--set", "refit=false"
     command = [sys.executable, "-m", "rankline", "train", *map(str, options)]
     subprocess.run(command, env=_ONE_THREAD, check=True, capture_output=True)
-    first, *_, last = read_record(Path(out))["training"]["curves"][phase]
+    first, *_, last = read_record(Path(out)).training.curves[phase]
     return last["seconds"] - first["seconds"]
 
 

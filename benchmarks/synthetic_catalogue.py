@@ -6,19 +6,21 @@ set to average the history, so that a query is a mix of several interests and ne
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from rankline_contract.base.tensor_calls import RETRIEVE
+from rankline_contract.manifest.release import RECOMMENDER
 from rankline_contract.recommender.history import History, Snapshot
 from rankline_contract.recommender.settings import Settings
 from rankline_training.reading import AttributeTable
-from rankline_training.recommender.models.building import Blueprint
-from rankline_training.recommender.models.graphs import Eager
-from rankline_training.recommender.run import save_run
+from rankline_training.recommender.models.graphs import EagerEngine
+from rankline_training.recommender.models.two_tower import TwoTower
+from rankline_training.recommender.run import Run, save_run
+from rankline_training.runs.record import RunRecord
 
 WIDTH, CLUSTERS, INTERESTS, EVENTS = 64, 1_000, 3, 30
 _STORED_USERS = 1_000
@@ -63,8 +65,7 @@ class Shop:
         items, random = len(self.clusters), np.random.default_rng(2)
         sizes = {"items": items, "width": WIDTH, "item_codes": 1, "user_codes": 1}
         unused = {"dropout": 0.0, "event_types": 0, "item_attributes": 0}
-        blueprint = Blueprint(RETRIEVE, "two-tower", sizes | unused)
-        model = blueprint.build()
+        model = TwoTower.build(sizes | unused)
         with torch.no_grad():
             for weights in model.parameters():
                 weights.zero_()
@@ -75,7 +76,7 @@ class Shop:
                 )
 
         ids = [f"sku-{item:07}" for item in range(items)]
-        settings = Settings(200, 200, {RETRIEVE: blueprint.inputs}, True, 0, None, False, None)
+        settings = Settings(200, 200, {RETRIEVE: list(model.inputs)}, True, 0, None, False, None)
         popularity = random.exponential(size=(1, items, 4)).astype(np.float16)
         table = {"moments": np.zeros(1, np.int64), "popularity": popularity}
         histories = [history.items for history in self.histories(_STORED_USERS, seed=3)]
@@ -95,8 +96,17 @@ class Shop:
             title="title",
             notes=[],
         )
-        data = {"events": _STORED_USERS * EVENTS, "users": _STORED_USERS}
-        record = {"recipe": {}, "data": data, "training": {}, "evaluation": {"users": 0}}
-        eager = Eager(model, None, settings, ids, table)
+        record = RunRecord(
+            kind=RECOMMENDER,
+            recipe={"retrieval": {"model": "two-tower"}},
+            data={"events": _STORED_USERS * EVENTS, "users": _STORED_USERS},
+            training={},
+            evaluation={"users": 0},
+            settings=asdict(settings),
+            models={RETRIEVE: {"model": "two-tower", "arguments": model.arguments}},
+            checksums={},
+        )
+        run, models = Run(folder, record), {RETRIEVE: model}
+        catalogue = EagerEngine(models, settings, ids, table).pipeline.catalogue
         folder.mkdir(parents=True, exist_ok=True)
-        save_run(folder, {RETRIEVE: (blueprint, model)}, eager, snapshot, record, attributes)
+        run.seal(save_run(run, models, catalogue, snapshot, attributes))

@@ -43,7 +43,7 @@ def run_ours(events: pl.DataFrame, folder: Path, epochs: int | None = None) -> C
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         settings = _SAME_MODEL | {"retrieval.epochs": epochs}
         run = rankline.train(events, scratch, recipe="hstu", settings=settings)
-        curve = read_record(run)["training"]["curves"]["retrieval"]
+        curve = read_record(run).training.curves["retrieval"]
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return [epoch | {"megabytes": megabytes} for epoch in curve]
 

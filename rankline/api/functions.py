@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from rankline_contract.errors import ConfigError
 
 from .erasure import exporting_to, training_for
 
@@ -35,52 +33,24 @@ def train(
     run, or a repository to continue the run of its live release. Its recipe and reading options
     apply unless others are given. With `afresh`, the models are new.
     """
-    from rankline_training.export.provenance import live_run
     from rankline_training.fit.progress import Progress
-    from rankline_training.memory import fitting_in_memory
     from rankline_training.reading import Columns
-    from rankline_training.recommender.config import Recipe
-    from rankline_training.train import choose_recipe
+    from rankline_training.runs.life_cycle import TrainingJob
+    from rankline_training.train import decide
 
-    if afresh and warm_start is None:
-        raise ConfigError("--afresh goes with --warm-start. Without that, every model is new.")
-    folder, given = Path(out), None if warm_start is None else Path(warm_start)
-    earlier = given and (live_run(given) or given)
-    columns = columns or Columns()
-    chosen = choose_recipe(data, columns, recipe, settings, earlier)
-    common: dict[str, Any] = {"columns": columns, "resume": resume, "progress": Progress(quiet)}
-    common["warm_start"] = earlier
-    recorded = training_for(given if given != earlier else None, folder, common["progress"].say)
-    if isinstance(chosen, Recipe):
-        from rankline_contract.recommender.history import read_erased
-        from rankline_training.recommender import train as training
-
-        common["erased"] = read_erased(given) if given and given != earlier else {}
-        with recorded, fitting_in_memory(chosen):
-            training.train(data, folder, chosen, items=items, users=users, afresh=afresh, **common)
-        return folder
-    if afresh:
-        raise ConfigError(
-            "A click model's run keeps no rows, so --afresh has none to train on. Give all the "
-            "rows, and leave out --warm-start."
-        )
-    if items is not None or users is not None:
-        raise ConfigError(
-            "--items and --users go with an event log. For a click model, join their columns to "
-            "the labelled rows."
-        )
-    from rankline_training.clicks import train as clicks
-
-    with recorded, fitting_in_memory(chosen):
-        clicks.train(data, folder, chosen, **common)
-    return folder
+    job = TrainingJob(data, Path(out), items, users, columns or Columns(), resume, Progress(quiet))
+    earlier = None if warm_start is None else Path(warm_start)
+    training, repository = decide(job, recipe, settings, earlier, afresh)
+    with training_for(repository, job.out, job.progress.say):
+        training()
+    return job.out
 
 
 def evaluate(run: str | Path) -> dict[str, Any]:
     """A run's test report, as `rankline evaluate --json` prints it."""
     from rankline_training.runs.record import read_record
 
-    return read_record(Path(run))["evaluation"]
+    return read_record(Path(run)).evaluation
 
 
 def export(
@@ -100,12 +70,13 @@ def export(
     items: Source | None = None,
     force: bool = False,
     variant: str | None = None,
+    model: str | Sequence[str] = (),
     quiet: bool = False,
 ) -> int:
     """Publish a run as the repository's next release, and return the release's number.
 
     The options are those of `rankline export`. NotPromotedError says that the release is
-    published, but that it is clearly worse than the live one or that a rollback holds.
+    published, but that the live one is clearly better, or is pinned by a rollback.
     """
     from rankline_training.export import publish
     from rankline_training.export.options import ExportOptions
@@ -124,6 +95,7 @@ def export(
             items=items,
             force=force,
             variant=variant,
+            models=[model] if isinstance(model, str) else model,
             say=say,
         )
 

@@ -34,10 +34,14 @@ def export(
     base: Annotated[
         bool, typer.Option("--base", help="Publish dynamic tables whole, not as a delta.")
     ] = False,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:CLASS", help="Import this class of the run's. Repeatable."),
+    ] = None,
 ) -> None:
     """Publish a run as the next release, and make it live unless it is clearly worse.
 
-    The exit code is 3 if the release is published, but is worse or a rollback holds.
+    The exit code is 3 if the release is published, but is worse or the live one is pinned.
     """
     number = functions.export(
         run,
@@ -55,6 +59,7 @@ def export(
         items=items,
         force=force,
         variant=variant,
+        model=model or (),
     )
     state, step = "now live", "serve"
     if not promote:

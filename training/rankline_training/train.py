@@ -1,28 +1,58 @@
-"""Decides from the recipe and the data whether to train a recommender or a click model."""
+"""Decides what `train` does: which kind of model, by which recipe, and from which earlier run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.manifest.release import CLICK
+from rankline_contract.recommender.history import read_erased
 
 from .clicks.config import CLICK_RECIPES, ClickRecipe
 from .clicks.data import is_labelled
 from .config.loading import load, read_recipe
-from .reading import Columns, Source
+from .export.provenance import live_run
+from .recommender import plans
+from .recommender import train as recommender
 from .recommender.config import RECIPES, Recipe
-from .recommender.warm.recipe import inherited
+from .recommender.run import Run
+from .recommender.warm.recipe import continued, inherited
+from .runs.life_cycle import TrainingJob
 from .runs.record import read_record
 
 _DEFAULT = "default"
 
 
-def choose_recipe(
-    data: Source,
-    columns: Columns,
+def decide(
+    job: TrainingJob,
+    name_or_file: str | Path | None,
+    settings: Mapping[str, Any] | None,
+    warm_start: Path | None,
+    afresh: bool,
+) -> tuple[Callable[[], None], Path | None]:
+    """The training to run, and the repository whose live run it follows. Nothing is written yet."""
+    if afresh and warm_start is None:
+        raise ConfigError("--afresh goes with --warm-start. Without that, every model is new.")
+    live = warm_start and live_run(warm_start)
+    earlier, repository = live or warm_start, live and warm_start
+    recipe = _choose_recipe(job, name_or_file, settings, earlier)
+    if isinstance(recipe, ClickRecipe):
+        return _click_training(job, recipe, earlier, afresh), repository
+    if earlier is None:
+        return partial(recommender.train, job, recipe, None, plans.from_scratch), None
+    parent, erased = Run.open(earlier), read_erased(repository) if repository else {}
+    if afresh:
+        planner = partial(plans.afresh, parent, erased)
+    else:
+        planner, recipe = partial(plans.continuing, parent, erased), continued(recipe, parent)
+    return partial(recommender.train, job, recipe, parent, planner), repository
+
+
+def _choose_recipe(
+    job: TrainingJob,
     name_or_file: str | Path | None,
     settings: Mapping[str, Any] | None,
     warm_start: Path | None,
@@ -30,20 +60,40 @@ def choose_recipe(
     """With no recipe named, a warm start repeats the earlier run's."""
     base = None if name_or_file is None else read_recipe(name_or_file, RECIPES | CLICK_RECIPES)[0]
     by_the_data = base in (None, _DEFAULT)
-    earlier = None if warm_start is None else read_record(warm_start)
-    if earlier is None:
-        is_click = is_labelled(data, columns) if by_the_data else base in CLICK_RECIPES
+    default: dict[str, Any] = {}
+    if warm_start is None:
+        is_click = is_labelled(job.source, job.columns) if by_the_data else base in CLICK_RECIPES
     else:
-        is_click = earlier["kind"] == CLICK
+        earlier = read_record(warm_start)
+        is_click = earlier.kind == CLICK
         if not by_the_data and is_click != (base in CLICK_RECIPES):
             raise ConfigError(
-                f"{warm_start} holds a {earlier['kind']} model, which the recipe {base} cannot "
+                f"{warm_start} holds a {earlier.kind} model, which the recipe {base} cannot "
                 "continue. Leave out --recipe, or train without --warm-start."
             )
-    default: dict[str, Any] = {}
-    if base is None and earlier is not None:
-        default = earlier["asked"] if is_click else inherited(earlier)
+        if base is None:
+            default = earlier.asked if is_click else inherited(earlier)
     name = name_or_file or _DEFAULT
     if is_click:
         return load(ClickRecipe, {_DEFAULT: default} | CLICK_RECIPES, name, settings)
     return load(Recipe, RECIPES | {_DEFAULT: default}, name, settings)
+
+
+def _click_training(
+    job: TrainingJob, recipe: ClickRecipe, earlier: Path | None, afresh: bool
+) -> Callable[[], None]:
+    if afresh:
+        raise ConfigError(
+            "A click model's run keeps no rows, so --afresh has none to train on. Give all the "
+            "rows, and leave out --warm-start."
+        )
+    if job.items is not None or job.users is not None:
+        raise ConfigError(
+            "--items and --users go with an event log. For a click model, join their columns to "
+            "the labelled rows."
+        )
+    # Only click models need Numba, which is slow to import.
+    from .clicks.run import ClickRun
+    from .clicks.train import train
+
+    return partial(train, job, recipe, ClickRun.open(earlier) if earlier else None)

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import rankline
+from rankline_training.clicks import building
 from rankline_training.clicks.data import Block
-from rankline_training.clicks.models import building
 from rankline_training.clicks.run import ClickRun
 from rankline_training.clicks.task import ClickTask
 
@@ -38,7 +38,7 @@ def offline():
             def read(self, start, stop):
                 return block
 
-        task = ClickTask(run.load_model(), tables, ids, None, run.recipe)
+        task = ClickTask(run.dense_graph().model, tables, ids, None, run.recipe)
         return torch.from_numpy(task.predict(Rows(rows)).logits).sigmoid().numpy()
 
     return score

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rankline
-from rankline_training.clicks import train as training
 from rankline_training.clicks.data import Features, Holdout, open_rows, survey
 from rankline_training.fit.checkpoint import write_tensors
+from rankline_training.runs.stored import StoredRun
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def test_a_warm_start_on_disk_that_is_stopped_in_its_last_save_resumes(
     settings, log = {"epochs": 1, "tables": tables}, click_log(600, seed=1, first_user=5)
     first = rankline.train(click_log(600), tmp_path / "a", recipe="dlrm-dynamic", settings=settings)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training, "finish_run", interrupt)
+        patch.setattr(StoredRun, "seal", interrupt)
         rankline.train(log, tmp_path / "stopped", warm_start=first)
     runs = [
         rankline.train(log, tmp_path / name, warm_start=first, resume=True)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rankline
+from rankline_training.clicks import building
 from rankline_training.clicks.config import ClickRecipe
-from rankline_training.clicks.models import building
 
 
 def curves(run):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rankline_contract.errors import StorageError
 from rankline_training.clicks.config import ClickRecipe
 from rankline_training.clicks.embeddings import table_files
-from rankline_training.clicks.embeddings.batch import Batch
+from rankline_training.clicks.embeddings.batch import ClickBatch
 from rankline_training.clicks.embeddings.static_table import StaticTable
 
 SLOTS = (0, 1, 1, 1, 2)
@@ -31,7 +31,7 @@ def test_the_compiled_loops_equal_the_kernels_path(seed, size, width):
             first_order, vectors = table(rows)
             ((first_order - 1).square().mean() + vectors.sin().mean()).backward()
             table.set_rate(0.5)
-            table.update(Batch(None, None, rows, size))
+            table.update(ClickBatch(None, None, rows, size))
     for name, values in tables[0].columns().items():
         torch.testing.assert_close(values, tables[1].columns()[name], atol=1e-5, rtol=1e-4)
     assert not tables[0].vectors[0].any() and not tables[0].weights[0].any()

@@ -14,7 +14,6 @@ from rankline_training.clicks.data import Features, Holdout, open_rows
 from rankline_training.clicks.evaluation.baseline import logistic_regression
 from rankline_training.clicks.task import ClickTask
 from rankline_training.config.base import Optimisation
-from rankline_training.config.loading import setting_names
 from rankline_training.fit.schedule import rate
 
 RECIPES = ["dlrm", "dlrm-dynamic"]
@@ -190,5 +189,5 @@ def test_the_manual_lists_every_setting():
     manual = "".join(
         (Path(__file__).parents[3] / f"docs/{page}.md").read_text() for page in ("clicks", "data")
     )
-    for name in setting_names(ClickRecipe().model_dump()):
+    for name in ClickRecipe.setting_names():
         assert f"`{name}`" in manual, name

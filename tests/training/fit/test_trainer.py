@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 import time
@@ -13,10 +12,10 @@ import tritonclient.grpc as triton
 
 import rankline
 from rankline_training.config.base import Optimisation
-from rankline_training.config.loading import setting_names
+from rankline_training.config.loading import load
 from rankline_training.fit.progress import Progress
 from rankline_training.fit.trainer import Trainer
-from rankline_training.recommender.config import Recipe, load_recipe
+from rankline_training.recommender.config import RECIPES, Recipe
 from rankline_training.recommender.evaluation.report import render_report
 from rankline_training.recommender.run import Run
 
@@ -73,7 +72,7 @@ def test_a_run_killed_outright_resumes_to_the_same_result(command, ring_log, tmp
     )
     assert "continuing after epoch" in command("train", *options, killed, "--resume").stderr
     assert command("train", *options, whole).returncode == 0
-    first, second = (Run.open(run).record for run in (killed, whole))
+    first, second = (Run.open(run).record.to_json() for run in (killed, whole))
     assert (first["checksums"], first["evaluation"]) == (second["checksums"], second["evaluation"])
     assert not (killed / "checkpoints").exists() and any((killed / "tensorboard").iterdir())
 
@@ -144,20 +143,20 @@ def test_event_types_reach_http_and_grpc(serve, tmp_path):
 
 
 def test_the_report_is_self_contained_and_keeps_text_as_text(retail_run):
-    record = json.loads((retail_run / "run.json").read_text())
-    record["data"]["notes"] = ["<script>alert(1)</script>"]
+    record = Run.open(retail_run).record
+    record.data.notes = ["<script>alert(1)</script>"]
     page = render_report(record)
     assert (
         "<script>" not in page
         and "&lt;script&gt;" in page
         and "http" not in page.split("base64")[0]
     )
-    assert f"{record['evaluation']['metrics']['buy-again']['ndcg@10']:.4f}" in page
+    assert f"{record.evaluation['metrics']['buy-again']['ndcg@10']:.4f}" in page
 
 
 def test_a_recipe_file_extends_a_named_one(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: hstu-large\nretrieval:\n  learning_rate: 1e-3\n")
-    recipe = load_recipe(tmp_path / "mine.yaml", {"retrieval.width": 32})
+    recipe = load(Recipe, RECIPES, tmp_path / "mine.yaml", {"retrieval.width": 32})
     found = recipe.retrieval
     assert (found.blocks, found.learning_rate, found.width, recipe.ranker) == (8, 1e-3, 32, None)
 
@@ -165,7 +164,7 @@ def test_a_recipe_file_extends_a_named_one(tmp_path):
 def test_the_manual_lists_every_setting():
     docs = Path(__file__).parents[3] / "docs"
     manual = (docs / "training.md").read_text() + (docs / "text-models.md").read_text()
-    for name in setting_names(Recipe().model_dump()):
+    for name in Recipe.setting_names():
         section, _, key = name.rpartition(".")
         in_own_table = f"| `{section}.` |" in manual and f"`{key}`" in manual
         shared = f"| `{name.partition('.')[2]}` |" in manual
@@ -175,7 +174,7 @@ def test_the_manual_lists_every_setting():
 def test_bf16_trains_and_is_recorded(ring_log, tmp_path):
     settings = {"precision": "bf16", "retrieval": {"epochs": 3, "width": 16}}
     run = rankline.train(ring_log(), tmp_path / "run", recipe="hstu", settings=settings, quiet=True)
-    record = Run.open(run).record
+    record = Run.open(run).record.to_json()
     assert (record["recipe"]["precision"], record["training"]["kernels"]) == ("bf16", "pytorch")
     metrics = record["evaluation"]["metrics"]
     assert metrics["retrieval"]["ndcg@10"] > 2 * metrics["popularity"]["ndcg@10"]

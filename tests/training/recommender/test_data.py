@@ -12,7 +12,7 @@ from rankline_training.recommender.data.dataset import build_dataset
 from rankline_training.recommender.data.popularity import popularity_table
 from rankline_training.recommender.data.split import split
 from rankline_training.recommender.evaluation.metrics import ndcg_of_each
-from rankline_training.recommender.tasks.batches import Batcher
+from rankline_training.recommender.tasks.batches import WindowBatcher
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 rows = st.tuples(st.sampled_from("abcd"), st.integers(0, 6), st.sampled_from(["view", "purchase"]))
@@ -61,7 +61,7 @@ def test_a_time_cut_shows_training_nothing_later_than_a_target(log):
 @given(logs, st.integers(1, 6), st.integers(0, 9))
 def test_each_position_aims_at_a_purchase_that_it_has_not_seen(log, length, seed):
     config = Retrieval(max_length=length, batch_events=8, time_dropout=0)
-    batcher = Batcher(dataset(log), config, True, True, torch.device("cpu"))
+    batcher = WindowBatcher(dataset(log), config, True, True, torch.device("cpu"))
     trained = []
     for batch in batcher.epoch(np.random.default_rng(seed)):
         items = batch.sequences.items
@@ -85,7 +85,9 @@ def test_stochastic_length_cuts_long_windows_at_the_published_rate():
     users = np.repeat(np.arange(2000), 65).astype(str)
     data = build_dataset(pl.DataFrame({"user": users, "item": users}))
     config = Retrieval(max_length=64, batch_events=4096, stochastic_length=1.5, window_cuts=0)
-    epoch = Batcher(data, config, True, False, torch.device("cpu")).epoch(np.random.default_rng(0))
+    epoch = WindowBatcher(data, config, True, False, torch.device("cpu")).epoch(
+        np.random.default_rng(0)
+    )
     lengths = torch.cat([batch.sequences.lengths for batch in epoch])
     assert set(lengths.tolist()) == {22, 64}
     assert (lengths == 22).float().mean() == pytest.approx(1 - 64**1.5 / 64**2, abs=0.03)

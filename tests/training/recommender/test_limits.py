@@ -6,9 +6,9 @@ import torch
 import rankline
 from rankline_contract.errors import ConfigError
 from rankline_training.clicks.config import ClickRecipe
-from rankline_training.config.loading import load, setting_names
-from rankline_training.memory import fitting_in_memory
-from rankline_training.recommender.config import Recipe
+from rankline_training.config.loading import load
+from rankline_training.fit.memory import fitting_in_memory
+from rankline_training.recommender.config import RECIPES, Recipe
 
 HUGE = 10**11
 SIZES = [
@@ -41,11 +41,13 @@ def test_an_absurd_size_is_refused_at_once(command, tmp_path, recipe, setting):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("kind", [Recipe, ClickRecipe])
-def test_no_number_may_overflow(kind):
-    for name in setting_names(kind().model_dump()):
+@pytest.mark.parametrize(
+    ("kind", "recipe"), [(ClickRecipe, {}), *((Recipe, recipe) for recipe in RECIPES.values())]
+)
+def test_no_number_may_overflow(kind, recipe):
+    for name in kind.setting_names():
         try:
-            value = load(kind, {"": {}}, "", {name: 10**30}).model_dump()
+            value = load(kind, {"": recipe}, "", {name: 10**30}).model_dump()
         except ConfigError:
             continue
         for part in name.split("."):
@@ -60,5 +62,5 @@ def test_sizes_that_are_too_much_together_are_refused(ring_log, tmp_path):
 
 
 def test_a_failed_allocation_is_explained():
-    with pytest.raises(ConfigError, match="out of memory"), fitting_in_memory(Recipe()):
+    with pytest.raises(ConfigError, match="out of memory"), fitting_in_memory({}):
         torch.empty(1 << 60, dtype=torch.uint8)

@@ -75,11 +75,11 @@ def test_it_resumes_to_the_same_weights(train, run, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoint, "add", stop_in_each_phase)
-    for _ in Run.open(run).record["models"]:
+    for _ in Run.open(run).record.models:
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "run", resume=True)
     resumed = train(tmp_path / "run", resume=True)
-    assert Run.open(resumed).record["checksums"] == Run.open(run).record["checksums"]
+    assert Run.open(resumed).record.checksums == Run.open(run).record.checksums
 
 
 @pytest.mark.parametrize("model_format", ["onnx", "torchscript"])
@@ -187,16 +187,19 @@ def test_the_serving_form_equals_the_full_pass(blocks, heads):
 
 def test_candidates_in_one_pass_score_as_each_does_alone():
     batch, model = histories(), unsettled(HstuRanker(3, 50, 6, 8, 8, 9, 0.0, True, 2))
-    model.prepare(torch.randn(9, 3), torch.randn(50, 6))
+    model.prepare(torch.randn(9, 3), None)
+    model.take_vectors(torch.randn(50, 6))
     features, items = torch.randn(4, 5, 3), torch.randint(50, (4, 5))
-    together = model(features, items, batch)
+    together = model.score(features, items, batch)
     for row, length in enumerate(batch.lengths):
         own = Sequences(*(v[row, None] if v.dim() == 1 else v[row, None, :length] for v in batch))
         for place in range(5):
-            alone = model(features[row, None, place, None], items[row, None, place, None], own)
+            alone = model.score(
+                features[row, None, place, None], items[row, None, place, None], own
+            )
             torch.testing.assert_close(alone[0, 0], together[row, place], atol=1e-4, rtol=1e-4)
     assert not torch.allclose(
-        together, model(features, items, batch._replace(items=49 - batch.items))
+        together, model.score(features, items, batch._replace(items=49 - batch.items))
     )
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from ..config.base import (
+    FLOAT_BYTES,
     Count,
-    Depth,
     Device,
     Factor,
     FactorOrZero,
-    Optimisation,
     Positive,
     Precision,
     Seed,
     Share,
     Width,
 )
+from ..config.registry import ModelConfig, Registry
 from .data.options import Features, Holdout
 
 # TorchRec's rows are a multiple of this wide.
@@ -26,17 +27,25 @@ SHARDED_COLUMNS = 4
 _TABLE_RATE = 0.04
 
 
-class ClickRecipe(Optimisation):
+CLICK_MODELS = Registry(
+    "model",
+    f"{__package__}.models",
+    "network:ClickNetwork",
+    {
+        "dlrm": "dlrm:ClickDlrm",
+    },
+)
+
+
+class ClickRecipe(ModelConfig):
+    REGISTRY = CLICK_MODELS
+
+    model: str = "dlrm"
     features: Features = Features()
     holdout: Holdout = Holdout()
 
     width: Width = 16
     widths: dict[str, Width] = Field(default_factory=dict)
-    bottom: tuple[Width, ...] = (64,)
-    top: tuple[Width, ...] = (128, 64)
-    interaction: Literal["dot", "cross"] = "dot"
-    cross_layers: Depth = 3
-    cross_rank: Width = 64
     dropout: Share | None = None
 
     table: Literal["static", "dynamic"] = "static"
@@ -79,5 +88,14 @@ class ClickRecipe(Optimisation):
             )
         return self
 
+    def model_names(self) -> list[str]:
+        return [self.model]
 
-CLICK_RECIPES: dict[str, dict[str, Any]] = {"dlrm": {}, "dlrm-dynamic": {"table": "dynamic"}}
+    def memory_needs(self) -> dict[str, int]:
+        # Several ranks may each hold a share of the table.
+        rows = (self.features.hash_rows or 0) // int(os.environ.get("WORLD_SIZE", 1))
+        return {"features.hash_rows": FLOAT_BYTES * rows * self.width}
+
+
+CLICK_RECIPES: dict[str, dict[str, Any]] = {name: {"model": name} for name in CLICK_MODELS.built_in}
+CLICK_RECIPES["dlrm-dynamic"] = {"table": "dynamic"}

@@ -2,48 +2,72 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
 
 from rankline_contract.base.arrays import map_arrays
-from rankline_contract.base.files import verify
+from rankline_contract.base.tensor_calls import SCORE
 from rankline_contract.clicks.rows import RowSchema, Vocabulary
-from rankline_contract.clicks.scoring import VOCABULARY_FILE
-from rankline_contract.errors import ConfigError
-from rankline_contract.manifest.release import CLICK
+from rankline_contract.clicks.scoring import DYNAMIC_INPUTS, VOCABULARY_FILE
 
-from ..fit.checkpoint import read_tensors
-from ..runs.record import read_record
-from .config import ClickRecipe
-from .models.dlrm import ClickDlrm
+from ..runs.artifacts import Call, call_graph
+from ..runs.stored import StoredRun
+from ..runs.stored_graph import StoredGraph
+from .building import input_sizes, slot_features
+from .config import CLICK_MODELS, ClickRecipe
+from .embeddings.table_files import read_part
+from .evaluation.report import render_click_report
+from .models.graphs import DenseGraph, StaticGraph
 
-MODEL_FILE = "score.safetensors"
 TABLES_FOLDER = "tables"
+_SAMPLE_BATCHES = (3, 64, 1)
 
 
-class ClickRun:
-    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
-        self.folder, self.record = folder, record
-        self.id: str = record["id"]
-        self.recipe = ClickRecipe.model_validate(record["recipe"])
-        self.schema = RowSchema.from_json(record["settings"]["schema"])
-        self.arguments: dict[str, Any] = record["models"]["score"]
-        self.tables = folder / TABLES_FOLDER
+class ClickRun(StoredRun):
+    @cached_property
+    def recipe(self) -> ClickRecipe:
+        """Without the model's own settings, which only its class can check."""
+        stored = self.record.recipe
+        return ClickRecipe(
+            **{key: stored[key] for key in ClickRecipe.model_fields if key in stored}
+        )
 
-    @classmethod
-    def open(cls, folder: Path) -> ClickRun:
-        record = read_record(folder)
-        if record["kind"] != CLICK:
-            raise ConfigError(f"{folder} is the run of a recommender, not of a click model.")
-        verify(folder, record["checksums"])
-        return cls(folder, record)
+    @cached_property
+    def schema(self) -> RowSchema:
+        return RowSchema.from_json(self.record.settings["schema"])
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(map_arrays(self.folder / VOCABULARY_FILE))
 
-    def load_model(self, model: ClickDlrm | None = None) -> ClickDlrm:
-        model = model or ClickDlrm(**self.arguments)
-        model.load_state_dict(read_tensors(self.folder / MODEL_FILE)[0])
-        return model.eval()
+    @property
+    def tables(self) -> Path:
+        return self.folder / TABLES_FOLDER
+
+    def dense_graph(self) -> nn.Module:
+        model = self.restore(SCORE, CLICK_MODELS)
+        return (model if isinstance(model, StoredGraph) else DenseGraph(model)).eval()
+
+    def static_graph(self) -> StaticGraph:
+        table = torch.empty(self.vocabulary.size, self.recipe.width + 1)
+        columns = {"vectors": table[:, :-1], "weights": table[:, -1:]}
+        read_part(self.tables, columns, len(table), 0, 1)
+        return StaticGraph(self.dense_graph(), table, slot_features(self.schema))
+
+    def graphs(self) -> Iterator[tuple[str, str, nn.Module, list[Call]]]:
+        graph, sizes = self.dense_graph(), input_sizes(self.recipe, self.schema)
+        widths = sizes["numbers"], len(sizes["widths"]), sum(sizes["widths"])
+        random, calls = np.random.default_rng(0), []
+        for rows in _SAMPLE_BATCHES:
+            arrays = (random.normal(0, 0.1, (rows, width)).astype(np.float32) for width in widths)
+            inputs = dict(zip(DYNAMIC_INPUTS, arrays, strict=True))
+            calls.append((inputs, call_graph(graph, SCORE, inputs, torch.device("cpu"))))
+        yield SCORE, SCORE, graph, calls
+
+    def report(self) -> str:
+        return render_click_report(self.record)

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankline_contract.base.tensor_calls import SCORE
 from rankline_contract.clicks.rows import Vocabulary
 from rankline_contract.clicks.scoring import widened
 
 from ..fit.distributed import ranks
 from ..fit.schedule import Record, best_score
 from ..fit.trainer import Trainer
+from . import building
 from .config import ClickRecipe
 from .data import LabelledData, Rows, count_vocabulary
 from .evaluation import metrics
 from .evaluation.baseline import logistic_regression
-from .models import building
-from .models.dlrm import ClickDlrm
 from .run import ClickRun
 from .task import ClickTask
 
-MODEL, BASELINE = "dlrm", "logistic-regression"
-_CATCH_UP_RATE = 0.25
+BASELINE = "logistic-regression"
+_REFIT_RATE = 0.25
 
 
 class ClickStages:
@@ -35,14 +35,16 @@ class ClickStages:
         self.recipe, self.data, self.parent, self.trainer = recipe, data, parent, trainer
         self.curves: dict[str, list[Record]] = {}
         self.notes: list[str] = []
-        self.arguments = building.model_arguments(recipe, data.schema)
-        trainer.random(MODEL)
-        self.model = ClickDlrm(**self.arguments).to(trainer.device)
+        self.name = recipe.model.rpartition(":")[2]
+        trainer.random(self.name)
+        arguments = building.model_arguments(recipe, data.schema)
+        self.model = recipe.model_class.build(arguments).to(trainer.device)
         if parent is None:
             sample = torch.from_numpy(widened(building.sample_of(data.train)[0])).to(trainer.device)
-            self.model.prepare(sample, data.train.positives / len(data.train))
+            with torch.no_grad():
+                self.model.prepare(sample, data.train.positives / len(data.train))
         else:
-            parent.load_model(self.model)
+            self.model.load_weights(parent.weights_file(SCORE))
         self.vocabulary: Vocabulary | None = None
         self.tables = self._static_table() if recipe.table == "static" else self._dynamic_tables()
 
@@ -54,7 +56,7 @@ class ClickStages:
         def validate() -> float:
             return metrics.auc(*task.predict(data.validation))
 
-        self._fit(MODEL, task, recipe, 1.0, validate)
+        self._fit(self.name, task, recipe, 1.0, validate)
         self._note_threshold()
         scale, shift = ranks.decide(metrics.platt(*task.predict(data.validation)))
         self.model.recalibrate(scale, shift)
@@ -62,7 +64,7 @@ class ClickStages:
             self._note(f"Calibrated on validation rows: scale {scale:.2f}, shift {shift:+.2f}.")
         report = self._test(task)
         for name in ("validation", "test") if recipe.refit else ():
-            self._catch_up(f"with-{name}", getattr(data, name))
+            self._refit(f"with-{name}", getattr(data, name))
         return report
 
     def table_rows(self) -> int:
@@ -119,7 +121,7 @@ class ClickStages:
             sparse=self.tables,
         )
 
-    def _catch_up(self, phase: str, rows: Rows) -> None:
+    def _refit(self, phase: str, rows: Rows) -> None:
         """One pass, with budgets in proportion to its rows."""
         recipe, share = self.recipe, len(rows) / len(self.data.train)
         budgets = {
@@ -127,7 +129,7 @@ class ClickStages:
             "max_steps": recipe.max_steps and math.ceil(recipe.max_steps * share),
         }
         config = recipe.model_copy(update={"epochs": 1, "drop_last": False, **budgets})
-        self._fit(phase, self._task(rows, config), config, _CATCH_UP_RATE)
+        self._fit(phase, self._task(rows, config), config, _REFIT_RATE)
 
     def _test(self, task: ClickTask) -> dict[str, Any]:
         self.trainer.progress.say("Testing, beside a logistic regression")
@@ -136,11 +138,14 @@ class ClickStages:
         def baseline() -> dict[str, float]:
             return metrics.summary(*logistic_regression(self.data, self.recipe.seed))
 
-        last = self.curves[MODEL][-1]
+        last = self.curves[self.name][-1]
         return {
             "rows": len(self.data.test),
             "click_rate": float(predictions.labels.mean(dtype=np.float64)),
-            "metrics": {MODEL: metrics.summary(*predictions), BASELINE: ranks.on_leader(baseline)},
+            "metrics": {
+                self.name: metrics.summary(*predictions),
+                BASELINE: ranks.on_leader(baseline),
+            },
             "calibration": metrics.calibration_bins(*predictions),
             "samples_per_second": self._samples_seen(last) / last["seconds"],
         }
@@ -152,10 +157,10 @@ class ClickStages:
         return whole_epochs * an_epoch + last.get("paused_at", 0) * size
 
     def _note_threshold(self) -> None:
-        goal, best = self.recipe.auc_threshold, best_score(self.curves[MODEL], metrics.AUC)
+        goal, best = self.recipe.auc_threshold, best_score(self.curves[self.name], metrics.AUC)
         if goal is not None and best is not None:
             verb = "reached" if best >= goal else "did not reach"
-            steps = self.curves[MODEL][-1]["steps"]
+            steps = self.curves[self.name][-1]["steps"]
             self._note(f"Validation AUC {best:.4f} {verb} auc_threshold in {steps:,} steps.")
 
     def _note(self, text: str) -> None:

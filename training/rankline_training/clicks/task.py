@@ -12,12 +12,13 @@ from torch.nn import functional
 
 from rankline_contract.clicks.scoring import widened
 
+from ..config.registry import is_own
 from ..fit.distributed import ranks
 from ..fit.distributed.samplers import consecutive
 from .config import ClickRecipe
 from .data import Block, Rows, Stream
-from .embeddings.batch import Batch
-from .models.dlrm import ClickDlrm
+from .embeddings.batch import ClickBatch
+from .models.network import ClickNetwork
 
 ROWS_AT_ONCE = 8_192
 
@@ -32,7 +33,7 @@ class ClickTask:
 
     def __init__(
         self,
-        model: ClickDlrm,
+        model: ClickNetwork,
         tables: Any,
         ids: Callable[[np.ndarray], np.ndarray],
         rows: Rows,
@@ -40,6 +41,7 @@ class ClickTask:
     ) -> None:
         self.model, self.tables, self.ids, self.rows, self.recipe = model, tables, ids, rows, recipe
         self.device = model.calibration.device
+        self.may_ignore_vectors = is_own(recipe.model)
 
     def batches(self, random: np.random.Generator) -> Stream:
         assert self.recipe.batch_size is not None
@@ -55,11 +57,11 @@ class ClickTask:
             prepare=self.prepare,
         )
 
-    def prepare(self, block: Block) -> Batch:
+    def prepare(self, block: Block) -> ClickBatch:
         labels, numbers = torch.from_numpy(block.labels), torch.from_numpy(widened(block.numbers))
-        return Batch(labels, numbers, widened(self.ids(block.keys)), block.total)
+        return ClickBatch(labels, numbers, widened(self.ids(block.keys)), block.total)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: ClickBatch) -> Tensor:
         labels = batch.labels.to(self.device)
         logits = self._logits(batch)
         total = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
@@ -77,6 +79,9 @@ class ClickTask:
         finish = getattr(self.tables, "flush", lambda: None)
         return Predictions(*consecutive(work, len(rows), ROWS_AT_ONCE, finish).T)
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def _logits(self, batch: ClickBatch) -> Tensor:
         first_order, vectors = (values.to(self.device) for values in self.tables(batch.ids))
-        return self.model(batch.numbers.to(self.device), first_order, vectors)
+        if self.may_ignore_vectors:
+            # The tables need a gradient for all that they gave.
+            first_order = first_order + 0 * vectors[:, :1]
+        return self.model.calibrated(batch.numbers.to(self.device), first_order, vectors)

@@ -3,138 +3,106 @@
 from __future__ import annotations
 
 import shutil
-import time
 import uuid
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-import torch
-
-from rankline_contract.base.files import write_json, write_text
+from rankline_contract.base.files import write_json
+from rankline_contract.base.tensor_calls import SCORE
 from rankline_contract.clicks.scoring import VOCABULARY_FILE
 from rankline_contract.manifest.release import CLICK
-from rankline_releases.files.runs import REPORT_FILE, SAMPLE_FILE
+from rankline_releases.files.runs import ENCODED_ROWS, SAMPLE_FILE
 
-from ..fit.allocator import keep_freed_memory
-from ..fit.checkpoint import copy_weights, write_tensors
+from ..fit.checkpoint import copy_weights, write_arrays, write_tensors
 from ..fit.distributed import ranks
-from ..fit.progress import Progress
-from ..fit.trainer import Trainer
-from ..reading import Columns, Source
 from ..reading.remembered import Earlier
-from ..recommender.run import finish_run, training_facts, write_arrays
-from ..runs.folder import CHECKPOINTS, ENCODED_ROWS, settle, training_in
-from . import warm_start as continuing
+from ..runs.life_cycle import TrainingJob, new_run
+from ..runs.record import DataFacts
+from . import warm_start
+from .building import adapt, table_config
 from .config import ClickRecipe
 from .data import LabelledData, open_rows, reopen_rows
-from .evaluation.report import render_click_report
-from .models.building import adapt, table_config
-from .run import MODEL_FILE, TABLES_FOLDER, ClickRun
+from .run import TABLES_FOLDER, ClickRun
 from .stages import ClickStages
 
 # A delta can build on a release of any of this many earlier runs.
 _ANCESTORS = 30
 
 
-def train(
-    source: Source,
-    out: Path,
-    asked: ClickRecipe,
-    *,
-    columns: Columns,
-    warm_start: Path | None,
-    resume: bool,
-    progress: Progress,
-) -> None:
-    started = time.perf_counter()
-    parent = None if warm_start is None else ClickRun.open(warm_start)
+def train(job: TrainingJob, asked: ClickRecipe, parent: ClickRun | None) -> None:
     if asked.table == "dynamic":
         table_config(asked)  # A mistake there should not wait for the file to be read.
     if parent is not None:
-        continuing.check(parent, asked)
-        columns = continuing.columns(parent, columns)
-    with ranks.joined(asked.device), training_in(out, resume), torch.random.fork_rng(devices=[]):
-        settle(out, recipe=asked.model_dump(), warm_start=parent and parent.id)
-        data = _open(source, columns, asked, parent, out / ENCODED_ROWS, progress)
+        warm_start.check(parent, asked)
+    ancestors = [parent.record.id, *parent.record.ancestors][:_ANCESTORS] if parent else []
+    with new_run(job, asked) as run:
+        run.settle(recipe=asked.model_dump(mode="json"), warm_start=parent and parent.record.id)
+        data, facts = _read(job, asked, parent)
         recipe = adapt(asked, data.train)
         # The automatic size depends on the device, and a checkpoint's position counts batches.
-        settle(out, dataset=data.fingerprint, batch_size=recipe.batch_size)
+        run.settle(dataset=data.fingerprint, batch_size=recipe.batch_size)
         if parent is not None:
-            features = continuing.features(parent, recipe.features)
+            features = warm_start.features(parent, recipe.features)
             recipe = recipe.model_copy(update={"features": features})
-        device, logs = torch.device(recipe.device or "cpu"), out / "tensorboard"
-        keep_freed_memory()
-        trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
-        stages = ClickStages(recipe, data, parent, trainer)
+        stages = ClickStages(recipe, data, parent, run.trainer(recipe))
         evaluation = stages.run()
-        ranks.on_leader(lambda: shutil.rmtree(out / TABLES_FOLDER, ignore_errors=True))
-        stages.tables.save(out / TABLES_FOLDER)
-        tails = [tail for tail in (data.tail, *_tails(parent)) if tail is not None][:_ANCESTORS]
-        record = {
-            "kind": CLICK,
-            "id": uuid.uuid4().hex,
-            "ancestors": [parent.id, *parent.record["ancestors"]][:_ANCESTORS] if parent else [],
-            "recipe": recipe.model_dump(mode="json"),
-            "asked": asked.model_dump(mode="json", exclude_unset=True),
-            "data": _describe(data) | {"table_rows": stages.table_rows(), "tails": tails},
-            "training": training_facts(started, device, stages.curves),
-            "evaluation": evaluation | {"notes": stages.notes},
-            "settings": {"schema": data.schema.to_json()},
-            "models": {"score": stages.arguments},
-        }
-        ranks.gather(None)
-        ranks.on_leader(lambda: _save(out, stages, record))
+        ranks.on_leader(lambda: shutil.rmtree(job.out / TABLES_FOLDER, ignore_errors=True))
+        stages.tables.save(job.out / TABLES_FOLDER)
+        facts.table_rows = stages.table_rows()
+        run.finish(
+            ClickRun,
+            partial(_write, stages),
+            stages.curves,
+            kind=CLICK,
+            id=uuid.uuid4().hex,
+            ancestors=ancestors,
+            asked=asked.model_dump(mode="json", exclude_unset=True),
+            data=facts,
+            evaluation=evaluation | {"notes": stages.notes},
+            settings={"schema": data.schema.to_json()},
+            models={SCORE: stages.model.arguments},
+        )
 
 
-def _tails(run: ClickRun | None) -> list[int]:
-    return run.record["data"].get("tails", []) if run else []
+def _read(
+    job: TrainingJob, recipe: ClickRecipe, parent: ClickRun | None
+) -> tuple[LabelledData, DataFacts]:
+    folder, before = job.out / ENCODED_ROWS, parent.record.data if parent else DataFacts()
 
-
-def _open(
-    source: Source,
-    columns: Columns,
-    recipe: ClickRecipe,
-    parent: ClickRun | None,
-    folder: Path,
-    progress: Progress,
-) -> LabelledData:
     def encode() -> None:
         choices = recipe.features, recipe.holdout, recipe.seed
-        schema = continuing.schema(parent, recipe.features) if parent else None
-        earlier = Earlier((parent and parent.record["data"].get("reading")) or {})
-        open_rows(source, columns, *choices, folder, schema, progress, earlier, _tails(parent))
+        columns = warm_start.columns(parent, job.columns) if parent else job.columns
+        schema = warm_start.schema(parent, recipe.features) if parent else None
+        earlier = Earlier(before.reading or {})
+        open_rows(
+            job.source, columns, *choices, folder, schema, job.progress, earlier, before.tails
+        )
 
     ranks.on_leader(encode)
     data = reopen_rows(folder)
-    facts = _describe(data)
-    progress.say(
-        f"Read {sum(facts['rows'].values()):,} labelled rows with {len(data.schema.numeric)} "
+    skipped = [f"Skipped {count:,} rows: {reason}." for reason, count in data.skipped.items()]
+    facts = DataFacts(
+        rows={part: len(getattr(data, part)) for part in ("train", "validation", "test")},
+        columns=data.columns,
+        reading=data.reading,
+        skipped=data.skipped,
+        notes=[*skipped, *data.notes],
+        tails=[tail for tail in (data.tail, *before.tails) if tail is not None][:_ANCESTORS],
+    )
+    job.progress.say(
+        f"Read {sum(facts.rows.values()):,} labelled rows with {len(data.schema.numeric)} "
         f"numeric and {len(data.schema.categorical)} categorical features"
     )
-    for note in facts["notes"]:
-        progress.say(note)
-    return data
+    for note in facts.notes:
+        job.progress.say(note)
+    return data, facts
 
 
-def _describe(data: LabelledData) -> dict[str, Any]:
-    skipped = [f"Skipped {count:,} rows: {reason}." for reason, count in data.skipped.items()]
-    return {
-        "rows": {part: len(getattr(data, part)) for part in ("train", "validation", "test")},
-        "columns": data.columns,
-        "reading": data.reading,
-        "skipped": data.skipped,
-        "notes": [*skipped, *data.notes],
-    }
-
-
-def _save(out: Path, stages: ClickStages, record: dict[str, Any]) -> None:
-    write_tensors(out / MODEL_FILE, copy_weights(stages.model))
+def _write(stages: ClickStages, run: ClickRun) -> list[str]:
+    write_tensors(run.weights_file(SCORE), copy_weights(stages.model))
     # The sample has no checksum, so that personal data in it can be erased.
-    write_json(out / SAMPLE_FILE, stages.data.sample, private=True)
-    write_text(out / REPORT_FILE, render_click_report(record))
-    tables = sorted(path for path in (out / TABLES_FOLDER).rglob("*") if path.is_file())
-    fixed = [MODEL_FILE, *(path.relative_to(out).as_posix() for path in tables)]
+    write_json(run.folder / SAMPLE_FILE, stages.data.sample, private=True)
+    files = [run.weights_file(SCORE), *sorted(p for p in run.tables.rglob("*") if p.is_file())]
     if stages.vocabulary is not None:
-        write_arrays(out / VOCABULARY_FILE, stages.vocabulary.arrays)
-        fixed.append(VOCABULARY_FILE)
-    finish_run(out, record, fixed)
+        files.append(run.folder / VOCABULARY_FILE)
+        write_arrays(files[-1], stages.vocabulary.arrays)
+    return [path.relative_to(run.folder).as_posix() for path in files]

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from rankline_contract.base.tensor_calls import SCORE
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import ConfigError
 
 from ..reading import Columns
 from ..reading.names import matching, numbered
+from .building import model_arguments
 from .config import ClickRecipe
 from .data import Features
-from .models.building import model_arguments
 from .run import ClickRun
 
 # These shaped the earlier run's schema and vocabulary.
@@ -35,9 +36,11 @@ def check(parent: ClickRun, asked: ClickRecipe) -> None:
             refuse(
                 "features", repr(name), *(k.replace("ignore", "left out") for k in (before, kind))
             )
-    shape = parent.arguments | {"table": parent.recipe.table}
-    for name, now in ({"table": asked.table} | model_arguments(asked, parent.schema)).items():
-        if name not in ("dropout", "data_norm") and now != shape[name]:
+    shape = {"model": parent.recipe.model, "table": parent.recipe.table}
+    shape |= parent.record.models[SCORE]
+    wanted = {"model": asked.model, "table": asked.table} | model_arguments(asked, parent.schema)
+    for name, now in wanted.items():
+        if name not in ("dropout", "data_norm") and now != shape.get(name, now):
             refuse("shape", name, shape[name], now)
 
 

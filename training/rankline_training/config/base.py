@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Collection, Iterator
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -19,12 +20,43 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
 Precision = Literal["fp32", "tf32", "bf16"]
+Name = Annotated[str, Field(min_length=1)]
+
+FLOAT_BYTES = 4
+# A weight has a gradient and two moments beside it.
+WEIGHT_BYTES = 4 * FLOAT_BYTES
 
 
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    KEPT: ClassVar[tuple[str, ...]] = ()
+    """The settings that a recommender's warm start cannot change."""
+    AUTOMATIC: ClassVar[tuple[str, ...]] = ()
+    """Those that it takes from the earlier run if they are None."""
+
+    @classmethod
+    def of(cls, content: Any, named: Collection[str] = ()) -> Any:
+        """`named` are the user's own model classes that may be imported."""
+        return cls.model_validate(content, context=named)
+
+    @classmethod
+    def variants(cls, named: Collection[str]) -> Iterator[Any]:
+        """The types that `of` may give."""
+        yield cls
+
+    @classmethod
+    def setting_names(cls, named: Collection[str] = ()) -> list[str]:
+        """Every dotted key, for any choice of models."""
+        names = []
+        for variant in cls.variants(named):
+            for key, field in variant.model_fields.items():
+                part = field.default
+                inner = part.setting_names(named) if isinstance(part, Section) else []
+                names += [f"{key}.{name}" for name in inner] or [key]
+        return list(dict.fromkeys(names))
 
 
 Filled = TypeVar("Filled", bound=Section)

@@ -22,16 +22,19 @@ def load(
     kind: type[Loaded], named: Named, name_or_file: str | Path, overrides: Mapping[str, Any] | None
 ) -> Loaded:
     """A file extends the first of the `named` recipes, unless it names another."""
-    base, content = read_recipe(name_or_file, named)
-    content = _merged(named[base or next(iter(named))], content)
+    base, given = read_recipe(name_or_file, named)
+    content = _merged(named[base or next(iter(named))], given)
     for key, value in (overrides or {}).items():
         for part in reversed(key.split(".")):
             value = {part: value}
-        content = _merged(content, value)
+        content, given = _merged(content, value), _merged(given, value)
+    # A named recipe may be an earlier run's, whose choice of code is not the user's.
+    sections = (part for part in (given, *given.values()) if isinstance(part, dict))
+    classes = [part["model"] for part in sections if "model" in part]
     try:
-        return kind.model_validate(content)
+        return kind.of(content, classes)
     except ValidationError as error:
-        known = setting_names(kind().model_dump())
+        known = kind.setting_names(classes)
         raise ConfigError(" ".join(_explain(found, known) for found in error.errors())) from None
 
 
@@ -88,11 +91,3 @@ def _explain(problem: Any, known: list[str]) -> str:
     similar = similar or difflib.get_close_matches(key, known, 1)
     hint = f"Did you mean {' or '.join(similar)}?" if similar else "The recipe's manual lists them."
     return f"{key} is not a setting. {hint}"
-
-
-def setting_names(section: dict[str, Any], prefix: str = "") -> list[str]:
-    names = []
-    for key, value in section.items():
-        nested = isinstance(value, dict) and value
-        names += setting_names(value, f"{prefix}{key}.") if nested else [prefix + key]
-    return names

@@ -27,17 +27,15 @@ from rankline_contract.served_tables import ServedTables
 from rankline_releases.files.runs import SAMPLE_FILE
 from rankline_releases.repository import Repository
 
-from ..clicks.models import building
-from ..clicks.models.graphs import DenseGraph, StaticGraph
+from ..clicks import building
+from ..clicks.models.graphs import StaticGraph
 from ..clicks.run import ClickRun
-from ..recommender.models.graphs import call_graph
+from ..runs.artifacts import call_graph, check_parity, write_artifact
 from ..tables import write_base, write_delta
-from .artifacts import check_parity, write_artifact
 from .configs import write_tensor_config
 from .external_table import write_with_external_table
 from .staging import Staged
 
-PROBABILITY_TOLERANCE = 1e-5
 # Each delta is one more place to look for every key.
 _MOST_DELTAS = 6
 
@@ -50,16 +48,16 @@ def stage_click(run: ClickRun, staged: Staged, repository: Repository) -> Manife
     graph: nn.Module
     if run.recipe.table == "static":
         shutil.copyfile(run.folder / VOCABULARY_FILE, staged.entry / VOCABULARY_FILE)
-        graph, scorer = StaticGraph.of(run), Scorer(run.schema, run.vocabulary)
+        graph, scorer = run.static_graph(), Scorer(run.schema, run.vocabulary)
     else:
         previous = None if staged.base else _release_to_extend(run, repository, staged)
-        graph = DenseGraph(run.load_model()).eval()
+        graph = run.dense_graph()
         scorer = Scorer(run.schema, _write_tables(run, staged, previous, sample))
         chain = [*(previous.manifest.settings.table_releases if previous else []), staged.number]
         borrowed = _table_checksums(previous) if previous else {}
     _write_model(graph, scorer, sample, staged)
     inputs = {SCORE: DYNAMIC_INPUTS if chain else STATIC_INPUTS}
-    settings = ScoreSettings(run.schema.to_json(), inputs, run.id, chain)
+    settings = ScoreSettings(run.schema.to_json(), inputs, run.record.id, chain)
     return staged.seal(settings, _load_test_data(run.schema, sample), borrowed=borrowed)
 
 
@@ -76,7 +74,7 @@ def _write_model(graph: nn.Module, scorer: Scorer, sample: list[Any], staged: St
         path = write_with_external_table(graph, calls[0], path)
     else:
         write_artifact(graph, SCORE, calls[0], path)
-    check_parity(SCORE, path, calls, np.empty(0), tolerance=PROBABILITY_TOLERANCE)
+    check_parity(SCORE, path, calls)
     write_tensor_config(folder, SCORE, calls[0], staged.options)
 
 
@@ -88,7 +86,7 @@ def _release_to_extend(run: ClickRun, repository: Repository, staged: Staged) ->
     except StorageError as error:
         staged.say(f"The tables go out whole, since the live release is unusable. {error}")
         return None
-    if not release or release.manifest.settings.run not in run.record["ancestors"]:
+    if not release or release.manifest.settings.run not in run.record.ancestors:
         return None
     if len(release.manifest.settings.table_releases) > _MOST_DELTAS:
         staged.say(f"After {_MOST_DELTAS} deltas, the tables go out whole again.")

@@ -9,21 +9,16 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from rankline_contract.base.arrays import Arrays
-from rankline_contract.base.tensor_calls import RAGGED_INPUT, RETRIEVE, SCORE
+from rankline_contract.base.tensor_calls import RAGGED_INPUT, SCORE
 from rankline_contract.manifest.release import MODEL_FILES
 from rankline_releases.triton_config import CONFIG_FILE, batching_model
 
+from ..runs.artifacts import output_dims
 from .options import ExportOptions
 
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch"}
 _TYPES = {"float32": schema.TYPE_FP32, "int32": schema.TYPE_INT32, "int64": schema.TYPE_INT64}
 _WARMUP_CALLS = 3
-
-
-def output_dims(stage: str, outputs: Arrays) -> dict[str, tuple[int, ...]]:
-    """Each output's shape without the batch axis. A shortlist is as long as was asked: -1."""
-    open_ended = ("items", "scores") if stage == RETRIEVE else ()
-    return {name: (-1,) if name in open_ended else a.shape[1:] for name, a in outputs.items()}
 
 
 def write_tensor_config(

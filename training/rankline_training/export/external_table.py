@@ -14,7 +14,7 @@ import torch
 from rankline_contract.base.tensor_calls import SCORE
 
 from ..clicks.models.graphs import StaticGraph
-from .artifacts import Call, write_artifact
+from ..runs.artifacts import Call, write_artifact
 
 _TABLE_FILE = "table.bin"
 _STAND_IN_ROWS = 2

@@ -29,7 +29,7 @@ from rankline_contract.recommender.pipeline import Pipeline, shortlists
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import NO_ITEMS, nearest
 
-from ..recommender.models.graphs import Eager, EncodingGraph
+from ..recommender.models.graphs import EagerEngine, EncodingGraph
 from .staging import Staged
 
 LARGE_CATALOGUE = 100_000
@@ -44,8 +44,8 @@ _SCORES_AT_ONCE = 1 << 25
 
 
 def with_index(
-    eager: Eager, histories: list[History], staged: Staged
-) -> tuple[Eager, dict[str, Any] | None]:
+    eager: EagerEngine, histories: list[History], staged: Staged
+) -> tuple[EagerEngine, dict[str, Any] | None]:
     """The pipeline to serve and the index's figures; `eager` and None if search stays exact."""
     catalogue, options = eager.pipeline.catalogue, staged.options
     if options.index == "exact" or (
@@ -164,7 +164,7 @@ def _lists(index: Any) -> Iterator[tuple[int, np.ndarray]]:
             yield number, faiss.rev_swig_ptr(lists.get_ids(number), size)
 
 
-def _encoding_only(eager: Eager) -> Eager:
+def _encoding_only(eager: EagerEngine) -> EagerEngine:
     settings, graphs = eager.pipeline.settings, dict(eager.graphs)
     encoding = EncodingGraph(graphs.pop(RETRIEVE))
     inputs = {ENCODE if stage == RETRIEVE else stage: v for stage, v in settings.inputs.items()}
@@ -172,7 +172,7 @@ def _encoding_only(eager: Eager) -> Eager:
     return eager.having({ENCODE: encoding, **graphs}, pipeline)
 
 
-def _user_vectors(eager: Eager, histories: list[History]) -> np.ndarray:
+def _user_vectors(eager: EagerEngine, histories: list[History]) -> np.ndarray:
     found = eager.run(shortlists(list(map(Query, histories)), eager.pipeline.settings))
     return np.array([row.user_vector for row in found if row])
 

@@ -4,33 +4,40 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from rankline_contract.base.tensor_calls import RANK, RETRIEVE
+from rankline_contract.base.tensor_calls import RETRIEVE
 from rankline_contract.catalogue.items import OFFERED, Catalogue
 from rankline_contract.errors import DataError
-from rankline_contract.recommender.settings import Settings
+from rankline_releases.files.runs import LOG_FILE
 
+from ..fit.progress import Say
 from ..reading import AttributeTable, Source, read_attributes
 from ..reading.report import listed
-from ..recommender.data.attributes import CODES_FILE, column_names, find_column, values_of
+from ..recommender.config import Retrieval
+from ..recommender.data.attributes import (
+    CODES_FILE,
+    USER_CODES_FILE,
+    column_names,
+    encode_with,
+    find_column,
+    read_fields,
+    values_of,
+)
 from ..recommender.data.item_file import stored_table
 from ..recommender.data.merging import merged
-from ..recommender.models.building import Blueprint
-from ..recommender.models.graphs import Eager
-from ..recommender.models.text.items import ENCODER_FOLDER
-from ..recommender.new_items.embeddings import describe_new, grow
+from ..recommender.models.graphs import EagerEngine
+from ..recommender.new_items import grow
 from ..recommender.run import Run, save_run
-
-Say = Callable[[str], None]
 
 
 def read_item_file(run: Run, catalogue: Catalogue, source: Source, say: Say) -> AttributeTable:
-    id_column = run.record["data"].get("columns", {}).get("item")
+    id_column = run.record.data.columns.get("item")
     given = read_attributes(source, "item", id_column, known=catalogue.index)
     for note in given.notes:
         say(note)
@@ -53,15 +60,17 @@ def with_items(
             f"and the run has {listed(islice(catalogue.ids, 3))}. It must list all that can be "
             "recommended, not only what is new, with the ids spelled as in the log."
         )
-    blueprints = {stage: Blueprint(**found) for stage, found in run.record["models"].items()}
-    models = {stage: blueprint.restore(run.folder) for stage, blueprint in blueprints.items()}
+    models = run.models(catalogue)
     new_ids = _described(given, unknown, say)
     stored = stored_table(catalogue)
     table = merged(stored, given, [*catalogue.ids, *new_ids])
     if new_ids:
+        run.require_classes(f"Adding {len(new_ids):,} new items")
         if stored and (absent := _absent(column_names(stored), given)):
             say(f"The item file lacks {absent}, so new items have no value there.")
-        grow(models, describe_new(run, table, new_ids, say))
+        codes = encode_with(read_fields(run.folder / CODES_FILE), table, new_ids).codes
+        models[RETRIEVE].reopen(Retrieval.of(run.record.recipe["retrieval"], run.named), run.folder)
+        grow(models, new_ids, torch.from_numpy(codes).long(), table, say)
     offered = np.append(kept, np.arange(len(catalogue), len(table.ids))).astype(np.int32)
     say(
         f"Added {len(new_ids):,} new items and withdrew {len(catalogue) - len(kept):,} of the "
@@ -72,14 +81,14 @@ def with_items(
     arrays = catalogue.arrays | {"popularity": popularity, OFFERED: offered}
     if len(offered) == len(table.ids):
         del arrays[OFFERED]
-    settings = Settings.from_json(run.record["settings"])
-    grown = Eager(models[RETRIEVE], models.get(RANK), settings, table.ids, arrays)
-    saved = {
-        stage: (blueprint.having(items=len(table.ids)), models[stage])
-        for stage, blueprint in blueprints.items()
-    }
+    catalogue = EagerEngine(models, run.settings, table.ids, arrays).pipeline.catalogue
+    derived, grown = Run(folder, run.record.model_copy(deep=True), run.named), {}
     files = _carry_over(run, folder)
-    return save_run(folder, saved, grown, run.snapshot(), run.record, table, files)
+    for stage, model in models.items() if new_ids else ():
+        derived.record.models[stage]["arguments"], grown[stage] = model.arguments, model
+        files.discard(run.graph_file(stage).name)
+    derived.seal(sorted({*files, *save_run(derived, grown, catalogue, run.snapshot(), table)}))
+    return derived
 
 
 def _described(given: AttributeTable, ids: list[str], say: Say) -> list[str]:
@@ -99,10 +108,9 @@ def _absent(names: Sequence[str], table: AttributeTable) -> str:
     return ", ".join(name for name in names if find_column(table, name) is None)
 
 
-def _carry_over(run: Run, folder: Path) -> list[str]:
-    """The files that describe new items, so that the derived run can grow in its turn."""
-    folder.mkdir(parents=True, exist_ok=True)
-    names = [n for n in run.record["checksums"] if n.startswith((CODES_FILE, f"{ENCODER_FOLDER}/"))]
+def _carry_over(run: Run, folder: Path) -> set[str]:
+    """Link the run's files but the personal ones. Writing one replaces only the link."""
+    names = run.record.checksums.keys() - {LOG_FILE, USER_CODES_FILE}
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -7,7 +7,6 @@ import os
 from dataclasses import asdict, dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 from rankline_contract.base.files import checksum, read_versioned_json, write_json
 from rankline_contract.errors import StorageError
@@ -15,6 +14,8 @@ from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import CLICK, MANIFEST_FILE
 from rankline_releases.copies.survey import PROVENANCE_FILE
 from rankline_releases.files.runs import RUN_FILE
+
+from ..runs.record import RunRecord
 
 FORMAT_VERSION = 1
 # The spread of fewer cases says little of the error.
@@ -51,18 +52,17 @@ class Provenance:
     """How many events were new to a recommender's warm start."""
 
     @classmethod
-    def of(cls, folder: Path, record: dict[str, Any], repository: Path) -> Provenance:
+    def of(cls, folder: Path, record: RunRecord, repository: Path) -> Provenance:
         places = [os.path.relpath(folder.resolve(), repository.resolve()), str(folder.resolve())]
         identity = places, checksum(folder / RUN_FILE)
-        data = record["data"]
-        if record["kind"] == CLICK:
-            rows, warm = sum(data["rows"].values()), bool(record["ancestors"])
+        data = record.data
+        if record.kind == CLICK:
+            rows, warm = sum(data.rows.values()), bool(record.ancestors)
             volume = {} if warm else {"rows": rows}
             return cls(*identity, warm, rows, volume, None, _click_test(record))
-        read, warm = data.get("warm_start", data), "warm_start" in data
-        volume = {name: data[name] for name in ("events", "users")}
-        newest, test = data.get("newest"), _test(record)
-        return cls(*identity, warm, read["events"], volume, newest, test, read.get("new"))
+        start, volume = data.warm_start, {"events": data.events, "users": data.users}
+        read, new = (start.events, start.new) if start else (data.events, None)
+        return cls(*identity, bool(start), read, volume, data.newest, _test(record), new)
 
     @classmethod
     def read_from(cls, folder: Path) -> Provenance | None:
@@ -106,13 +106,13 @@ def live_run(repository: Path) -> Path | None:
     )
 
 
-def _test(record: dict[str, Any]) -> OwnTest | None:
-    evaluation = record["evaluation"]
+def _test(record: RunRecord) -> OwnTest | None:
+    evaluation = record.evaluation
     if not evaluation["users"]:
         return None
     scores = {name: figures["ndcg@10"] for name, figures in evaluation["metrics"].items()}
     score = scores.get("ranker", scores["retrieval"])
-    users, settings = evaluation["users"], record["settings"]
+    users, settings = evaluation["users"], record.settings
     error = evaluation.get("standard_error", _widest_error(score, users))
     if users < LEAST_CASES:
         error = _widest_error(0.5, users)
@@ -124,8 +124,8 @@ def _test(record: dict[str, Any]) -> OwnTest | None:
     return OwnTest(score, error, max(scores["popularity"], scores["recent-popularity"]), conditions)
 
 
-def _click_test(record: dict[str, Any]) -> OwnTest:
-    evaluation = record["evaluation"]
+def _click_test(record: RunRecord) -> OwnTest:
+    evaluation = record.evaluation
     score, rate = next(iter(evaluation["metrics"].values()))["auc"], evaluation["click_rate"]
     return OwnTest(score, _widest_error(score, evaluation["rows"] * min(rate, 1 - rate)), 0.5, "")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from rankline_releases.repository import Repository
 from ..reading import Source
 from ..recommender.run import Run
 from ..runs.record import read_record
+from ..runs.stored import StoredRun
 from .gate import promotion
 from .offer import offering
 from .options import ExportOptions
@@ -37,17 +38,17 @@ def export(
     items: Source | None = None,
     force: bool = False,
     variant: str | None = None,
+    models: Collection[str] = (),
     say: Callable[[str], None],
 ) -> int:
-    """Publish the next release and return its number."""
-    record = read_record(run_folder)
-    kind = record["kind"]
+    """Publish the next release and return its number. `models` are classes to import."""
+    kind = read_record(run_folder).kind
     repository = Repository.at(root, name, kind)
     variant = _checked_variant(variant, promote, repository)
-    run = None if kind == CLICK else Run.open(run_folder)
-    stage = (
-        _click_stager(run_folder, items) if run is None else partial(_stage_recommender, run, items)
-    )
+    stored, stage = _open(run_folder, kind, items, models)
+    run = stored if isinstance(stored, Run) else None
+    if options.model_format != "onnx" or options.int8:
+        stored.require_classes("--int8" if options.int8 else f"--format {options.model_format}")
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -57,7 +58,7 @@ def export(
         staged = Repository(Path(scratch), repository.prefix, repository.kind)
         number = repository.next_number()
         building = Staged(staged, number, options, say, base)
-        Provenance.of(run_folder, record, root).write_to(building.entry)
+        Provenance.of(run_folder, stored.record, root).write_to(building.entry)
         manifest = stage(building, repository)
         falls = promotion.judge(repository, staged, number, run, variant, say)
         with repository.locked():
@@ -83,16 +84,21 @@ def _checked_variant(variant: str | None, promote: bool, repository: Repository)
     return variant
 
 
-def _click_stager(
-    run_folder: Path, items: Source | None
-) -> Callable[[Staged, Repository], Manifest]:
+def _open(
+    folder: Path, kind: str, items: Source | None, models: Collection[str]
+) -> tuple[StoredRun, Callable[[Staged, Repository], Manifest]]:
+    """The run, and what writes its release."""
+    if kind != CLICK:
+        run = Run.open(folder, models)
+        return run, partial(_stage_recommender, run, items)
     if items is not None:
         raise ConfigError("--items gives a recommender its catalogue, and this is a click model.")
     # Only click models need Numba, which is slow to import.
     from ..clicks.run import ClickRun
     from .click import stage_click
 
-    return partial(stage_click, ClickRun.open(run_folder))
+    clicks = ClickRun.open(folder, models)
+    return clicks, partial(stage_click, clicks)
 
 
 def _stage_recommender(

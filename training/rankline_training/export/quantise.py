@@ -28,7 +28,7 @@ from rankline_contract.recommender.query import Query
 from ..recommender.data.split import Case
 from ..recommender.evaluation.evaluate import RANKER, top_lists
 from ..recommender.evaluation.metrics import ndcg_of_each
-from ..recommender.models.graphs import Eager, RetrievalGraph
+from ..recommender.models.graphs import EagerEngine, RetrievalGraph
 from .staging import Staged
 
 LEAST_AGREEMENT = 0.8
@@ -73,8 +73,8 @@ class Int8Scorer(nn.Module):
 
 
 def with_int8(
-    eager: Eager, histories: list[History], staged: Staged
-) -> tuple[Eager, dict[str, Any]]:
+    eager: EagerEngine, histories: list[History], staged: Staged
+) -> tuple[EagerEngine, dict[str, Any]]:
     """The quantised pipeline, and how its lists compare with those of `eager`."""
     cases = [_last_step_held_out(history) for history in histories]
     before, tables = _lists_and_tables(eager, cases)
@@ -129,7 +129,7 @@ def store_as_int8(path: Path) -> None:
     onnx.save(model, path)
 
 
-def _lists_and_tables(eager: Eager, cases: list[Case]) -> tuple[list[np.ndarray], set[Any]]:
+def _lists_and_tables(eager: EagerEngine, cases: list[Case]) -> tuple[list[np.ndarray], set[Any]]:
     """Also finds the tables that are called. One that a kernel reads whole stays float32."""
     called: set[Any] = set()
     hooks = [

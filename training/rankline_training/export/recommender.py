@@ -13,20 +13,22 @@ from rankline_contract.catalogue.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import Manifest, Release
-from rankline_contract.recommender.history import Erased, Snapshot
+from rankline_contract.recommender.history import Erased, History, Snapshot
+from rankline_contract.recommender.pipeline import Pipeline
 
 from ..recommender.run import Run
-from .artifacts import check_parity, write_artifact
+from ..recommender.samples import record_calls, sample_histories
+from ..runs.artifacts import check_parity, write_artifact
 from .configs import write_tensor_config
 from .index import with_index
 from .quantise import store_as_int8, with_int8
-from .samples import load_test_data, record_calls, sample_histories
 from .staging import Staged
 
 MEASUREMENTS_FILE = "measurements.json"
 MEASUREMENTS_VERSION = 1
 # Below this, a dict of the ids is small and quick to build, and it is the quicker to read.
 _MAPPED_IDS = 100_000
+_LOAD_TEST_EVENTS = 1_000
 
 
 def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) -> Manifest:
@@ -53,7 +55,7 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
         check_parity(stage, path, calls, pipeline.catalogue.vectors)
         write_tensor_config(path.parent.parent, stage, calls[0], staged.options)
     _write_catalogue(pipeline.catalogue, run, staged)
-    requests = load_test_data(histories, pipeline)
+    requests = _load_test_data(histories, pipeline)
     withdrawn = len(pipeline.catalogue) - pipeline.catalogue.offered
     return staged.seal(pipeline.settings, requests, snapshot.arrays, withdrawn=withdrawn)
 
@@ -64,13 +66,28 @@ def leave_out(staged: Staged, manifest: Manifest, erased: Erased) -> None:
         return
     release = Release(staged.repository.root, manifest.entry_model, manifest.number, check=False)
     snapshot = release.open_snapshot().without(erased)
-    requests = load_test_data(sample_histories(snapshot), release.pipeline)
+    requests = _load_test_data(sample_histories(snapshot), release.pipeline)
     staged.write_personal(manifest, requests, snapshot.arrays)
 
 
 def _write_catalogue(catalogue: Catalogue, run: Run, staged: Staged) -> None:
-    for file in {IDS_FILE, ATTRIBUTES_FILE} & run.record["checksums"].keys():
+    for file in {IDS_FILE, ATTRIBUTES_FILE} & run.record.checksums.keys():
         shutil.copyfile(run.folder / file, staged.entry / file)
     (staged.entry / ARRAYS_FILE).write_bytes(save(catalogue.arrays))
     if len(catalogue) >= _MAPPED_IDS:
         (staged.entry / LOOKUP_FILE).write_bytes(save(catalogue.lookup_arrays()))
+
+
+def _load_test_data(histories: list[History], pipeline: Pipeline) -> dict[str, Any]:
+    """Requests for `recommend` in the format of perf_analyzer's --input-data."""
+    ids, event_types = pipeline.catalogue.ids, pipeline.settings.event_types
+    samples = []
+    for history in histories:
+        latest = slice(-_LOAD_TEST_EVENTS, None)
+        inputs: dict[str, list[Any]] = {"history": [ids[i] for i in history.items[latest].tolist()]}
+        if history.times is not None:
+            inputs["times"] = history.times[latest].tolist()
+        if history.types is not None and event_types is not None:
+            inputs["types"] = [event_types.names[code] for code in history.types[latest]]
+        samples.append({name: {"content": v, "shape": [len(v)]} for name, v in inputs.items()})
+    return {"data": samples}

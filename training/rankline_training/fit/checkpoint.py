@@ -8,11 +8,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.files import replacing
 from rankline_contract.errors import StorageError
 
@@ -45,6 +48,11 @@ def write_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None 
         raise StorageError(
             f"Cannot write {path}: {error}. Make room, then repeat the command with --resume."
         ) from error
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    with replacing(path, private=True) as scratch:
+        save_arrays({name: np.ascontiguousarray(a) for name, a in arrays.items()}, scratch)
 
 
 class Stored(Protocol):

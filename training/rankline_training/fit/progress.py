@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
+Say = Callable[[str], None]
+
 
 class Progress:
     def __init__(self, quiet: bool = False) -> None:

@@ -10,7 +10,7 @@ from .standardise import Standardise
 _RAMPS = 8
 
 
-class Numbers(nn.Module):
+class NumberRamps(nn.Module):
     """A ramp rises from 0 to 1 between two quantiles (Gorishniy et al., 2022).
 
     A weighted sum of them can bend, which an MLP takes many more rows to learn.

@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from ..config.base import (
+    WEIGHT_BYTES,
     Count,
     Depth,
     Device,
     Factor,
     FactorOrZero,
     NotNegative,
-    Optimisation,
     Precision,
     Section,
     Seed,
     Share,
     Width,
 )
-from ..config.loading import load
+from ..config.registry import ModelConfig, Registry
 
-Name = Annotated[str, Field(min_length=1)]
+_MODELS = f"{__package__}.models"
+ENCODERS = Registry(
+    "retrieval.model",
+    _MODELS,
+    "encoder:Encoder",
+    {
+        "hstu": "hstu:Hstu",
+        "sasrec": "sasrec:SasRec",
+        "two-tower": "two_tower:TwoTower",
+        "hllm": "hllm:Hllm",
+        "llm-id": "llm_id:LlmId",
+    },
+)
+RANKERS = Registry(
+    "ranker.model",
+    _MODELS,
+    "ranker:Ranker",
+    {
+        "dlrm": "dlrm:DlrmRanker",
+        "hstu": "hstu_ranker:HstuRanker",
+    },
+)
 
 
 class Split(Section):
@@ -33,12 +52,16 @@ class Split(Section):
 
 
 class Events(Section):
+    KEPT = AUTOMATIC = ("targets", "seen")
+
     targets: list[str] | None = None
     seen: list[str] | None = None
     days: Count | None = None
 
 
 class Loss(Section):
+    AUTOMATIC = ("temperature",)
+
     kind: Literal["softmax", "hinge"] = "softmax"
     temperature: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
     margin: Factor = 0.1
@@ -63,37 +86,15 @@ class Loss(Section):
         return self.kind == "hinge" or bool(self.hard_count or self.popularity_power)
 
 
-class Text(Section):
-    encoder: Name = "sentence-transformers/all-MiniLM-L6-v2"
-    revision: Name | None = None
-    columns: Annotated[list[str], Field(min_length=1)] | None = None
-    prefix: str = ""
-    max_tokens: Annotated[int, Field(ge=4, le=10**18)] = 128
-    id_dropout: Annotated[float, Field(ge=0, le=1)] = 0.3
-    fine_tune: bool = False
-    rate: Factor = 0.005
-    cache: bool | Name = True
+class Retrieval(ModelConfig):
+    REGISTRY = ENCODERS
+    KEPT = ("model", "width", "blocks", "heads", "max_length", "time_bias")
+    AUTOMATIC = ("max_length", "dropout")
+    BY_CONTENT: ClassVar[bool] = False
+    """Whether the model can retrieve an item that has no events, and so gets items' words too."""
+    MOST_DROPOUT: ClassVar[float] = 0.5
 
-
-class Backbone(Section):
-    name: Name | None = None
-    revision: Name | None = None
-    pretrained: bool = True
-    architecture: Name = "llama"
-    config: dict[str, Any] = Field(default_factory=dict)
-    rate: FactorOrZero | None = None
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Backbone:
-        if self.name and self.architecture != "llama":
-            raise ValueError("give name or architecture, not both")
-        if self.revision and not self.name:
-            raise ValueError("revision needs name")
-        return self
-
-
-class Retrieval(Optimisation):
-    model: Literal["hstu", "sasrec", "two-tower", "hllm", "llm-id"] = "hstu"
+    model: str = "hstu"
     width: Width = 64
     blocks: Depth = 2
     heads: Depth = 1
@@ -109,14 +110,18 @@ class Retrieval(Optimisation):
     effort: Factor = 1.0
     replay: NotNegative = 1.0
     loss: Loss = Loss()
-    text: Text = Text()
-    backbone: Backbone = Backbone()
-    tables: dict[str, Any] | None = None
 
     @property
-    def by_content(self) -> bool:
-        """Whether the model can retrieve an item that has no events."""
-        return self.model in ("two-tower", "hllm")
+    def items_are_costly(self) -> bool:
+        """Whether a step should encode no item beyond those of its batch."""
+        return False
+
+    def settled(self, data: Any) -> Retrieval:
+        """With what a new model's own settings leave to the training events filled in."""
+        return self
+
+    def memory_needs(self) -> dict[str, int]:
+        return {"retrieval.width": WEIGHT_BYTES * 4 * self.width**2}
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Retrieval:
@@ -124,19 +129,12 @@ class Retrieval(Optimisation):
             raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
         return self
 
-    @model_validator(mode="after")
-    def _sections_suit_the_model(self) -> Retrieval:
-        if self.model != "hllm" and self.text != Text():
-            raise ValueError("the text settings need --recipe hllm")
-        if self.model != "llm-id" and self.backbone != Backbone():
-            raise ValueError("the backbone settings need --recipe llm-id")
-        if self.model != "two-tower" and self.tables is not None:
-            raise ValueError("tables need --recipe two-tower")
-        return self
 
+class Ranking(ModelConfig):
+    REGISTRY = RANKERS
+    KEPT = ("model", "width", "hidden")
 
-class Ranker(Optimisation):
-    model: Literal["dlrm", "hstu"] = "dlrm"
+    model: str = "dlrm"
     width: Width = 16
     hidden: Annotated[int, Field(ge=2, le=16_384)] = 64
     dropout: Share = 0.5
@@ -146,10 +144,16 @@ class Ranker(Optimisation):
     max_users: Count = 10_000
     keep: Literal["if-better", "always"] = "if-better"
 
+    def memory_needs(self) -> dict[str, int]:
+        return {"ranker.width": WEIGHT_BYTES * self.width**2}
+
 
 class Recipe(Section):
-    retrieval: Retrieval = Retrieval()
-    ranker: Ranker | None = Ranker()
+    model_config = Section.model_config | {"validate_default": True}
+    AUTOMATIC = ("exclude_seen",)
+
+    retrieval: SerializeAsAny[Retrieval] = Retrieval()
+    ranker: SerializeAsAny[Ranking] | None = Ranking()
     candidates: Annotated[int, Field(ge=1, le=1000)] = 200
     split: Split = Split()
     events: Events = Events()
@@ -159,18 +163,31 @@ class Recipe(Section):
     device: Device | None = None
     precision: Precision = "fp32"
 
+    @field_validator("retrieval", "ranker", mode="before")
+    @classmethod
+    def _by_model(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = Retrieval if info.field_name == "retrieval" else Ranking
+        # A default stands for the default model's own settings.
+        given = value.model_dump(exclude_unset=True) if type(value) is kind else value
+        return kind.of(given, info.context or ())
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "default": {},
-    "hstu": {"ranker": None, "retrieval": {"effort": 1.5}},
-    "hstu-large": {"ranker": None, "retrieval": {"blocks": 8, "heads": 2, "learning_rate": 6e-3}},
-    "sasrec": {"ranker": None, "retrieval": {"model": "sasrec", "heads": 2}},
-    "two-tower": {"ranker": None, "retrieval": {"model": "two-tower"}},
-    "hllm": {"ranker": None, "retrieval": {"model": "hllm", "effort": 1.5}},
-    "llm-id": {"ranker": None, "retrieval": {"model": "llm-id", "heads": 2}},
+    def model_names(self) -> list[str]:
+        return [part.model for part in (self.retrieval, self.ranker) if part]
+
+    def memory_needs(self) -> dict[str, int]:
+        return self.retrieval.memory_needs() | (self.ranker.memory_needs() if self.ranker else {})
+
+
+def _alone(model: str, **settings: Any) -> dict[str, Any]:
+    return {"ranker": None, "retrieval": {"model": model, **settings}}
+
+
+# Each retrieval model is a recipe too, and some have better settings for standing alone.
+RECIPES: dict[str, dict[str, Any]] = {"default": {}} | {n: _alone(n) for n in ENCODERS.built_in}
+RECIPES |= {
+    "hstu": _alone("hstu", effort=1.5),
+    "hstu-large": _alone("hstu", blocks=8, heads=2, learning_rate=6e-3),
+    "sasrec": _alone("sasrec", heads=2),
+    "hllm": _alone("hllm", effort=1.5),
+    "llm-id": _alone("llm-id", heads=2),
 }
-
-
-def load_recipe(name_or_file: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """A named recipe or a YAML file, with `overrides` given by dotted key on top."""
-    return load(Recipe, RECIPES, name_or_file, overrides)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -14,8 +12,6 @@ from ..fit.distributed import ranks
 from ..reading.strays import span
 from .config import Loss, Recipe, Retrieval
 from .data.dataset import Dataset
-from .models.text.backbone import settle_backbone
-from .models.text.items import settle_text
 
 _LEAST_REPEAT_RATE = 0.02
 _LARGE_BASKET = 4
@@ -47,32 +43,23 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
     sparsity = min(_SPARSE_EVENTS_PER_ITEM * len(data.item_ids) / events, 1)
     # A basket is a target for every item of the one before, so it takes fewer passes to learn.
     epochs = config.effort * 16 * (100_000 / events) ** 0.12 / basket_size**0.4
-    # SASRec drops twice in each block.
-    most_dropout = 0.35 if config.model == "sasrec" else 0.5
     config = filled(
         config,
         max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
-        dropout=round(max(most_dropout * sparsity**0.4, 0.1), 2),
+        dropout=round(max(config.MOST_DROPOUT * sparsity**0.4, 0.1), 2),
         epochs=max(round(epochs), 3),
         batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
     )
     loss = _loss(config, len(data.item_ids), device)
     loss = filled(loss, temperature=round(max(0.1 * sparsity**0.25, 0.05), 3))
-    settled: dict[str, Any] = {"loss": loss}
-    if data.fresh is not None:
-        # A warm start has the earlier run's encoder and backbone, and needs no model hub.
-        return config.model_copy(update=settled)
-    if config.model == "hllm":
-        settled["text"] = settle_text(config.text, data)
-    elif config.model == "llm-id":
-        settled["backbone"] = settle_backbone(config.backbone)
-    return config.model_copy(update=settled)
+    config = config.model_copy(update={"loss": loss})
+    # A warm start has the earlier run's encoder and backbone, and needs no model hub.
+    return config.settled(data) if data.fresh is None else config
 
 
 def _loss(config: Retrieval, items: int, device: str) -> Loss:
     negatives = "full"
-    if config.model == "two-tower" or config.text.fine_tune:
-        # A step then encodes no item beyond those of its batch.
+    if config.items_are_costly:
         negatives = "in-batch"
     elif config.loss.needs_sampling or items > _FULL_SOFTMAX_ITEMS[device]:
         negatives = "shared"

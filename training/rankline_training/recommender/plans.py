@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import polars as pl
 
 from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import Erased
 
-from ..fit.progress import Progress
 from ..fit.trainer import Trainer
+from ..runs.record import DataFacts, WarmStart
 from .config import Recipe
 from .data.dataset import Dataset, build_dataset
 from .data.inputs import Inputs, events_of
@@ -31,44 +30,41 @@ from .warm.stages import WarmStages
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     recipe: Recipe
     data: Dataset
-    reading: dict[str, Any]
+    facts: DataFacts
     split: str
     erased: Erased
     stages: Callable[[Trainer], Stages]
 
 
-def from_scratch(inputs: Inputs, recipe: Recipe, progress: Progress) -> Plan:
-    frame, start = retained(events_of(inputs.log), recipe.events.days, None, progress)
-    by_content = recipe.retrieval.by_content
+def from_scratch(inputs: Inputs, recipe: Recipe) -> TrainingPlan:
+    frame, start = retained(events_of(inputs.log), recipe.events.days, None, inputs.progress)
+    by_content = recipe.retrieval.BY_CONTENT
     data = build_dataset(frame, inputs.items, inputs.users, recipe.events, by_content)
-    reading = inputs.describe(data, progress) | {"start": start}
-    return _with_new_models(recipe, data, reading, inputs.log.erased)
+    return _with_new_models(recipe, data, inputs.describe(data, start), inputs.log.erased)
 
 
-def afresh(parent: Run, inputs: Inputs, recipe: Recipe, also: Erased, progress: Progress) -> Plan:
+def afresh(parent: Run, also: Erased, inputs: Inputs, recipe: Recipe) -> TrainingPlan:
     """New models, on the events of the earlier run and of the input."""
     earlier = parent.log()
     erased = _latest(also, earlier.erased, inputs.log.erased)
-    frame = _joined(earlier, inputs, erased, progress)[0].drop("fresh")
+    frame = _joined(earlier, inputs, erased)[0].drop("fresh")
     if frame.is_empty():
         raise DataError("All the events are of erased users, so there is nothing to train on.")
-    frame, start = retained(frame, recipe.events.days, None, progress)
+    frame, start = retained(frame, recipe.events.days, None, inputs.progress)
     data = renew_dataset(parent, earlier.data, frame, inputs.items, inputs.users, erased, recipe)
-    reading = inputs.describe(data, progress, "Starting afresh with") | {"start": start}
-    return _with_new_models(recipe, data, reading, erased)
+    facts = inputs.describe(data, start, "Starting afresh with")
+    return _with_new_models(recipe, data, facts, erased)
 
 
-def continuing(
-    parent: Run, inputs: Inputs, recipe: Recipe, also: Erased, progress: Progress
-) -> Plan:
+def continuing(parent: Run, also: Erased, inputs: Inputs, recipe: Recipe) -> TrainingPlan:
     earlier = parent.log()
     erased = _latest(also, earlier.erased, inputs.log.erased)
-    whole, known = _joined(earlier, inputs, erased, progress)
+    whole, known = _joined(earlier, inputs, erased)
     # What the earlier run dropped is in its weights, and must not come back as new.
-    frame, start = retained(whole, recipe.events.days, parent.record["data"].get("start"), progress)
+    frame, start = retained(whole, recipe.events.days, parent.record.data.start, inputs.progress)
     given, new = inputs.log.frame.height, int(frame["fresh"].sum())
     if not new:
         old = int(whole["fresh"].sum())
@@ -78,31 +74,29 @@ def continuing(
             f"None of the {given:,} events is new to {parent.folder}{left_out}, so there is "
             "nothing to continue with. Check that the file is the latest, and complete."
         )
-    progress.say(f"Read {given:,} events, of which {parent.folder} already has {known:,}")
+    inputs.progress.say(f"Read {given:,} events, of which {parent.folder} already has {known:,}")
     tables = inputs.items, inputs.users
     data = continue_dataset(parent, earlier.data, frame, *tables, erased, recipe)
-    reading = inputs.describe(data, progress, f"Continuing with {new:,} new of") | {"start": start}
-    reading["warm_start"] = {"run": str(parent.folder.resolve()), "events": given, "new": new}
-    lessons, test = split_fresh(data, recipe.split)
-    if not data.until(lessons.ends).is_target.any():
+    facts = inputs.describe(data, start, f"Continuing with {new:,} new of")
+    facts.warm_start = WarmStart(run=str(parent.folder.resolve()), events=given, new=new)
+    ranked, test = split_fresh(data, recipe.split)
+    if not data.until(ranked.ends).is_target.any():
         raise DataError(NOTHING_TO_LEARN)
     recipe = adapt_warm(recipe, data)
-    stages = partial(WarmStages, parent, recipe, data, lessons, test)
-    return Plan(recipe, data, reading, "newest events", erased, stages)
+    stages = partial(WarmStages, parent, recipe, data, ranked, test)
+    return TrainingPlan(recipe, data, facts, "newest events", erased, stages)
 
 
-def _joined(
-    earlier: RunLog, inputs: Inputs, erased: Erased, progress: Progress
-) -> tuple[pl.DataFrame, int]:
+def _joined(earlier: RunLog, inputs: Inputs, erased: Erased) -> tuple[pl.DataFrame, int]:
     whole, known, strays = joined(earlier, inputs.log, erased)
     if strays:
-        progress.say(f"Left out {strays:,} more events: stray date.")
+        inputs.progress.say(f"Left out {strays:,} more events: stray date.")
     return whole, known
 
 
 def _with_new_models(
-    recipe: Recipe, data: Dataset, reading: dict[str, Any], erased: Erased
-) -> Plan:
+    recipe: Recipe, data: Dataset, facts: DataFacts, erased: Erased
+) -> TrainingPlan:
     validation, test = split(data, recipe.split)
     if not len(test.users):
         raise DataError(
@@ -115,7 +109,7 @@ def _with_new_models(
         raise DataError(NOTHING_TO_LEARN)
     recipe = adapt(recipe, early)
     stages = partial(Stages, recipe, data, validation, test)
-    return Plan(recipe, data, reading, recipe.split.method, erased, stages)
+    return TrainingPlan(recipe, data, facts, recipe.split.method, erased, stages)
 
 
 def _latest(*records: Erased) -> dict[int, int]:

@@ -1,129 +1,87 @@
-"""A finished run's folder: the models, the history and the report."""
+"""A recommender's finished run: the models, the catalogue and the history."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from importlib.metadata import version
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from safetensors.numpy import save_file as save_arrays
-from safetensors.torch import save_file as save_tensors
 from torch import nn
 
-from rankline_contract.base.arrays import Arrays
-from rankline_contract.base.files import checksum, read_json, replacing, write_json
-from rankline_contract.base.tensor_calls import RANK, RETRIEVE
+from rankline_contract.base.files import read_json, write_json
+from rankline_contract.base.tensor_calls import ENCODE, RANK, RETRIEVE
 from rankline_contract.catalogue.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE, Catalogue
-from rankline_contract.manifest.release import RECOMMENDER
 from rankline_contract.recommender.history import Snapshot
 from rankline_contract.recommender.settings import Settings
-from rankline_kernels import implementation
-from rankline_releases.files.runs import HISTORY_FILE, LOG_FILE, RUN_FILE, tighten_run, verify_run
+from rankline_releases.files.runs import HISTORY_FILE, LOG_FILE
 
-from ..fit.checkpoint import copy_weights
-from ..fit.distributed import ranks
+from ..fit.checkpoint import copy_weights, write_arrays, write_tensors
+from ..fit.model import Model
 from ..reading import AttributeTable
-from ..runs.record import FORMAT_VERSION, read_record
+from ..runs.artifacts import Call
+from ..runs.stored import StoredRun
+from ..runs.stored_graph import StoredGraph
+from .config import ENCODERS, RANKERS
 from .data.item_file import raw_attributes
 from .data.run_events import RunLog
-from .models.building import Blueprint
-from .models.graphs import Eager
+from .evaluation.report import render_report
+from .models.graphs import EagerEngine, EncodingGraph, StoredEncoder
+from .samples import record_calls, sample_histories
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    record: dict[str, Any]
-
-    @classmethod
-    def open(cls, folder: Path) -> Run:
-        record = read_record(folder)
-        verify_run(folder, record["checksums"])
-        return cls(folder, record)
+class Run(StoredRun):
+    @property
+    def settings(self) -> Settings:
+        return Settings.from_json(self.record.settings)
 
     def snapshot(self) -> Snapshot:
         return Snapshot.open(self.folder / HISTORY_FILE)
 
     def log(self) -> RunLog:
-        file = LOG_FILE if LOG_FILE in self.record["checksums"] else HISTORY_FILE
-        types = Settings.from_json(self.record["settings"]).event_types
-        return RunLog.open(self.folder / file, read_json(self.folder / IDS_FILE), types)
+        path = self.folder / (LOG_FILE if LOG_FILE in self.record.checksums else HISTORY_FILE)
+        return RunLog.open(path, read_json(self.folder / IDS_FILE), self.settings.event_types)
 
-    def eager(self) -> Eager:
-        models = {
-            stage: Blueprint(**blueprint).restore(self.folder)
-            for stage, blueprint in self.record["models"].items()
-        }
-        catalogue = Catalogue.open(self.folder)
-        settings = Settings.from_json(self.record["settings"])
-        return Eager(
-            models[RETRIEVE],
-            models.get(RANK),
-            settings,
-            catalogue.ids,
-            catalogue.arrays,
-            catalogue.attributes,
+    def models(self, catalogue: Catalogue) -> dict[str, Any]:
+        registries = {RETRIEVE: ENCODERS, RANK: RANKERS}
+        models = {stage: self.restore(stage, registries[stage]) for stage in self.record.models}
+        if isinstance(models[RETRIEVE], StoredGraph):
+            models[RETRIEVE] = StoredEncoder(models[RETRIEVE], catalogue.vectors)
+        return models
+
+    def eager(self) -> EagerEngine:
+        items = Catalogue.open(self.folder)
+        return EagerEngine(
+            self.models(items), self.settings, items.ids, items.arrays, items.attributes
         )
+
+    def graphs(self) -> Iterator[tuple[str, str, nn.Module, list[Call]]]:
+        eager = self.eager()
+        calls = record_calls(eager, sample_histories(self.snapshot()))
+        # Without the catalogue, so that export can still withdraw items or build an index.
+        users = [(inputs, {"user_vector": out["user_vector"]}) for inputs, out in calls[RETRIEVE]]
+        yield RETRIEVE, ENCODE, EncodingGraph(eager.graphs[RETRIEVE]), users
+        if RANK in calls:
+            yield RANK, RANK, eager.graphs[RANK], calls[RANK]
+
+    def report(self) -> str:
+        return render_report(self.record)
 
 
 def save_run(
-    folder: Path,
-    models: dict[str, tuple[Blueprint, nn.Module]],
-    eager: Eager,
+    run: Run,
+    models: dict[str, Model],
+    catalogue: Catalogue,
     snapshot: Snapshot,
-    record: dict[str, Any],
-    item_table: AttributeTable | None = None,
-    files: Sequence[str] = (),
-) -> Run:
-    """Writing run.json comes last, and is what finishes the run.
-
-    `files` are already in the folder, and get checksums too.
-    """
-    catalogue = eager.pipeline.catalogue
-    write_json(folder / IDS_FILE, list(catalogue.ids))
-    write_arrays(folder / ARRAYS_FILE, catalogue.arrays)
-    write_arrays(folder / HISTORY_FILE, snapshot.arrays)
-    for stage, (_, model) in models.items():
-        with replacing(folder / f"{stage}.safetensors") as scratch:
-            save_tensors(copy_weights(model), scratch)
-    # The history is left out, because erasing a user rewrites it.
-    fixed = [IDS_FILE, ARRAYS_FILE, *files, *(f"{stage}.safetensors" for stage in models)]
+    item_table: AttributeTable | None,
+) -> list[str]:
+    """Returns the files to checksum. The history is not one, since erasing a user rewrites it."""
+    write_json(run.folder / IDS_FILE, list(catalogue.ids))
+    write_arrays(run.folder / ARRAYS_FILE, catalogue.arrays)
+    write_arrays(run.folder / HISTORY_FILE, snapshot.arrays)
+    for stage, model in models.items():
+        write_tensors(run.weights_file(stage), copy_weights(model))
+    files = [IDS_FILE, ARRAYS_FILE, *(run.weights_file(stage).name for stage in models)]
     if item_table is not None:
-        write_arrays(folder / ATTRIBUTES_FILE, raw_attributes(catalogue.ids, item_table))
-        fixed.append(ATTRIBUTES_FILE)
-    described = {
-        "kind": RECOMMENDER,
-        "settings": asdict(eager.pipeline.settings),
-        "models": {stage: asdict(blueprint) for stage, (blueprint, _) in models.items()},
-    }
-    return Run(folder, finish_run(folder, record | described, fixed))
-
-
-def finish_run(folder: Path, record: dict[str, Any], fixed: Sequence[str]) -> dict[str, Any]:
-    checksums = {name: checksum(folder / name) for name in fixed}
-    record = record | {"format_version": FORMAT_VERSION, "checksums": checksums}
-    tighten_run(folder)
-    write_json(folder / RUN_FILE, record)
-    return record
-
-
-def training_facts(started: float, device: torch.device, curves: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "seconds": time.perf_counter() - started,
-        "kernels": implementation(device),
-        "ranks": ranks.count(),
-        "threads": torch.get_num_threads(),
-        "versions": {"rankline": version("rankline"), "torch": torch.__version__},
-        "curves": curves,
-    }
-
-
-def write_arrays(path: Path, arrays: Arrays) -> None:
-    with replacing(path, private=True) as scratch:
-        save_arrays({name: np.ascontiguousarray(a) for name, a in arrays.items()}, scratch)
+        write_arrays(run.folder / ATTRIBUTES_FILE, raw_attributes(catalogue.ids, item_table))
+        files.append(ATTRIBUTES_FILE)
+    return files

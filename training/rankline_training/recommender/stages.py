@@ -2,50 +2,51 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
+from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.settings import Settings
+from rankline_releases.files.runs import LOG_FILE
 
+from ..fit.checkpoint import write_arrays
 from ..fit.schedule import best_score
-from ..fit.trainer import Sparse, Trainer
-from .config import Ranker, Recipe
+from ..fit.trainer import Trainer
+from .config import Ranking, Recipe
 from .data.attributes import CODES_FILE, USER_CODES_FILE, write_fields
 from .data.dataset import Dataset
 from .data.popularity import popularity_table
 from .data.run_events import RunLog
-from .data.split import Case, Holdout
+from .data.split import Case, HeldOutEvents
 from .defaults import pipeline_settings
 from .evaluation.evaluate import RETRIEVAL, case_scores, evaluate, new_item_cases, without_times
-from .models.building import Blueprint, blueprints
-from .models.encoder import SequenceEncoder
-from .models.graphs import Eager, SequenceRankerGraph
-from .models.llm_id import LlmId
-from .models.starting_vectors import svd_vectors
-from .models.text.items import ItemText
-from .tasks.ranking import Lists, RankingTask
+from .models.graphs import EagerEngine
+from .tasks.ranking import CandidateLists, RankingTask
 from .tasks.retrieval import RetrievalTask
 
 _VALIDATION_USERS = 3_000
 _TEST_USERS = 50_000
-# One validation user in this many judges the ranker instead of teaching it.
-_JUDGES = 5
-# Catching up on held-out events takes this share of the first fit's length, and of its rate.
-_CATCH_UP_LENGTH, _CATCH_UP_RATE = 0.1, 0.25
+# One validation user in this many is kept from the ranker's training set, to validate it.
+_RANKER_FOLDS = 5
+# A refit on held-out events takes this share of the first fit's length, and of its rate.
+_REFIT_LENGTH, _REFIT_RATE = 0.1, 0.25
 
 
 class Stages:
-    encoder: Any
-
     def __init__(
-        self, recipe: Recipe, data: Dataset, validation: Holdout, test: Holdout, trainer: Trainer
+        self,
+        recipe: Recipe,
+        data: Dataset,
+        validation: HeldOutEvents,
+        test: HeldOutEvents,
+        trainer: Trainer,
     ) -> None:
         self.recipe, self.data, self.trainer = recipe, data, trainer
         self.validation, self.test = validation, test
@@ -54,52 +55,67 @@ class Stages:
         self.served = data if recipe.refit else self.before_test
         self.early_popularity = popularity_table(self.early)
         self.test_popularity = popularity_table(self.before_test)
-        self.text: ItemText | None = None
+        self.configs: dict[str, Any] = {RETRIEVE: recipe.retrieval, RANK: recipe.ranker}
         self.curves: dict[str, list[dict[str, Any]]] = {}
         self.notes: list[str] = []
-        self.models: dict[str, nn.Module] = {}
+        self.models: dict[str, Any] = {}
         self.tested, self.test_scores = test.sample(_TEST_USERS), np.empty(0)
         self._start_models()
+        self.encoder = self.models[RETRIEVE]
+        self.sparse = self.encoder.sparse_tables(recipe.retrieval, data, trainer)
+        self.notes += self.sparse.notes if self.sparse else []
 
-    def run(self) -> tuple[Eager, dict[str, Any]]:
+    def run(self) -> tuple[EagerEngine, dict[str, Any]]:
         """Train everything. Returns the pipeline to serve and its test report."""
         self._fit_retrieval()
         if self.recipe.ranker is not None:
             self._fit_ranker(self.recipe.ranker)
-        self._catch_up("with-validation", self.early, self.before_test)
+        self._refit("with-validation", self.early, self.before_test)
         report = self._test()
-        self._catch_up("with-test", self.before_test, self.served)
+        self._refit("with-test", self.before_test, self.served)
         return self._finished(), report
 
-    def log(self, erased: Erased) -> RunLog:
+    def write_files(self, folder: Path, erased: Erased) -> list[str]:
+        """Write what warm starts, the gate and new items need, and return the files' names."""
         learned_ends = self.data.offsets[1:] if self.recipe.refit else self.test.ends
-        return RunLog(self.data, learned_ends, self.tested, self.test_scores, erased)
-
-    def saved_models(self) -> dict[str, tuple[Blueprint, nn.Module]]:
-        return {stage: (self.blueprints[stage], model) for stage, model in self.models.items()}
-
-    def write_files(self, folder: Path) -> list[str]:
-        """Write what is needed to describe new items and users, and return the files' names."""
+        log = RunLog(self.data, learned_ends, self.tested, self.test_scores, erased)
+        write_arrays(folder / LOG_FILE, log.to_arrays())
         write_fields(folder / CODES_FILE, self.data.item_attributes.fields)
-        written = self.text.save(folder) if self.text else []
+        own = self.encoder.write_files(folder)
+        files = [LOG_FILE, CODES_FILE, *(path.relative_to(folder).as_posix() for path in own)]
         if fields := self.data.user_attributes.fields:
-            written.append(folder / USER_CODES_FILE)
-            write_fields(written[-1], fields)
-        return [CODES_FILE, *(path.relative_to(folder).as_posix() for path in written)]
+            write_fields(folder / USER_CODES_FILE, fields)
+            files.append(USER_CODES_FILE)
+        return files
 
     def _start_models(self) -> None:
-        recipe, data, trainer = self.recipe, self.data, self.trainer
-        if recipe.retrieval.model == "hllm":
-            say = trainer.progress.say
-            self.text = ItemText.for_training(recipe.retrieval.text, trainer.device, say)
-        self.blueprints = blueprints(recipe, data, self.text.encoder.size if self.text else 0)
-        self.encoder = self._build(RETRIEVE)
-        self.dynamic_ids = self._dynamic_ids()
-        if self.text is not None:
-            self.text.describe(self.encoder, data)
-        elif isinstance(self.encoder, LlmId):
-            described = self.blueprints[RETRIEVE].arguments["backbone_config"]
-            self.encoder.backbone.load_pretrained(recipe.retrieval.backbone, described)
+        config, build = self.recipe.retrieval, partial(self._build, RETRIEVE)
+        if self.recipe.ranker is not None:
+            # A mistake in its constructor should not wait for retrieval to be trained.
+            self.recipe.ranker.model_class.taken_from(self._offered(RANK))
+        config.model_class.untrained(config, self.data, self.trainer, build)
+
+    def _build(self, stage: str, **more: Any) -> Any:
+        self.trainer.random(stage)
+        model = self.configs[stage].model_class.build(self._offered(stage) | more)
+        self.models[stage] = model.to(self.trainer.device)
+        return model
+
+    def _offered(self, stage: str) -> dict[str, Any]:
+        """What a model's constructor may name."""
+        data, retrieval = self.data, self.recipe.retrieval
+        return {
+            "items": len(data.item_ids),
+            "features": len(FEATURES),
+            "max_length": retrieval.max_length,
+            "vector_size": retrieval.width,
+            "timed": retrieval.time_bias and data.times is not None,
+            "event_types": len(data.event_types.names) if data.event_types else 0,
+            "item_attributes": data.item_attributes.columns,
+            "item_codes": data.item_attributes.size,
+            "user_attributes": data.user_attributes.columns,
+            "user_codes": data.user_attributes.size,
+        } | self.configs[stage].arguments()
 
     def _test(self) -> dict[str, Any]:
         self.trainer.progress.say("Testing")
@@ -107,37 +123,17 @@ class Stages:
         report, self.test_scores = evaluate(eager, self.before_test, cases)
         return report
 
-    def _finished(self) -> Eager:
-        if self.text is not None:
-            self.encoder.fine_tune(None)
+    def _finished(self) -> EagerEngine:
+        self.encoder.finish()
         popularity = popularity_table(self.served) if self.recipe.refit else self.test_popularity
         return self._eager(popularity)
 
-    def _build(self, stage: str) -> Any:
-        self.trainer.random(stage)
-        self.models[stage] = self.blueprints[stage].build().to(self.trainer.device)
-        return self.models[stage]
-
-    def _dynamic_ids(self, keep_rows: bool = False) -> Sparse | None:
-        if self.recipe.retrieval.tables is None:
-            return None
-        # Only dynamic tables need Numba, which is slow to import.
-        from .tasks.dynamic_ids import DynamicIds
-
-        settings, trainer = self.recipe.retrieval.tables, self.trainer
-        ids = DynamicIds(
-            self.encoder, self.data.item_ids, settings, trainer.seed, trainer.cold_rows, keep_rows
-        )
-        self.notes += ids.notes
-        return ids
-
     def _settings(self) -> Settings:
-        inputs = {stage: self.blueprints[stage].inputs for stage in self.models}
+        inputs = {stage: list(model.inputs) for stage, model in self.models.items()}
         return pipeline_settings(self.recipe, self.early, inputs)
 
-    def _eager(self, popularity: Arrays) -> Eager:
-        ranker = self.models.get(RANK)
-        return Eager(self.encoder, ranker, self._settings(), self.data.item_ids, popularity)
+    def _eager(self, popularity: Arrays) -> EagerEngine:
+        return EagerEngine(self.models, self._settings(), self.data.item_ids, popularity)
 
     def _task(self, data: Dataset) -> RetrievalTask:
         config, device = self.recipe.retrieval, self.trainer.device
@@ -146,8 +142,7 @@ class Stages:
     def _fit_retrieval(self) -> None:
         task = self._task(self.early)
         config = self.recipe.retrieval
-        if config.start == "svd" and isinstance(self.encoder, SequenceEncoder):
-            self.encoder.start_from(svd_vectors(self.early.positive(), config.width))
+        self.encoder.head_start(config, task.data)
         cases = self.validation.cases(self.data, _VALIDATION_USERS)
 
         def validate() -> float:
@@ -158,49 +153,48 @@ class Stages:
                 "No history is long enough for validation, so the last epoch is kept."
             )
         self.curves[RETRIEVAL] = self.trainer.fit(
-            RETRIEVAL, task, config, validate if cases else None, sparse=self.dynamic_ids
+            RETRIEVAL, task, config, validate if cases else None, sparse=self.sparse
         )
 
-    def _catch_up(self, phase: str, known: Dataset, data: Dataset) -> None:
+    def _refit(self, phase: str, known: Dataset, data: Dataset) -> None:
         config = self.recipe.retrieval
         if len(data.items) == len(known.items):
             return
         shorter = {
-            "epochs": max(round(self.curves[RETRIEVAL][-1]["epoch"] * _CATCH_UP_LENGTH), 1),
-            "learning_rate": config.learning_rate * _CATCH_UP_RATE,
-            "minutes": config.minutes and config.minutes * _CATCH_UP_LENGTH,
-            "max_steps": config.max_steps and max(round(config.max_steps * _CATCH_UP_LENGTH), 1),
+            "epochs": max(round(self.curves[RETRIEVAL][-1]["epoch"] * _REFIT_LENGTH), 1),
+            "learning_rate": config.learning_rate * _REFIT_RATE,
+            "minutes": config.minutes and config.minutes * _REFIT_LENGTH,
+            "max_steps": config.max_steps and max(round(config.max_steps * _REFIT_LENGTH), 1),
         }
         task = self._task(data)
         self.curves[phase] = self.trainer.fit(
-            phase, task, config.model_copy(update=shorter), sparse=self.dynamic_ids
+            phase, task, config.model_copy(update=shorter), sparse=self.sparse
         )
 
-    def _fit_ranker(self, config: Ranker) -> None:
+    def _fit_ranker(self, config: Ranking) -> None:
         ranker = self._build(RANK)
         # With times, popularity is as of each request, and cannot hold the basket being predicted.
         untimed = self.data.times is None
         eager = self._eager(self.early_popularity if untimed else self.test_popularity)
         cases = self.validation.cases(self.data, config.max_users, seed=1)
-        cut = len(cases) // _JUDGES
-        judges, teachers = cases[:cut], cases[cut:]
-        judged = Lists.propose(eager, judges)
-        lessons = Lists.propose(eager, self._variants(teachers, eager))
-        if judged is None or lessons is None or not lessons.labels.any():
+        cut = len(cases) // _RANKER_FOLDS
+        kept_back = cases[:cut]
+        validation = CandidateLists.propose(eager, kept_back)
+        task = self._ranking_task(eager, cases[cut:])
+        if validation is None or task is None:
             self._drop_ranker("The log has too few validation users to train a ranker")
             return
 
-        task = RankingTask(ranker, lessons, config.batch_lists)
-        if isinstance(ranker, SequenceRankerGraph):
-            ranker.ranker.prepare(task.feature_sample(), self.encoder.item_vectors().detach())
-        else:
-            ranker.prepare(task.feature_sample(), torch.from_numpy(self.data.item_attributes.codes))
+        codes = torch.from_numpy(self.data.item_attributes.codes).to(self.trainer.device)
+        with torch.no_grad():
+            ranker.prepare(task.feature_sample(), codes)
+            ranker.take_vectors(self.encoder.item_vectors())
         self.curves["ranker"] = self.trainer.fit(
-            "ranker", task, config, lambda: judged.ndcg(ranker)
+            "ranker", task, config, lambda: validation.ndcg(ranker)
         )
         ranked = best_score(self.curves["ranker"]) or 0.0
-        retrieved = case_scores(eager, judges, RETRIEVAL).mean()
-        figures = f"NDCG@10 {ranked:.4f} against {retrieved:.4f}, on {len(judges):,} users"
+        retrieved = case_scores(eager, kept_back, RETRIEVAL).mean()
+        figures = f"NDCG@10 {ranked:.4f} against {retrieved:.4f}, on {cut:,} users"
         if ranked > retrieved:
             self.notes.append(f"The ranker beat retrieval on validation ({figures}).")
         elif config.keep == "always":
@@ -208,13 +202,16 @@ class Stages:
         else:
             self._drop_ranker(f"The ranker did not beat retrieval on validation ({figures})")
 
-    def _variants(self, cases: list[Case], eager: Eager) -> list[Case]:
+    def _ranking_task(self, eager: EagerEngine, cases: list[Case]) -> RankingTask | None:
         """Each request also as it may come in production: for new items only, or with no times."""
-        new = [] if eager.pipeline.settings.exclude_seen else new_item_cases(cases, eager)
-        timed = cases + new
-        if self.data.times is None:
-            return timed
-        return timed + [without_times(case) for case in timed[::2]]
+        if not eager.pipeline.settings.exclude_seen:
+            cases = cases + new_item_cases(cases, eager)
+        if self.data.times is not None:
+            cases = cases + [without_times(case) for case in cases[::2]]
+        lists = CandidateLists.propose(eager, cases)
+        if lists is None or not lists.labels.any():
+            return None
+        return RankingTask(self.models[RANK], lists, self.configs[RANK].batch_lists)
 
     def _drop_ranker(self, reason: str) -> None:
         del self.models[RANK]

@@ -1,77 +1,59 @@
-"""From files to a finished run."""
+"""From an event log to a finished run."""
 
 from __future__ import annotations
 
-import time
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import asdict
 
-import torch
+from rankline_contract.base.files import checksum
+from rankline_contract.manifest.release import RECOMMENDER
+from rankline_releases.files.runs import RUN_FILE
 
-from rankline_contract.base.files import checksum, write_text
-from rankline_contract.recommender.history import Erased
-from rankline_releases.files.runs import CHECKPOINTS, LOG_FILE, REPORT_FILE, RUN_FILE
-
-from ..fit.allocator import keep_freed_memory
-from ..fit.distributed import ranks
-from ..fit.progress import Progress
-from ..fit.trainer import Trainer
-from ..reading import Columns, Source
-from ..runs.folder import settle, training_in
-from . import plans
+from ..runs.life_cycle import TrainingJob, new_run
 from .config import Recipe
 from .data.inputs import Inputs
-from .evaluation.report import render_report
-from .run import Run, save_run, training_facts, write_arrays
+from .plans import TrainingPlan
+from .run import Run, save_run
 from .warm.reading import earlier_reading
-from .warm.recipe import continued
 
 
 def train(
-    source: Source,
-    out: Path,
+    job: TrainingJob,
     recipe: Recipe,
-    *,
-    items: Source | None = None,
-    users: Source | None = None,
-    columns: Columns | None = None,
-    resume: bool = False,
-    warm_start: Path | None = None,
-    afresh: bool = False,
-    erased: Erased | None = None,
-    progress: Progress,
+    parent: Run | None,
+    planner: Callable[[Inputs, Recipe], TrainingPlan],
 ) -> None:
-    """A warm start leaves out the `erased` users, besides those that its inputs name."""
-    started = time.perf_counter()
-    parent = None if warm_start is None else Run.open(warm_start)
-    if parent is not None and not afresh:
-        recipe = continued(recipe, parent)
-    with ranks.joined(recipe.device), training_in(out, resume), torch.random.fork_rng(devices=[]):
-        inputs = Inputs.read(source, items, users, columns or Columns(), earlier_reading(parent))
-        if parent is None:
-            plan = plans.from_scratch(inputs, recipe, progress)
-        else:
-            following = plans.afresh if afresh else plans.continuing
-            plan = following(parent, inputs, recipe, erased or {}, progress)
-        del inputs  # The log is in the plan now, and would take its memory twice.
-        recipe, origin = plan.recipe, parent and checksum(parent.folder / RUN_FILE)
-        settle(out, warm_start=origin, recipe=recipe.model_dump(), dataset=plan.data.fingerprint())
-        device, logs = torch.device(recipe.device or "cpu"), out / "tensorboard"
-        keep_freed_memory()
-        trainer = Trainer(out / CHECKPOINTS, logs, recipe.seed, device, recipe.precision, progress)
-        stages = plan.stages(trainer)
+    with new_run(job, recipe) as run:
+        plan = planner(Inputs.read(job, earlier_reading(parent)), recipe)
+        run.settle(
+            warm_start=parent and checksum(parent.folder / RUN_FILE),
+            recipe=plan.recipe.model_dump(mode="json"),
+            dataset=plan.data.fingerprint(),
+        )
+        stages = plan.stages(run.trainer(plan.recipe))
         eager, evaluation = stages.run()
-        record = {
-            "recipe": recipe.model_dump(),
-            "data": plan.reading,
-            "training": training_facts(started, device, stages.curves),
-            "evaluation": {"split": plan.split, **evaluation, "notes": stages.notes},
-        }
 
-        def save() -> None:
-            write_text(out / REPORT_FILE, render_report(record))
-            write_arrays(out / LOG_FILE, stages.log(plan.erased).to_arrays())
-            files = [LOG_FILE, *stages.write_files(out)]
-            models, snapshot = stages.saved_models(), stages.served.snapshot()
-            save_run(out, models, eager, snapshot, record, plan.data.item_table, files)
+        def write(stored: Run) -> list[str]:
+            files = stages.write_files(job.out, plan.erased)
+            catalogue, snapshot = eager.pipeline.catalogue, stages.served.snapshot()
+            return files + save_run(
+                stored, stages.models, catalogue, snapshot, plan.data.item_table
+            )
 
-        ranks.on_leader(save)
+        run.finish(
+            Run,
+            write,
+            stages.curves,
+            kind=RECOMMENDER,
+            data=plan.facts,
+            evaluation={"split": plan.split, **evaluation, "notes": stages.notes},
+            settings=asdict(eager.pipeline.settings),
+            models={
+                stage: {
+                    "stage": stage,
+                    "model": stages.configs[stage].model,
+                    "arguments": model.arguments,
+                }
+                for stage, model in stages.models.items()
+            },
+        )

@@ -1,20 +1,89 @@
-"""Reads run.json. Kept apart from the models, so that showing a report needs no torch."""
+"""run.json. Kept apart from the models, so that showing a report needs no torch."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
-from rankline_contract.errors import StorageError
+from pydantic import BaseModel, ValidationError
+
 from rankline_contract.base.files import read_versioned_json
-from rankline_contract.manifest.release import RECOMMENDER
+from rankline_contract.errors import StorageError
+from rankline_contract.manifest.release import CLICK
 from rankline_releases.files.runs import RUN_FILE, UNFINISHED_FILE, tighten_run
 
 FORMAT_VERSION = 2
-_PARTS = ("recipe", "data", "training", "evaluation", "settings", "models", "checksums")
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+class WarmStart(BaseModel):
+    run: str
+    events: int
+    """In the input, which is only part of what the run knows."""
+    new: int
+
+
+class DataFacts(BaseModel):
+    """How the input was read, and what it came to."""
+
+    columns: dict[str, Any] = {}
+    reading: dict[str, Any] | None = None
+    skipped: dict[str, int] = {}
+    notes: list[str] = []
+
+    # An event log's.
+    events: int = 0
+    users: int = 0
+    items: int = 0
+    newest: int | None = None
+    start: int | None = None
+    """Events from before this time were dropped."""
+    warm_start: WarmStart | None = None
+
+    # Labelled rows'.
+    rows: dict[str, int] = {}
+    table_rows: int = 0
+    tails: list[int] = []
+    """A hash of the last rows of this run's file, then those of its ancestors."""
+
+
+class TrainingFacts(BaseModel):
+    seconds: float = 0
+    kernels: str = ""
+    ranks: int = 1
+    threads: int = 1
+    versions: dict[str, str] = {}
+    curves: dict[str, list[dict[str, Any]]] = {}
+
+
+class RunRecord(BaseModel):
+    kind: str
+    recipe: dict[str, Any]
+    """It stays plain data, since checking it takes the class of each model."""
+    data: DataFacts
+    training: TrainingFacts
+    evaluation: dict[str, Any]
+    settings: dict[str, Any]
+    """Those of a release's pipeline."""
+    models: dict[str, dict[str, Any]]
+    checksums: dict[str, str]
+
+    # A click model's.
+    id: str = ""
+    ancestors: list[str] = []
+    asked: dict[str, Any] = {}
+    """The settings that the user gave, which a warm start repeats."""
+
+    def model_of(self, stage: str) -> tuple[str, dict[str, Any]]:
+        """Its name, and its constructor's arguments."""
+        if self.kind == CLICK:
+            return str(self.recipe.get("model", "dlrm")), self.models[stage]
+        return str(self.models[stage]["model"]), self.models[stage]["arguments"]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **self.model_dump(exclude_unset=True)}
+
+
+def read_record(folder: Path) -> RunRecord:
     path = folder / RUN_FILE
     if not path.exists():
         if (folder / UNFINISHED_FILE).exists():
@@ -23,8 +92,8 @@ def read_record(folder: Path) -> dict[str, Any]:
             f"{folder} is not a run: it has no {RUN_FILE}. Make one with `rankline train`."
         )
     tighten_run(folder)
-    record = read_versioned_json(path, FORMAT_VERSION)
-    if absent := [part for part in _PARTS if not isinstance(record.get(part), dict)]:
-        raise StorageError(f"{path} is damaged: it lacks {', '.join(absent)}.")
-    # Version 1 had recommenders alone.
-    return {"kind": RECOMMENDER} | record
+    try:
+        return RunRecord.model_validate(read_versioned_json(path, FORMAT_VERSION, oldest=2))
+    except ValidationError as error:
+        parts = ", ".join(".".join(map(str, found["loc"])) for found in error.errors())
+        raise StorageError(f"{path} is damaged: it lacks a valid {parts}.") from None

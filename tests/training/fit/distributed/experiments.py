@@ -8,22 +8,22 @@ import polars as pl
 import torch
 
 import rankline
+from rankline_training.clicks import building
 from rankline_training.clicks.config import ClickRecipe
 from rankline_training.clicks.data import reopen_rows
-from rankline_training.clicks.models import building
 from rankline_training.clicks.stages import ClickStages
 from rankline_training.config.base import Optimisation
 from rankline_training.fit.distributed import ranks
 from rankline_training.fit.progress import Progress
 from rankline_training.fit.trainer import Trainer
-from rankline_training.recommender.config import load_recipe
+from rankline_training.recommender.config import Recipe
 from rankline_training.recommender.data.dataset import build_dataset
 from rankline_training.recommender.data.split import split
 from rankline_training.recommender.defaults import adapt
 from rankline_training.recommender.evaluation.evaluate import evaluate
 from rankline_training.recommender.models import two_tower
 from rankline_training.recommender.stages import Stages
-from rankline_training.recommender.tasks.ranking import Lists, RankingTask
+from rankline_training.recommender.tasks.ranking import CandidateLists, RankingTask
 
 TEN_STEPS = Optimisation(epochs=1, max_steps=10)
 RETRIEVAL = {
@@ -63,13 +63,15 @@ def ten_steps(trainer, task, sparse=None):
 def event_stages(folder, name, retrieval):
     data = build_dataset(pl.read_parquet(folder / "events.parquet"))
     settings = {"width": 16, "dropout": 0, "batch_events": 100} | retrieval
-    recipe = load_recipe("default", {"retrieval": settings, "ranker.dropout": 0, "candidates": 20})
+    recipe = Recipe(retrieval=settings, ranker={"dropout": 0}, candidates=20)
     return Stages(adapt(recipe, data), data, *split(data, recipe.split), trainer_in(folder, name))
 
 
 def click_stages(folder, name, settings):
     data = reopen_rows(folder / "rows")
-    recipe = building.adapt(ClickRecipe(**{"dropout": 0, "batch_size": 101} | settings), data.train)
+    recipe = building.adapt(
+        ClickRecipe.of({"dropout": 0, "batch_size": 101} | settings), data.train
+    )
     return ClickStages(recipe, data, None, trainer_in(folder, name))
 
 
@@ -81,7 +83,9 @@ def training(folder):
 
     stages = event_stages(folder, "ranker", {})
     ranker, cases = stages._build("rank"), stages.validation.cases(stages.data, 200)
-    task = RankingTask(ranker, Lists.propose(stages._eager(stages.test_popularity), cases), 3)
+    task = RankingTask(
+        ranker, CandidateLists.propose(stages._eager(stages.test_popularity), cases), 3
+    )
     ranker.prepare(task.feature_sample(), torch.from_numpy(stages.data.item_attributes.codes))
     found["ranker"] = ten_steps(stages.trainer, task)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rankline_training.fit.distributed.samplers import Consecutive, balanced_share
 from rankline_training.recommender.config import Retrieval
 from rankline_training.recommender.data.dataset import build_dataset
-from rankline_training.recommender.tasks.batches import Batcher
+from rankline_training.recommender.tasks.batches import WindowBatcher
 
 QUICK = settings(derandomize=True, deadline=None, max_examples=80)
 
@@ -35,7 +35,7 @@ def test_consecutive_batches_are_equally_many_and_in_order(rows, size, ranks):
 
 def test_ranks_split_the_same_batches_and_a_resume_skips_nothing(ring_log):
     config = Retrieval(max_length=10, batch_events=40)
-    batcher = Batcher(build_dataset(ring_log()), config, True, True, torch.device("cpu"))
+    batcher = WindowBatcher(build_dataset(ring_log()), config, True, True, torch.device("cpu"))
     epoch, other = (batcher.epoch(np.random.default_rng(seed)) for seed in (0, 1))
     wholes = list(epoch)
     for number, whole in enumerate(wholes):

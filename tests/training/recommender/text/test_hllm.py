@@ -9,10 +9,10 @@ import rankline
 from rankline_contract.errors import RanklineError
 from rankline_training.fit.checkpoint import Checkpoint, read_tensors
 from rankline_training.reading import read_attributes
-from rankline_training.recommender.config import Loss, Text
+from rankline_training.recommender.config import Loss
 from rankline_training.recommender.data.dataset import build_dataset
 from rankline_training.recommender.models.hstu import Hstu
-from rankline_training.recommender.models.text.items import item_texts, settle_text
+from rankline_training.recommender.models.text.items import Text, item_texts, settle_text
 from rankline_training.recommender.run import Run
 from rankline_training.recommender.tasks.losses import RetrievalLoss
 
@@ -82,7 +82,7 @@ def test_fine_tuning_is_slow_is_stored_and_resumes(
         items = pl.DataFrame({"sku": ["tea1"], "title": ["ink"]})
         train_shop(tmp_path / "resumed", "hllm", settings, items, resume=True)
     resumed = train_shop(tmp_path / "resumed", "hllm", settings, resume=True)
-    assert Run.open(resumed).record["checksums"] == run.record["checksums"]
+    assert Run.open(resumed).record.checksums == run.record.checksums
 
 
 @pytest.mark.parametrize("negatives", ["full", "shared", "per-position", "in-batch"])

@@ -6,19 +6,16 @@ import torch
 import rankline
 from rankline_contract.errors import RanklineError
 from rankline_training.fit.checkpoint import read_tensors
-from rankline_training.recommender.config import Retrieval
 from rankline_training.recommender.models.encoder import Sequences
-from rankline_training.recommender.models.llm_id import LlmId
+from rankline_training.recommender.models.llm_id import LlmId, LlmIdConfig
 from rankline_training.recommender.models.text.backbone import describe_backbone
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "bert", "roberta", "distilbert"])
 def test_a_vector_depends_on_no_later_event_padding_or_batch_mate(kind):
-    recipe = Retrieval(
-        model="llm-id", width=8, heads=2, max_length=9, backbone={"architecture": kind}
-    )
+    recipe = LlmIdConfig(width=8, heads=2, max_length=9, backbone={"architecture": kind})
     torch.manual_seed(0)
-    model = LlmId(50, 8, 9, 0.1, False, 0, describe_backbone(recipe), 1).eval()
+    model = LlmId(50, 8, 9, 0.1, False, 0, describe_backbone(recipe.backbone, recipe), 1).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     items, lengths = torch.randint(50, (3, 9)), torch.tensor([9, 1, 4])

@@ -1,8 +1,5 @@
 """Items that join a trained run. tests/training/test_models.py holds every model to the basics."""
 
-import tarfile
-from pathlib import Path
-
 import numpy as np
 import polars as pl
 import pytest
@@ -19,10 +16,9 @@ from rankline_training.recommender.data.attributes import (
     read_fields,
     write_fields,
 )
-from rankline_training.recommender.new_items.regression import Estimator
+from rankline_training.recommender.new_items import Estimator
 from rankline_training.recommender.run import Run
 
-FIRST_FORMAT = Path(__file__).parents[3] / "formats" / "run1-release1-history1.tar.xz"
 WORD = st.sampled_from(["tea", "oak", "ink", "7", "é"])
 ROW = st.tuples(
     st.just(np.nan) | st.floats(-9, 9),
@@ -56,7 +52,7 @@ def test_estimates_equal_ridge_regression_solved_directly(rows):
     estimator = Estimator(table_of([(1.0, None, [], []), *rows]), len(rows) - 1)
     known = torch.randn(len(rows) - 1, 3, generator=torch.Generator().manual_seed(0))
     old, new = estimator._old.to_dense(), estimator._new.to_dense()
-    targets = known[estimator.teachers].double()
+    targets = known[estimator.described].double()
     dual = torch.linalg.solve(old @ old.T + torch.eye(len(old)), targets - targets.mean(0))
     expected = targets.mean(0) + new @ old.T @ dual
     torch.testing.assert_close(estimator(known), expected.float(), atol=1e-3, rtol=0)
@@ -82,7 +78,7 @@ def test_attributes_come_from_the_file_and_stay_where_it_is_silent(run, tmp_path
 
 def test_a_file_with_nothing_new_changes_no_model(run, shop_items, tmp_path, with_items):
     grown = with_items(run, shop_items, tmp_path, print)
-    assert grown.record["checksums"].items() <= run.record["checksums"].items()
+    assert grown.record.checksums.items() <= run.record.checksums.items()
 
 
 @pytest.mark.parametrize(
@@ -106,10 +102,11 @@ def test_a_file_that_shares_no_id_with_the_run_is_refused(run, tmp_path, with_it
         with_items(run, pl.DataFrame({"sku": ["new"], "title": ["red oak"]}), tmp_path, print)
 
 
-def test_a_run_of_the_first_format_learns_the_attributes_from_the_file(tmp_path, with_items):
-    with tarfile.open(FIRST_FORMAT) as archive:
-        archive.extractall(tmp_path, filter="data")
-    run, new = Run.open(tmp_path / "run"), {"item": "new", "shelf": "top"}
+def test_a_run_with_no_item_file_learns_the_attributes_from_a_later_one(
+    ring_log, train, tmp_path, with_items
+):
+    run = Run.open(train(ring_log(), tmp_path / "run"))
+    new = {"item": "new", "shelf": "top"}
     said, items = [], pl.DataFrame([{"item": "i3", "shelf": None}, new])
     with_items(run, items, tmp_path / "undescribed", said.append)
     assert "count as average" in said[0]

@@ -79,7 +79,7 @@ def test_a_replay_serves_throughout_and_keeps_up_with_training_from_scratch(
     assert history(run, "newcomer") == ["new2", "new3", "new4"]
 
     past = days(0, 91).filter(pl.col("user") != gone)
-    assert Run.open(run).record["data"]["events"] == past.height + 3
+    assert Run.open(run).record.data.events == past.height + 3
     rankline.export(train(past, tmp_path / "scratch"), tmp_path / "afresh", quiet=True)
     warm, scratch = (
         ndcg(rankline.load(r), past, days(91, 99)) for r in (live, tmp_path / "afresh")
@@ -178,7 +178,7 @@ def test_held_out_events_and_sessions_are_not_lost(days, train, tmp_path):
     first = train(log, tmp_path / "first", {"refit": False, "ranker": None}, columns=columns)
     new = log.tail(1).with_columns(user=pl.lit("late"), kind=pl.lit("view"))
     second = train(new, tmp_path / "second", {"refit": True}, columns=columns, warm_start=first)
-    record = Run.open(second).record
+    record = Run.open(second).record.to_json()
     assert record["data"]["events"] == log.height + 1
     assert record["data"]["warm_start"]["new"] == rankline.evaluate(first)["users"] + 1
     assert record["settings"]["event_types"]["names"] == ["buy", "view"]
@@ -218,7 +218,7 @@ def test_a_warm_start_without_times_resumes_to_the_same_weights(days, train, tmp
     first = train(days(0, 30).drop("time"), tmp_path / "first", {"retrieval.epochs": 1})
     log, add = days(0, 37).drop("time"), Checkpoint.add
     whole = Run.open(train(log, tmp_path / "whole", warm_start=first))
-    assert whole.record["data"]["warm_start"]["new"] == days(30, 37).height
+    assert whole.record.data.warm_start.new == days(30, 37).height
 
     def stop(self, *arguments):
         add(self, *arguments)
@@ -230,7 +230,7 @@ def test_a_warm_start_without_times_resumes_to_the_same_weights(days, train, tmp
         with pytest.raises(KeyboardInterrupt):
             train(log, tmp_path / "run", warm_start=first, resume=True)
     resumed = Run.open(train(log, tmp_path / "run", warm_start=first, resume=True))
-    assert resumed.record["checksums"] == whole.record["checksums"]
+    assert resumed.record.checksums == whole.record.checksums
 
 
 def test_a_click_model_is_gated_too(click_log, tmp_path):

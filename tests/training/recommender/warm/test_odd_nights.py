@@ -13,17 +13,18 @@ from rankline_training.export.gate import findings
 from rankline_training.export.gate.figures import Figures
 from rankline_training.export.provenance import Provenance
 from rankline_training.recommender.run import Run
+from rankline_training.runs.record import RunRecord
 
 
 def provenance(run, change=lambda record: None):
-    record = Run.open(run).record
+    record = Run.open(run).record.to_json()
     change(record)
-    return Provenance.of(run, record, run)
+    return Provenance.of(run, RunRecord(**record), run)
 
 
-def test_a_smaller_input_is_a_fall_only_if_its_news_is_smaller_too(first_run):
+def test_a_smaller_input_is_a_fall_only_if_its_new_part_is_smaller_too(first_run):
     def night(events, new):
-        warm = {"events": events, "new": new}
+        warm = {"run": "", "events": events, "new": new}
         return Figures.of(1, provenance(first_run, lambda r: r["data"].update(warm_start=warm)))
 
     def falls(live, new):

@@ -50,7 +50,7 @@ def test_a_folder_of_nightly_dumps_has_each_event_once(live, days, train, gatewa
             dump(live, f"dumps/{night}.csv")
     alone = train(tmp_path / "dumps", tmp_path / "alone", QUICK | {"ranker": None})
     joined = train(tmp_path / "dumps", tmp_path / "joined", QUICK, warm_start=live)
-    counts = [Run.open(run).record["data"]["events"] for run in (alone, joined)]
+    counts = [Run.open(run).record.data.events for run in (alone, joined)]
     assert counts == [days(70, 78).height, days(0, 78).height]
 
 
@@ -69,7 +69,7 @@ def test_posted_events_that_a_local_log_has_too_count_once(
         assert [scored(client.recommend(user)) for user in users] == before
         client.add_events(posts(days(40, 42)))
     second = train(dump(live), tmp_path / "second", QUICK, warm_start=live)
-    assert Run.open(second).record["data"]["events"] == days(0, 42).height
+    assert Run.open(second).record.data.events == days(0, 42).height
 
 
 @pytest.mark.parametrize("time", ["0001-01-01T00:00:00Z", "1970-01-01T00:00:00Z", 0])
@@ -132,7 +132,7 @@ def test_views_and_removals_are_learned_as_types_and_make_nothing_popular(
         assert stored.unknown_types == ("remove",)
         assert client.add_events(posts(visits[:1], "view")).unknown_types == ("view",)
     run = train(dump(live), tmp_path / "run", warm_start=live, afresh=afresh)
-    types = Run.open(run).record["settings"]["event_types"]
+    types = Run.open(run).record.settings["event_types"]
     assert dict(zip(types["names"][1:], types["targets"][1:], strict=True)) == {
         "remove": False,
         "view": False,
@@ -151,7 +151,7 @@ def test_a_site_that_posts_one_type_has_a_log_without_types(
     with gateway(live) as client:
         assert client.add_events(posts(new, kind)).unknown_types == ()
         assert scored(client.recommend(user)) == scored(client.recommend(history=history))
-    record = Run.open(train(dump(live), tmp_path / "run", QUICK, warm_start=live)).record
+    record = Run.open(train(dump(live), tmp_path / "run", QUICK, warm_start=live)).record.to_json()
     assert record["settings"]["event_types"] is None
     assert record["data"]["warm_start"]["new"] == new.height
 

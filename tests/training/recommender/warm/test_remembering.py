@@ -43,7 +43,7 @@ def night(command, tmp_path):
             log.write_csv(log := tmp_path / "log.csv")
         done = command("train", log, "--warm-start", earlier, "--out", out, *options)
         assert done.returncode == 0, done.stderr
-        return out, read_record(out)
+        return out, read_record(out).to_json()
 
     return run
 
@@ -66,7 +66,7 @@ def test_options_outlast_a_night_of_posted_events_and_can_be_turned_off(
 def test_a_run_that_recorded_no_options_is_read_by_what_it_did_record(
     first, orders, night, command, tmp_path
 ):
-    old, record = shutil.copytree(first, tmp_path / "old"), read_record(first)
+    old, record = shutil.copytree(first, tmp_path / "old"), read_record(first).to_json()
     record["data"].pop("reading", None)
     (old / "run.json").write_text(json.dumps(record))
     assert night(orders(33), old)[1]["data"]["skipped"] == RETURNS

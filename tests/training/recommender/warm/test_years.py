@@ -34,7 +34,7 @@ def test_a_run_keeps_its_last_days_and_dropped_events_never_come_back_as_new(day
         run = train(days(0, end), tmp_path / str(end), settings, warm_start=run)
         assert events_of(run) == last_days(days(0, end), kept)
         new = days(0, end).filter(pl.col("time") > known).height
-        assert Run.open(run).record["data"]["warm_start"]["new"] == new
+        assert Run.open(run).record.data.warm_start.new == new
     with pytest.raises(rankline.RanklineError, match=f"{days(0, 9).height} are too old"):
         train(days(0, 9), tmp_path / "stale", warm_start=run)
 
@@ -64,7 +64,7 @@ def test_starting_afresh_equals_a_first_run_without_the_erased(
     is_new = pl.col("time") > days(0, 70)["time"].max()
     place = pl.when(is_new).then(len(order)).otherwise(pl.col("user").replace_strict(order))
     same = rest.sort(place, maintain_order=True)
-    first = train(same, tmp_path / "first", Run.open(run).record["recipe"])
+    first = train(same, tmp_path / "first", Run.open(run).record.recipe)
     for weights in ("retrieve.safetensors", "rank.safetensors"):
         assert (run / weights).read_bytes() == (first / weights).read_bytes()
 

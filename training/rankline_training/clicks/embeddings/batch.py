@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Batch:
+class ClickBatch:
     labels: Tensor
     numbers: Tensor
     ids: np.ndarray

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankline_training.tables.embedding import DynamicEmbedding
 
-from .batch import Batch
+from .batch import ClickBatch
 
 
 class DynamicTables(DynamicEmbedding):
@@ -17,5 +17,5 @@ class DynamicTables(DynamicEmbedding):
     def set_rate(self, share: float) -> None:
         """Their rules have rates of their own, which follow no schedule."""
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ClickBatch) -> None:
         self.push(batch.labels, batch.total)

@@ -25,7 +25,7 @@ from rankline_training.fit.distributed import ranks
 
 from ..config import SHARDED_COLUMNS, ClickRecipe
 from . import table_files
-from .batch import Batch
+from .batch import ClickBatch
 from .static_table import pool
 
 _FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "eps": 1e-8}
@@ -74,7 +74,7 @@ class ShardedTable(nn.Module):
             group["lr"] = self.rate * share
         optimiser.step()
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ClickBatch) -> None:
         # TorchRec takes the mean over ranks.
         gradients: list[Any] = [copy.grad for copy in self._copies]
         vectors, weights = (part * (batch.total * self.parts) for part in gradients)

@@ -15,7 +15,7 @@ from rankline_training.fit.distributed import ranks
 
 from ..config import ClickRecipe
 from . import table_files, table_loops
-from .batch import Batch
+from .batch import ClickBatch
 
 
 def pool(values: Tensor, slot_features: Tensor, features: int) -> Tensor:
@@ -73,7 +73,7 @@ class StaticTable(nn.Module):
     def set_rate(self, share: float) -> None:
         self.adagrad.lr = self.rate * share
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: ClickBatch) -> None:
         """Under torchrun each rank has the whole table, and applies every rank's gradients."""
         gradients: list[Any] = [values.grad for values in self._found]
         if self.by_kernels:

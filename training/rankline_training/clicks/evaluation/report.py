@@ -7,24 +7,25 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rankline_training.runs.html import learning_curves, page, paragraph, picture, table
+from rankline_training.runs.record import RunRecord
 
 from .metrics import AUC
 
 
-def render_click_report(record: dict[str, Any]) -> str:
-    data, evaluation, training = record["data"], record["evaluation"], record["training"]
-    fits = {name: curve for name, curve in training["curves"].items() if AUC in curve[-1]}
+def render_click_report(record: RunRecord) -> str:
+    data, evaluation, training = record.data, record.evaluation, record.training
+    fits = {name: curve for name, curve in training.curves.items() if AUC in curve[-1]}
     rows = (
         [name, *(f"{value:.4f}" for value in figures.values())]
         for name, figures in evaluation["metrics"].items()
     )
     parts = [
         paragraph(
-            f"{data['rows']['train']:,} training rows and {data['table_rows']:,} table rows, at "
+            f"{data.rows['train']:,} training rows and {data.table_rows:,} table rows, at "
             f"{evaluation['samples_per_second']:,.0f} samples a second on "
-            f"{record['recipe']['device']}. The run took {training['seconds']:.0f} s."
+            f"{record.recipe['device']}. The run took {training.seconds:.0f} s."
         ),
-        *map(paragraph, evaluation["notes"] + data["notes"]),
+        *map(paragraph, evaluation["notes"] + data.notes),
         f"<h2>Test: {evaluation['rows']:,} rows, {evaluation['click_rate']:.1%} clicked</h2>",
         table(["", "AUC", "Log loss", "Calibration", "Calibration error"], rows),
         paragraph(
@@ -35,7 +36,7 @@ def render_click_report(record: dict[str, Any]) -> str:
         "<h2>Learning curves</h2>",
         learning_curves(fits, AUC),
     ]
-    return page(parts, record["recipe"])
+    return page(parts, record.recipe)
 
 
 def _calibration(bins: list[dict[str, Any]]) -> str:

@@ -1,1 +1,1 @@
-"""Click models, without their tables."""
+"""One file for each click model, without its tables. The registry is in ../config.py."""

@@ -5,15 +5,35 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from rankline_kernels import dot_interaction
 from rankline_kernels.ops.norm import dropout
-from rankline_training.layers.numbers import Numbers
+from rankline_training.config.base import WEIGHT_BYTES, Depth, Width
+from rankline_training.layers.numbers import NumberRamps
 from rankline_training.tables import DataNorm, TableConfig
+
+from ..config import ClickRecipe
+from .network import ClickNetwork
+
+
+class DlrmRecipe(ClickRecipe):
+    bottom: tuple[Width, ...] = (64,)
+    top: tuple[Width, ...] = (128, 64)
+    interaction: Literal["dot", "cross"] = "dot"
+    cross_layers: Depth = 3
+    cross_rank: Width = 64
+
+    def memory_needs(self) -> dict[str, int]:
+        layers = (*pairwise((*self.bottom, self.width)), *pairwise((self.width, *self.top)))
+        cross = 2 * self.cross_layers * self.cross_rank * self.width
+        return super().memory_needs() | {
+            "bottom, top or width": WEIGHT_BYTES * sum(a * b for a, b in layers),
+            "cross_layers or cross_rank": WEIGHT_BYTES * cross * (self.interaction == "cross"),
+        }
 
 
 def _mlp(*sizes: int) -> nn.Sequential:
@@ -53,10 +73,10 @@ class _CommonWidth(nn.Module):
         return torch.cat([to_width(part) for to_width, part in parts], 1)
 
 
-class ClickDlrm(nn.Module):
+class ClickDlrm(ClickNetwork):
     """A logistic regression plus the deep part, which starts at zero and adds what it can."""
 
-    calibration: Tensor
+    Config = DlrmRecipe
 
     def __init__(
         self,
@@ -76,7 +96,7 @@ class ClickDlrm(nn.Module):
         norm: nn.Module = nn.Identity()
         if data_norm is not None:
             norm = DataNorm(numbers, TableConfig.from_paddle(data_norm))
-        self.numbers = Numbers(numbers, norm)
+        self.numbers = NumberRamps(numbers, norm)
         uniform = all(own == width for own in widths)
         self.common = nn.Identity() if uniform else _CommonWidth(widths, width)
         self.bottom = _mlp(self.numbers.size, *bottom, width)
@@ -92,10 +112,8 @@ class ClickDlrm(nn.Module):
         nn.init.zeros_(self.wide.weight)
         with torch.no_grad():
             self.deep.weight.mul_(0.1)
-        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
 
-    def forward(self, numbers: Tensor, first_order: Tensor, vectors: Tensor) -> Tensor:
-        """[batch, numbers], [batch, features] and [batch, sum of widths] to logits [batch]."""
+    def forward(self, numbers: Tensor, vectors: Tensor) -> Tensor:
         numbers = self.numbers(numbers)
         summary = self.bottom(numbers)
         joined = torch.cat((summary, self.common(vectors).to(summary.dtype)), 1)
@@ -106,16 +124,9 @@ class ClickDlrm(nn.Module):
             mixed = torch.cat((summary, pairs), 1)
         mixed = dropout(mixed, self.dropout, self.training)
         deep = self.deep(self.top(mixed)).flatten().float() + mixed @ self.direct
-        logits = deep + self.wide(numbers).flatten() + first_order.sum(1)
-        return logits * self.calibration[0] + self.calibration[1]
+        return deep + self.wide(numbers).flatten()
 
-    @torch.no_grad()
-    def prepare(self, sample: Tensor, click_rate: float) -> None:
-        """Take the numbers' scale from a sample, and start by predicting the click rate."""
-        self.numbers.fit(sample)
+    def prepare(self, numbers: Tensor, click_rate: float) -> None:
+        """Take the numbers' scale from the sample, and start by predicting the click rate."""
+        self.numbers.fit(numbers)
         self.wide.bias.fill_(math.log(click_rate / (1 - click_rate)))
-
-    @torch.no_grad()
-    def recalibrate(self, scale: float, shift: float) -> None:
-        """From now on, give `scale` times today's logit plus `shift`."""
-        self.calibration.mul_(scale)[1].add_(shift)

@@ -15,8 +15,8 @@ from rankline_contract.recommender.history import NO_HISTORY, History
 from rankline_training.recommender.data.run_events import RunLog
 from rankline_training.recommender.data.split import Case
 from rankline_training.recommender.evaluation.metrics import ndcg_of_each
+from rankline_training.runs.artifacts import open_artifact
 
-from ..artifacts import open_artifact
 from .findings import VOLUME, Answers
 from .rival import Rival
 

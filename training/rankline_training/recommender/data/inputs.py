@@ -12,13 +12,14 @@ from rankline_contract.recommender.history import LOCAL, LOGGED, POSTED
 from rankline_training.fit.progress import Progress
 from rankline_training.reading import (
     AttributeTable,
-    Columns,
     EventTable,
     Source,
     read_attributes,
     read_events,
 )
 from rankline_training.reading.remembered import Earlier
+from rankline_training.runs.life_cycle import TrainingJob
+from rankline_training.runs.record import DataFacts
 
 from .dataset import Dataset
 from .event_types import describe_types
@@ -38,17 +39,11 @@ class Inputs:
     log: EventTable
     items: AttributeTable | None
     users: AttributeTable | None
+    progress: Progress
 
     @classmethod
-    def read(
-        cls,
-        source: Source,
-        items: Source | None,
-        users: Source | None,
-        columns: Columns,
-        earlier: Earlier,
-    ) -> Inputs:
-        log = read_events(source, columns, earlier)
+    def read(cls, job: TrainingJob, earlier: Earlier) -> Inputs:
+        log = read_events(job.source, job.columns, earlier)
 
         def read(file: Source | None, role: Literal["item", "user"]) -> AttributeTable | None:
             if file is None:
@@ -56,12 +51,12 @@ class Inputs:
             known = set(log.frame[role].unique()) if log.is_dump else ()
             return read_attributes(file, role, log.columns.get(role), known)
 
-        return cls(log, read(items, "item"), read(users, "user"))
+        return cls(log, read(job.items, "item"), read(job.users, "user"), job.progress)
 
-    def describe(self, data: Dataset, progress: Progress, lead: str = "Read") -> dict[str, Any]:
+    def describe(self, data: Dataset, start: int | None, lead: str = "Read") -> DataFacts:
         """Say what the files came to, and return what a run records of it."""
-        log = self.log
-        counts = {
+        log, progress = self.log, self.progress
+        counts: dict[str, Any] = {
             "events": len(data.items),
             "users": len(data.user_ids),
             "items": len(data.item_ids),
@@ -74,10 +69,12 @@ class Inputs:
         for note in notes:
             progress.say(note)
         newest = None if data.times is None else int(data.times.max())
-        reading = {
-            "columns": log.columns,
-            "reading": log.reading,
-            "skipped": log.skipped,
-            "notes": notes,
-        }
-        return {**counts, "newest": newest, **reading}
+        return DataFacts(
+            **counts,
+            newest=newest,
+            start=start,
+            columns=log.columns,
+            reading=log.reading,
+            skipped=log.skipped,
+            notes=notes,
+        )

@@ -31,9 +31,9 @@ def popularity_table(data: Dataset) -> Arrays:
     moments = np.unique([last + 1, int(clock[-1]) + 1])
     if data.times is not None:
         count = int(np.clip(_MOST_CELLS // size, 8, _MOST_MOMENTS))
-        # A warm start asks only about the time of its news, which may be a sliver of the log.
-        news = clock[:0] if data.fresh is None else clock[data.fresh[order]]
-        parts = (clock, news) if len(news) else (clock,)
+        # A warm start asks only about the time of its new events, which may be a sliver of the log.
+        fresh = clock[:0] if data.fresh is None else clock[data.fresh[order]]
+        parts = (clock, fresh) if len(fresh) else (clock,)
         count //= len(parts)
         spread = (part[np.arange(count) * len(part) // count] for part in parts)
         moments = np.unique(np.concatenate((*spread, moments)))

@@ -15,7 +15,7 @@ from rankline_contract.recommender.history import Erased, Snapshot
 
 from .attributes import Attributes
 from .dataset import Dataset
-from .split import Holdout
+from .split import HeldOutEvents
 
 FORMAT_VERSION = 1
 _TEST_PARTS = ("ends", "users", "target_starts", "target_ends")
@@ -27,7 +27,7 @@ class RunLog:
     """With anonymous sessions and held-out events, which the served histories may lack."""
     learned_ends: np.ndarray
     """For each user, the first event that the weights have not met."""
-    test: Holdout
+    test: HeldOutEvents
     scores: np.ndarray
     """The NDCG@10 of each of the test's cases, from before the models learned them."""
     erased: Erased
@@ -81,7 +81,7 @@ class RunLog:
         return cls(
             data,
             arrays.get("learned_ends", offsets[1:]),
-            Holdout(*(arrays.get(f"test.{name}", nothing) for name in _TEST_PARTS)),
+            HeldOutEvents(*(arrays.get(f"test.{name}", nothing) for name in _TEST_PARTS)),
             arrays.get("test.scores", nothing),
             dict(arrays.get("erased", nothing).tolist()),
         )

@@ -28,20 +28,20 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Holdout:
+class HeldOutEvents:
     ends: np.ndarray
-    """For each user, the first event that a model judged on this holdout must not see."""
+    """For each user, the first event that a model measured on these must not see."""
     users: np.ndarray
     """Those with both a history and something to predict."""
     target_starts: np.ndarray
     target_ends: np.ndarray
 
-    def sample(self, limit: int | None = None, seed: int = 0) -> Holdout:
+    def sample(self, limit: int | None = None, seed: int = 0) -> HeldOutEvents:
         """In a seeded random order, so that any slice is a fair sample."""
         return self.only(np.random.default_rng(seed).permutation(len(self.users))[:limit])
 
-    def only(self, rows: np.ndarray) -> Holdout:
-        return Holdout(
+    def only(self, rows: np.ndarray) -> HeldOutEvents:
+        return HeldOutEvents(
             self.ends, self.users[rows], self.target_starts[rows], self.target_ends[rows]
         )
 
@@ -58,7 +58,7 @@ class Holdout:
         return cases
 
 
-def split(data: Dataset, config: Split) -> tuple[Holdout, Holdout]:
+def split(data: Dataset, config: Split) -> tuple[HeldOutEvents, HeldOutEvents]:
     """Validation and test."""
     everything = data.offsets[1:]
     baskets = config.method != "last-item"
@@ -72,8 +72,8 @@ def split(data: Dataset, config: Split) -> tuple[Holdout, Holdout]:
     return _first_step_after(data, data.times >= cuts[0], test.ends), test
 
 
-def split_fresh(data: Dataset, config: Split) -> tuple[Holdout, Holdout]:
-    """A warm start's lessons for the ranker, and its test. The earlier run has met neither."""
+def split_fresh(data: Dataset, config: Split) -> tuple[HeldOutEvents, HeldOutEvents]:
+    """A warm start's training set for the ranker, and its test. The earlier run has met neither."""
     assert data.fresh is not None
     baskets, everything = config.method != "last-item", data.offsets[1:]
     starts, stops = data.steps(baskets)
@@ -88,30 +88,32 @@ def split_fresh(data: Dataset, config: Split) -> tuple[Holdout, Holdout]:
         held_out = unmet & (data.clock >= cut) & (starts > data.offsets[data.users])
     test = _first_step_after(data, held_out, everything, baskets)
     last = _last_step(data, test.ends, baskets)
-    lessons = last.only(unmet[last.target_starts])
-    return replace(lessons, ends=np.maximum(lessons.ends, learned_ends)), test
+    ranked = last.only(unmet[last.target_starts])
+    return replace(ranked, ends=np.maximum(ranked.ends, learned_ends)), test
 
 
-def _last_step(data: Dataset, ends: np.ndarray, baskets: bool) -> Holdout:
+def _last_step(data: Dataset, ends: np.ndarray, baskets: bool) -> HeldOutEvents:
     starts, stops = data.steps(baskets)
     targets = _targets_before(data, ends)
     last = targets[np.diff(data.users[targets], append=-1) != 0]
     last = last[starts[last] > data.offsets[data.users[last]]]
     ends = ends.copy()
     ends[data.users[last]] = starts[last]
-    return Holdout(ends, data.users[last], starts[last], stops[last])
+    return HeldOutEvents(ends, data.users[last], starts[last], stops[last])
 
 
 def _first_step_after(
     data: Dataset, after_cut: np.ndarray, ends: np.ndarray, baskets: bool = True
-) -> Holdout:
+) -> HeldOutEvents:
     starts, stops = data.steps(baskets)
     earlier = np.bincount(data.users[~after_cut], minlength=len(ends))
     targets = _targets_before(data, ends)
     targets = targets[after_cut[targets]]
     first = targets[np.diff(data.users[targets], prepend=-1) != 0]
     first = first[earlier[data.users[first]] > 0]
-    return Holdout(data.offsets[:-1] + earlier, data.users[first], starts[first], stops[first])
+    return HeldOutEvents(
+        data.offsets[:-1] + earlier, data.users[first], starts[first], stops[first]
+    )
 
 
 def _targets_before(data: Dataset, ends: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from rankline_training.fit.distributed.samplers import strided
 
 from ..data.dataset import Dataset
 from ..data.split import Case
-from ..models.graphs import Eager
+from ..models.graphs import EagerEngine
 from .baselines import Baselines
 from .metrics import ndcg_of_each, summary
 
@@ -23,11 +23,11 @@ _YEAR = 365 * 86_400
 _GROUPS = 4
 
 
-def top_lists(eager: Eager, cases: Sequence[Case], stage: str) -> list[np.ndarray]:
+def top_lists(eager: EagerEngine, cases: Sequence[Case], stage: str) -> list[np.ndarray]:
     return strided(lambda own: _own_top_lists(eager, own, stage), cases)
 
 
-def _own_top_lists(eager: Eager, cases: Sequence[Case], stage: str) -> list[np.ndarray]:
+def _own_top_lists(eager: EagerEngine, cases: Sequence[Case], stage: str) -> list[np.ndarray]:
     pipeline = eager.pipeline
     operation = pipeline.recommend if stage == RANKER else pipeline.retrieve
     lists = []
@@ -37,12 +37,12 @@ def _own_top_lists(eager: Eager, cases: Sequence[Case], stage: str) -> list[np.n
     return lists
 
 
-def case_scores(eager: Eager, cases: Sequence[Case], stage: str) -> np.ndarray:
+def case_scores(eager: EagerEngine, cases: Sequence[Case], stage: str) -> np.ndarray:
     return ndcg_of_each(top_lists(eager, cases, stage), [case.targets for case in cases])
 
 
 def evaluate(
-    eager: Eager, known: Dataset, cases: Sequence[Case]
+    eager: EagerEngine, known: Dataset, cases: Sequence[Case]
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The test report, and the served order's NDCG on each case.
 
@@ -80,7 +80,7 @@ def evaluate(
     return report, scores
 
 
-def new_item_cases(cases: Sequence[Case], eager: Eager) -> list[Case]:
+def new_item_cases(cases: Sequence[Case], eager: EagerEngine) -> list[Case]:
     """The same requests with `exclude_seen`, counting only items that are new to the user."""
     found = []
     for case in cases:
@@ -103,7 +103,7 @@ def _other_times(cases: Sequence[Case]) -> dict[str, list[Case]]:
 
 
 def _all_lists(
-    eager: Eager, baselines: Baselines, cases: Sequence[Case], skip: str = ""
+    eager: EagerEngine, baselines: Baselines, cases: Sequence[Case], skip: str = ""
 ) -> dict[str, list[np.ndarray]]:
     stages = [RANKER, RETRIEVAL] if eager.pipeline.settings.has_ranker else [RETRIEVAL]
     lists = {stage: top_lists(eager, cases, stage) for stage in stages}

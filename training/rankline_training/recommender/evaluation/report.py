@@ -6,19 +6,22 @@ from typing import Any
 
 from rankline_training.fit.schedule import NDCG
 from rankline_training.runs.html import learning_curves, page, paragraph, table
+from rankline_training.runs.record import RunRecord
+
+_FITS = ["retrieval", "ranker"]
 
 
-def render_report(record: dict[str, Any]) -> str:
-    data, evaluation, curves = record["data"], record["evaluation"], record["training"]["curves"]
+def render_report(record: RunRecord) -> str:
+    data, evaluation, curves = record.data, record.evaluation, record.training.curves
     parts = [
         paragraph(
-            f"{data['events']:,} events, {data['users']:,} users and {data['items']:,} items, "
-            f"trained in {record['training']['seconds']:.0f} s on {record['recipe']['device']}."
+            f"{data.events:,} events, {data.users:,} users and {data.items:,} items, "
+            f"trained in {record.training.seconds:.0f} s on {record.recipe['device']}."
         ),
-        *map(paragraph, evaluation["notes"] + data["notes"]),
+        *map(paragraph, evaluation["notes"] + data.notes),
     ]
     if not evaluation["users"]:
-        return page(parts, record["recipe"])
+        return page(parts, record.recipe)
     parts += [
         f"<h2>Test: {evaluation['split']}, {evaluation['users']:,} users</h2>",
         _metrics(evaluation["metrics"], evaluation["coverage"]),
@@ -29,7 +32,7 @@ def render_report(record: dict[str, Any]) -> str:
         parts += [_metrics(new["metrics"])]
     if times := evaluation.get("request_times"):
         parts += ["<h2>The served order, when requests carry other times</h2>", _metrics(times)]
-    if shown := {stage: curves[stage] for stage in ("retrieval", "ranker") if stage in curves}:
+    if shown := {stage: curves[stage] for stage in _FITS if stage in curves}:
         parts += ["<h2>Learning curves</h2>", learning_curves(shown, NDCG)]
     parts += [
         "<h2>NDCG@10 by history length</h2>",
@@ -37,7 +40,7 @@ def render_report(record: dict[str, Any]) -> str:
         "<h2>NDCG@10 by item popularity</h2>",
         _groups("Events of the median target", evaluation["by_item_popularity"]),
     ]
-    return page(parts, record["recipe"])
+    return page(parts, record.recipe)
 
 
 def _metrics(metrics: dict[str, Any], coverage: dict[str, float] | None = None) -> str:

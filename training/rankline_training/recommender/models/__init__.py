@@ -1,1 +1,1 @@
-"""Single-device maths. Beyond torch and the kernels, only llm-id imports anything: its backbone."""
+"""One file for each model, with its settings and hooks. The registries are in ../config.py."""

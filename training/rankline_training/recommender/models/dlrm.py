@@ -11,12 +11,15 @@ from torch.nn import functional
 from rankline_kernels import dot_interaction, embedding_bag
 from rankline_training.layers.standardise import Standardise
 
+from .encoder import NewItems
+from .ranker import Ranker
+
 
 def _layers(*sizes: int) -> list[nn.Module]:
     return [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
 
 
-class DlrmRanker(nn.Module):
+class DlrmRanker(Ranker):
     """One table holds item ids, item attributes and user attributes. Row 0 means missing."""
 
     item_rows: Tensor
@@ -49,22 +52,17 @@ class DlrmRanker(nn.Module):
             nn.Linear(hidden // 2, 1),
         )
 
-    def prepare(self, sample: Tensor, item_attributes: Tensor) -> None:
-        """Take the features' scale from a sample, and the attribute codes of every item."""
-        self.standardise.fit(sample)
-        self.describe(item_attributes)
+    def prepare(self, features: Tensor, item_codes: Tensor) -> None:
+        self.standardise.fit(features)
+        self.describe(item_codes)
 
-    def describe(self, item_attributes: Tensor) -> None:
-        self.item_rows[:, 1:] = item_attributes
+    def describe(self, item_codes: Tensor) -> None:
+        self.item_rows[:, 1:] = item_codes
 
-    @torch.no_grad()
-    def add_items(self, number: int, item_attributes: Tensor | None) -> None:
+    def add_items(self, new: NewItems) -> None:
         """A new item's own row is zero, which training has shown by dropping ids."""
-        first, weight = self.first_user_row, self.table.weight
-        rows = self.item_rows.new_zeros(number, self.item_rows.shape[1])
-        rows[:, 0] = torch.arange(first, first + number)
-        if item_attributes is not None:
-            rows[:, 1:] = item_attributes
+        first, weight, number = self.first_user_row, self.table.weight, len(new.ids)
+        rows = torch.cat((torch.arange(first, first + number)[:, None], new.codes), dim=1)
         self.item_rows = torch.cat((self.item_rows, rows))
         grown = torch.cat(
             (weight[:first], weight.new_zeros(number, weight.shape[1]), weight[first:])

@@ -4,19 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_contract.errors import ConfigError
+from rankline_contract.recommender.encoding import (
+    EVENT_FIELDS,
+    HIDE,
+    ITEM,
+    NEXT_TIME,
+    TIME,
+    TYPE,
+    WIDTH,
+)
 from rankline_kernels import TIME_BUCKETS, time_buckets
+from rankline_training.config.base import FLOAT_BYTES, WEIGHT_BYTES
+from rankline_training.fit.model import Model, ParameterGroups
+from rankline_training.fit.progress import Say
+from rankline_training.fit.trainer import Trainer
+from rankline_training.reading import AttributeTable
+
+from ..config import Retrieval
+from ..data.dataset import Dataset
+from .starting_vectors import svd_vectors
 
 INITIAL_SPREAD = 0.02
 _BUCKETS_A_WAIT = 2
 _START_SPREAD = 0.06
-
-ParameterGroups = list[tuple[list[nn.Parameter], float]]
 
 
 class Sequences(NamedTuple):
@@ -30,20 +48,69 @@ class Sequences(NamedTuple):
     types: Tensor | None = None
 
 
+def unpack(events: Tensor, sizes: Tensor, timed: bool) -> tuple[Sequences, Tensor]:
+    """Lay a ragged batch's flat events out in rows. Also returns which events hide their item."""
+    widths = sizes[:, WIDTH : WIDTH + 1]
+    places = torch.arange(widths.max(), device=events.device)  # type: ignore[call-overload]
+    # A row's last event fills its padding, so every value there is valid.
+    index = widths.cumsum(0) - widths + torch.minimum(places, widths - 1)
+    rows = events.reshape(-1, EVENT_FIELDS)[index]
+    items = rows[:, :, ITEM]
+    lengths = ((items >= 0) & (places < widths)).sum(1)
+    times, next_times = (rows[:, :, TIME], rows[:, :, NEXT_TIME]) if timed else (None, None)
+    sequences = Sequences(items.clamp(min=0), lengths, times, next_times, rows[:, :, TYPE])
+    return sequences, rows[:, :, HIDE]
+
+
 class NewItems(NamedTuple):
     """Items that join a trained model. Each model takes what it can use."""
 
-    number: int
-    codes: Tensor | None
-    """Their attributes, if the run recorded how those are coded."""
-    text: Tensor | None
+    ids: list[str]
+    codes: Tensor
+    """Their attribute codes, [items, attributes]."""
+    table: AttributeTable | None
     estimate: Callable[[Tensor], Tensor]
     """From a row for each known item to a row for each new one, by their attributes."""
+    say: Say
+
+    def warn_of_undescribed(self, count: int) -> None:
+        if count:
+            self.say(
+                f"Warning: {count:,} new items share nothing with known ones, and count as "
+                "average. Give the file the columns that training had, or train with --recipe hllm."
+            )
 
 
-class Encoder(nn.Module):
+class ItemModel(Model):
+    """What retrieval models and rankers share: the catalogue and the event types may grow."""
+
+    inputs: ClassVar[tuple[str, ...]]
+    """Those of its graph in a release."""
+
+    def add_items(self, new: NewItems) -> None:
+        """Grow the catalogue at its end, with no change to the scores of known items."""
+        if "items" in self.arguments:
+            raise ConfigError(
+                f"{type(self).__name__} has no add_items method, so it cannot take the "
+                f"{len(new.ids):,} new items. Give it one, or train a new model."
+            )
+
+    def add_event_types(self, count: int, width: int) -> None:
+        """Grow each table named `types`. One that was None gets zeros, which change no score."""
+        for module in [module for module in self.modules() if hasattr(module, "types")]:
+            if (table := module.types) is None:
+                module.types = nn.Embedding.from_pretrained(torch.zeros(count, width), freeze=False)
+            elif isinstance(table, nn.Embedding) and table.num_embeddings < count:
+                rows = table.weight.detach().mean(0).expand(count - table.num_embeddings, -1)
+                module.types = appended(table, rows)
+
+
+class Encoder(ItemModel):
     """Maps users and items to unit vectors, whose dot product is the score."""
 
+    Config: ClassVar[Any] = Retrieval
+    inputs: ClassVar[tuple[str, ...]] = ("events", "sizes")
+    """Add `user_attributes` to get `users` in a release too."""
     timed = False
     """Whether the model reads the times of events."""
 
@@ -73,9 +140,39 @@ class Encoder(nn.Module):
         """The softmax's temperature, which a model may learn from the recipe's `start`."""
         return start
 
-    def add_items(self, new: NewItems) -> None:
-        """Grow the catalogue at its end, with no change to the scores of known items."""
-        raise NotImplementedError
+    @classmethod
+    def untrained(
+        cls, config: Any, data: Dataset, trainer: Trainer, build: Callable[..., Any]
+    ) -> Encoder:
+        """`build` calls the constructor, and offers it any further arguments that it is given."""
+        return build()
+
+    def head_start(self, config: Any, data: Dataset) -> None:
+        """Set a new model's weights from the training events, before the first step."""
+
+    def sparse_tables(self, config: Any, data: Dataset, trainer: Trainer) -> Any:
+        """Tables that learn outside the optimiser, as a `Sparse` with `notes`, or None."""
+
+    def finish(self) -> None:
+        """Let go of what only training needs, before the weights are saved."""
+
+    def write_files(self, folder: Path) -> list[Path]:
+        """Add to the run what `reopen` reads, and return the files."""
+        return []
+
+    def reopen(self, config: Any, folder: Path) -> None:
+        """Before a trained model takes new items or a warm start."""
+
+    def refresh(self, data: Dataset, trainer: Trainer) -> None:
+        """In a warm start, take in what is now known of the items, before new ones join."""
+
+
+class AttentionConfig(Retrieval):
+    def memory_needs(self) -> dict[str, int]:
+        return {
+            "retrieval.width or retrieval.blocks": WEIGHT_BYTES * self.blocks * 4 * self.width**2,
+            "retrieval.max_length": FLOAT_BYTES * 3 * self.heads * (self.max_length or 1) ** 2,
+        }
 
 
 class SequenceEncoder(Encoder):
@@ -86,6 +183,10 @@ class SequenceEncoder(Encoder):
     def item_vectors(self, items: Tensor | None = None) -> Tensor:
         table = self.input.items
         return functional.normalize(table.weight if items is None else table(items), dim=-1)
+
+    def head_start(self, config: Retrieval, data: Dataset) -> None:
+        if config.start == "svd":
+            self.start_from(svd_vectors(data, config.width))
 
     @torch.no_grad()
     def start_from(self, unit_vectors: Tensor) -> None:
@@ -154,7 +255,7 @@ def appended(table: nn.Embedding, rows: Tensor) -> nn.Embedding:
 
 
 def slower_part(model: nn.Module, part: nn.Module | None, rate: float) -> ParameterGroups:
-    """The parameters that learn, each group with its share of the learning rate."""
+    """The parameters that learn, those of `part` at `rate` times the learning rate."""
     slow = set() if part is None else set(part.parameters())
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,51 +14,50 @@ from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import (
     RANK,
     RETRIEVE,
-    TENSOR_OUTPUTS,
     Result,
     Steps,
     drive,
-    flattened,
 )
 from rankline_contract.catalogue.attributes import ItemAttributes
 from rankline_contract.catalogue.items import OFFERED, Catalogue
-from rankline_contract.recommender.encoding import (
-    EVENT_FIELDS,
-    HIDE,
-    ITEM,
-    NEXT_TIME,
-    TIME,
-    TYPE,
-    WANTED,
-    WIDTH,
-)
+from rankline_contract.recommender.encoding import WANTED
 from rankline_contract.recommender.history import History
 from rankline_contract.recommender.pipeline import Pipeline, shortlists
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.settings import Settings
+from rankline_training.runs.artifacts import call_graph
+from rankline_training.runs.stored_graph import StoredGraph
 
-from .encoder import Encoder, Sequences
-from .hstu_ranker import HstuRanker
+from .encoder import Encoder, Sequences, unpack
 
 # Cosines lie within one of zero, so this puts an item below all others.
 _HIDDEN = -4.0
 
 
-def unpack(events: Tensor, sizes: Tensor, timed: bool) -> tuple[Sequences, Tensor]:
-    """Lay a ragged batch's flat events out in rows. Also returns which events hide their item."""
-    widths = sizes[:, WIDTH : WIDTH + 1]
-    places = torch.arange(widths.max(), device=events.device)  # type: ignore[call-overload]
-    # A row's last event fills its padding, so every value there is valid.
-    index = widths.cumsum(0) - widths + torch.minimum(places, widths - 1)
-    rows = events.reshape(-1, EVENT_FIELDS)[index]
-    items = rows[:, :, ITEM]
-    lengths = ((items >= 0) & (places < widths)).sum(1)
-    times, next_times = (rows[:, :, TIME], rows[:, :, NEXT_TIME]) if timed else (None, None)
-    sequences = Sequences(items.clamp(min=0), lengths, times, next_times, rows[:, :, TYPE])
-    return sequences, rows[:, :, HIDE]
+class StoredEncoder(Encoder):
+    """A user's own model without its class: its stored graph, and the vectors of its items."""
+
+    def __init__(self, graph: StoredGraph, vectors: np.ndarray) -> None:
+        super().__init__()
+        self.graph, self.vectors = graph, torch.tensor(vectors)
+
+    def item_vectors(self, items: Tensor | None = None) -> Tensor:
+        return self.vectors if items is None else self.vectors[items]
+
+    def for_serving(self) -> nn.Module:
+        return self.graph
 
 
-class Scorer(nn.Module):
+def _user_vectors(
+    encoder: nn.Module, sequences: Sequences, events: Tensor, sizes: Tensor, users: Tensor | None
+) -> Tensor:
+    """A stored graph unpacks the events itself."""
+    if isinstance(encoder, StoredGraph):
+        return encoder(events, sizes, users)
+    return encoder(sequences, users)
+
+
+class CatalogueScorer(nn.Module):
     """Every item's score for each user vector."""
 
     catalogue: Tensor
@@ -87,7 +86,7 @@ class RetrievalGraph(nn.Module):
         with torch.no_grad():
             vectors = encoder.item_vectors()
             kept = None if offered is None else torch.tensor(offered, device=vectors.device).long()
-            self.scorer = Scorer(vectors if kept is None else vectors[kept])
+            self.scorer = CatalogueScorer(vectors if kept is None else vectors[kept])
         self.register_buffer("offered", kept)
         if kept is not None:
             columns = kept.new_full((len(vectors),), -1, dtype=torch.int32)
@@ -100,7 +99,7 @@ class RetrievalGraph(nn.Module):
         self, events: Tensor, sizes: Tensor, user_attributes: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         sequences, hide = unpack(events, sizes, self.timed)
-        user = self.encoder(sequences, user_attributes)
+        user = _user_vectors(self.encoder, sequences, events, sizes, user_attributes)
         seen = sequences.items
         if self.offered is not None:
             seen = self.columns[seen].long()
@@ -124,45 +123,34 @@ class EncodingGraph(nn.Module):
     def forward(
         self, events: Tensor, sizes: Tensor, user_attributes: Tensor | None = None
     ) -> Tensor:
-        return self.encoder(unpack(events, sizes, self.timed)[0], user_attributes)
+        sequences = unpack(events, sizes, self.timed)[0]
+        return _user_vectors(self.encoder, sequences, events, sizes, user_attributes)
 
 
-class SequenceRankerGraph(nn.Module):
-    """Gives a ranker that reads the history the ragged input of a release."""
-
-    def __init__(self, ranker: HstuRanker) -> None:
-        super().__init__()
-        self.ranker = ranker
-
-    def forward(self, features: Tensor, items: Tensor, events: Tensor, sizes: Tensor) -> Tensor:
-        return self.ranker(features, items, unpack(events, sizes, self.ranker.timed)[0])
-
-
-class Eager:
-    """The pipeline on eager PyTorch, with the weights that the models have now."""
+class EagerEngine:
+    """Runs the request pipeline on eager PyTorch, with the weights that the models have now."""
 
     def __init__(
         self,
-        encoder: Encoder,
-        ranker: nn.Module | None,
+        models: Mapping[str, Any],
         settings: Settings,
         item_ids: Sequence[str],
         popularity: Arrays,
         attributes: ItemAttributes | None = None,
     ) -> None:
-        offered = popularity.get(OFFERED)
+        encoder, offered = models[RETRIEVE], popularity.get(OFFERED)
         retrieval = RetrievalGraph(encoder, offered)
         self.device = retrieval.scorer.catalogue.device
         self.graphs: dict[str, nn.Module] = {RETRIEVE: retrieval}
-        if ranker is not None:
-            self.graphs[RANK] = ranker.eval()
+        if RANK in models:
+            self.graphs[RANK] = models[RANK].eval()
         with torch.no_grad():
             rows = retrieval.scorer.catalogue.T if offered is None else encoder.item_vectors()
         vectors = rows.contiguous().cpu().numpy()
         catalogue = Catalogue(item_ids, popularity | {"vectors": vectors}, attributes)
         self.pipeline = Pipeline(settings, catalogue)
 
-    def having(self, graphs: dict[str, nn.Module], pipeline: Pipeline) -> Eager:
+    def having(self, graphs: dict[str, nn.Module], pipeline: Pipeline) -> EagerEngine:
         """A copy with other parts, as export makes for an index or for int8."""
         changed = copy.copy(self)
         changed.graphs, changed.pipeline = graphs, pipeline
@@ -173,13 +161,6 @@ class Eager:
 
     def call(self, stage: str, inputs: Arrays) -> Arrays:
         return call_graph(self.graphs[stage], stage, inputs, self.device)
-
-
-@torch.no_grad()
-def call_graph(graph: nn.Module, stage: str, inputs: Arrays, device: torch.device) -> Arrays:
-    outputs = graph(*(torch.from_numpy(a).to(device) for a in flattened(inputs).values()))
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    return {n: value.cpu().numpy() for n, value in zip(TENSOR_OUTPUTS[stage], outputs, strict=True)}
 
 
 def user_vectors(encoder: Encoder, histories: Sequence[History], settings: Settings) -> Tensor:

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_training.fit.model import ParameterGroups
+from rankline_training.fit.progress import Say
+from rankline_training.fit.trainer import Trainer
 from rankline_training.layers.standardise import Standardise
 
-from .encoder import INITIAL_SPREAD, NewItems, ParameterGroups, appended, slower_part
-from .hstu import Hstu
-from .hstu_serving import ServingHstu
+from ..data.dataset import Dataset
+from .encoder import INITIAL_SPREAD, AttentionConfig, NewItems, appended, slower_part
+from .hstu import Hstu, ServingHstu
+from .text.encoder import ItemReader, TextEncoder
+from .text.hub import ModelFiles
+from .text.items import Text, item_texts, settle_text
 
+_ENCODER_FOLDER = "text_encoder"
 # Weights that all items share get a gradient at every step. At the ids' pace they blur known items.
 _SHARED_PACE = 0.25
 _RIDGE = 1.0
@@ -105,7 +115,36 @@ class DescribedItems(nn.Module):
         return self
 
 
+class HllmConfig(AttentionConfig):
+    BY_CONTENT = True
+
+    text: Text = Text()
+
+    @property
+    def items_are_costly(self) -> bool:
+        return self.text.fine_tune
+
+    def settled(self, data: Dataset) -> HllmConfig:
+        return self.model_copy(update={"text": settle_text(self.text, data)})
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"id_dropout": self.text.id_dropout}
+
+
+class _ItemText:
+    """The text encoder with its settings. It is no module, so the model's weights lack its own."""
+
+    def __init__(self, config: Text, files: ModelFiles) -> None:
+        self.config, self.encoder = config, TextEncoder(files, config.max_tokens)
+
+    def vectors(self, texts: list[str], say: Say) -> Tensor:
+        return self.encoder.vectors(texts, self.config.cache_folder(), say)
+
+
 class Hllm(Hstu):
+    Config = HllmConfig
+    text: _ItemText
+
     def __init__(
         self,
         items: int,
@@ -125,7 +164,43 @@ class Hllm(Hstu):
         self.input.items = DescribedItems(
             items, width, text_size, item_attributes, item_codes, id_dropout
         )
-        self.reader_rate = 1.0
+
+    @classmethod
+    def untrained(
+        cls, config: HllmConfig, data: Dataset, trainer: Trainer, build: Callable[..., Hllm]
+    ) -> Hllm:
+        text = _ItemText(config.text, ModelFiles.find(config.text.encoder, config.text.revision))
+        model = build(text_size=text.encoder.size)
+        model.text = text
+        vectors = model._read(data, trainer)
+        if silent := int((~vectors.any(1)).sum()):
+            trainer.progress.say(
+                f"{silent:,} items have no text, and are known by their events and attributes"
+            )
+        model.table.start_with(vectors)
+        return model
+
+    def write_files(self, folder: Path) -> list[Path]:
+        return self.text.encoder.save(folder / _ENCODER_FOLDER, self.text.config.fine_tune)
+
+    def reopen(self, config: HllmConfig, folder: Path) -> None:
+        stored = folder / _ENCODER_FOLDER
+        self.text = _ItemText(config.text, ModelFiles(str(stored), stored))
+
+    def refresh(self, data: Dataset, trainer: Trainer) -> None:
+        self.table.text.copy_(self._read(data, trainer)[: len(self.table.text)])
+
+    def _read(self, data: Dataset, trainer: Trainer) -> Tensor:
+        """Every item's vector. The table also gets the encoder, if that is to learn."""
+        assert data.item_table is not None
+        texts = item_texts(data.item_table, data.item_ids, self.text.config)
+        self.text.encoder.to(trainer.device)
+        vectors = self.text.vectors(texts, trainer.progress.say)
+        if self.text.config.fine_tune:
+            self.table.reader = ItemReader(self.text.encoder, texts)
+        else:
+            self.text.encoder.cpu()
+        return vectors
 
     @property
     def table(self) -> DescribedItems:
@@ -138,20 +213,24 @@ class Hllm(Hstu):
     def start_from(self, unit_vectors: Tensor) -> None:
         self.table.start_from(self.input.starting_rows(unit_vectors))
 
-    def fine_tune(self, reader: nn.Module | None, rate: float = 1.0) -> None:
-        """Learn through `reader`, which maps items to their text vectors. None lets go of it."""
-        self.table.reader, self.reader_rate = reader, rate
+    def finish(self) -> None:
+        self.table.reader = None
 
     def parameter_groups(self) -> ParameterGroups:
-        return slower_part(self, self.table.reader, self.reader_rate)
+        return slower_part(self, self.table.reader, self.text.config.rate)
 
     def add_items(self, new: NewItems) -> None:
-        assert new.text is not None and new.codes is not None
-        table = self.table
-        table.text = torch.cat((table.text, new.text))
+        assert new.table is not None
+        table, texts = self.table, item_texts(new.table, new.ids, self.text.config)
+        if silent := texts.count(""):
+            where = ", ".join(self.text.config.columns or ())
+            new.say(
+                f"{silent:,} new items have no text in {where}, and are known by attributes alone."
+            )
+        table.text = torch.cat((table.text, self.text.vectors(texts, new.say)))
         table.codes = torch.cat((table.codes, new.codes))
-        table.has_events = functional.pad(table.has_events, (0, 0, 0, new.number))
-        table.ids = appended(table.ids, torch.zeros(new.number, table.ids.embedding_dim))
+        table.has_events = functional.pad(table.has_events, (0, 0, 0, len(texts)))
+        table.ids = appended(table.ids, torch.zeros(len(texts), table.ids.embedding_dim))
 
     @torch.no_grad()
     def for_serving(self) -> nn.Module:

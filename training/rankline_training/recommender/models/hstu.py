@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,10 +15,20 @@ from rankline_kernels import (
     attention_layout,
     hstu_attention,
     norm_gate_dropout,
+    time_buckets,
 )
 
-from .encoder import INITIAL_SPREAD, SequenceEncoder, SequenceInput, Sequences
-from .hstu_serving import ServingHstu
+from .encoder import (
+    INITIAL_SPREAD,
+    AttentionConfig,
+    SequenceEncoder,
+    SequenceInput,
+    Sequences,
+    at_last,
+)
+
+# SiLU of this is exactly zero in float32, whatever score is added to it.
+_MASKED = -1e9
 
 
 class HstuBlock(nn.Module):
@@ -48,6 +61,8 @@ class HstuBlock(nn.Module):
 
 
 class Hstu(SequenceEncoder):
+    Config = AttentionConfig
+
     def __init__(
         self,
         items: int,
@@ -77,3 +92,68 @@ class Hstu(SequenceEncoder):
 
     def for_serving(self) -> nn.Module:
         return ServingHstu(self.input, self.blocks)
+
+
+class _ServingBlock(nn.Module):
+    bias: Tensor
+    gate: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+
+    def __init__(self, block: HstuBlock) -> None:
+        super().__init__()
+        self.block = block
+        weights = block.gate_query_key_value.detach().split(block.width, dim=1)
+        for name, weight in zip(("gate", "query", "key", "value"), weights, strict=True):
+            self.register_buffer(name, weight.contiguous())
+        places = torch.arange(len(block.position_bias), device=block.position_bias.device)
+        distances = places[:, None] - places
+        bias = block.position_bias.detach()[distances.clamp(min=0)]
+        self.register_buffer("bias", bias.masked_fill(distances < 0, _MASKED))
+
+    def forward(self, x: Tensor, asking: Tensor, bias: Tensor, buckets: Tensor | None) -> Tensor:
+        """The outputs for `asking`, which is `x` or some of its positions."""
+        block = self.block
+        if block.time_bias is not None and buckets is not None:
+            # ONNX Runtime gathers elements several times faster than rows of length one.
+            bias = bias + block.time_bias.gather(0, buckets.flatten()).view_as(buckets)
+        normed = block.norm(x)
+        asker = normed if asking is x else block.norm(asking)
+        q, gate = functional.silu(asker @ self.query), functional.silu(asker @ self.gate)
+        k, v = functional.silu(normed @ self.key), functional.silu(normed @ self.value)
+        if block.heads == 1:
+            attended = functional.silu(q @ k.transpose(1, 2) + bias) @ v
+        else:
+            q, k, v = (block.by_head(part).transpose(1, 2) for part in (q, k, v))
+            weights = functional.silu(q @ k.transpose(2, 3) + bias.unsqueeze(-3))
+            attended = (weights @ v).transpose(1, 2).flatten(2)
+        return asking + block.output(gate * block.norm(attended * block.scale))
+
+
+class ServingHstu(nn.Module):
+    """A trained HSTU, rearranged to answer for the last position with the fewest operations.
+
+    The position bias and the causal mask become one matrix that a request only slices, and the
+    last block computes a single row of attention.
+    """
+
+    def __init__(self, embedding: SequenceInput, blocks: Iterable[Any]) -> None:
+        super().__init__()
+        self.input = embedding
+        self.blocks: Any = nn.ModuleList(map(_ServingBlock, blocks))
+
+    def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
+        x, last = self.input(sequences), (sequences.lengths - 1)[:, None]
+        width, times, next_times = x.shape[1], sequences.times, sequences.next_times
+        *earlier, final = self.blocks
+        buckets = last_buckets = None
+        if times is not None and next_times is not None:
+            last_buckets = time_buckets(next_times.gather(1, last) - times)[:, None]
+            if earlier:
+                buckets = time_buckets(next_times[:, :, None] - times[:, None])
+        for block in earlier:
+            x = block(x, x, block.bias[:width, :width], buckets)
+        asking = at_last(x, sequences.lengths)
+        user = final(x, asking, final.bias[last][:, :, :width], last_buckets)
+        return functional.normalize(user.flatten(1), dim=-1)

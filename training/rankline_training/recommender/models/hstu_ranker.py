@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rankline_kernels import attention_layout
 from rankline_training.layers.standardise import Standardise
 
-from .encoder import Sequences
+from .encoder import NewItems, Sequences, unpack
 from .hstu import HstuBlock
+from .ranker import Ranker
 
 
-class HstuRanker(nn.Module):
+class HstuRanker(Ranker):
     """Candidates follow the history at one shared position. Each sees the history and itself.
 
     Items enter as the first stage's vectors, since a ranker has few examples to learn ids from.
     """
 
+    inputs = ("features", "items", "events", "sizes")
     vectors: Tensor
 
     def __init__(
@@ -48,14 +54,24 @@ class HstuRanker(nn.Module):
             nn.Linear(width + features, hidden), nn.ReLU(), nn.Linear(hidden, 1)
         )
 
-    def prepare(self, sample: Tensor, vectors: Tensor) -> None:
-        self.standardise.fit(sample)
-        self.vectors.copy_(vectors * vectors.shape[1] ** 0.5)
+    def prepare(self, features: Tensor, item_codes: Tensor) -> None:
+        self.standardise.fit(features)
 
-    def add_items(self, vectors: Tensor) -> None:
-        self.vectors = torch.cat((self.vectors, vectors * vectors.shape[1] ** 0.5))
+    def add_items(self, new: NewItems) -> None:
+        self.vectors = functional.pad(self.vectors, (0, 0, 0, len(new.ids)))
 
-    def forward(self, features: Tensor, items: Tensor, history: Sequences) -> Tensor:
+    def take_vectors(self, vectors: Tensor) -> None:
+        self.vectors[-len(vectors) :] = vectors * vectors.shape[1] ** 0.5
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *more: Any, **options: Any) -> Any:
+        """Stored runs may have `ranker.` before each name."""
+        weights = {name.removeprefix("ranker."): value for name, value in state_dict.items()}
+        return super().load_state_dict(weights, *more, **options)
+
+    def forward(self, features: Tensor, items: Tensor, events: Tensor, sizes: Tensor) -> Tensor:
+        return self.score(features, items, unpack(events, sizes, self.timed)[0])
+
+    def score(self, features: Tensor, items: Tensor, history: Sequences) -> Tensor:
         dense = self.standardise(features)
         past = self.item_input(self.vectors[history.items]) + self.types(history.types)
         candidates = self.item_input(self.vectors[items.long()]) + self.feature_input(dense)

@@ -3,19 +3,45 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .encoder import ParameterGroups, SequenceEncoder, SequenceInput, Sequences, slower_part
-from .text.backbone import CausalBackbone
+from rankline_training.config.base import WEIGHT_BYTES
+from rankline_training.fit.model import ParameterGroups
+from rankline_training.fit.trainer import Trainer
+
+from ..data.dataset import Dataset
+from .encoder import AttentionConfig, SequenceEncoder, SequenceInput, Sequences, slower_part
+from .text.backbone import Backbone, CausalBackbone, describe_backbone, settle_backbone
 
 _LOWEST_TEMPERATURE = 0.01
 
 
+class LlmIdConfig(AttentionConfig):
+    backbone: Backbone = Backbone()
+
+    def settled(self, data: Dataset) -> LlmIdConfig:
+        return self.model_copy(update={"backbone": settle_backbone(self.backbone)})
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"backbone_rate": self.backbone.rate}
+
+    def memory_needs(self) -> dict[str, int]:
+        sizes = {name: n for name, n in self.backbone.config.items() if isinstance(n, int)}
+        hidden = sizes.get("hidden_size", self.width)
+        layer = hidden * (4 * hidden + 2 * sizes.get("intermediate_size", 0))
+        weights = sizes.get("num_hidden_layers", self.blocks) * layer if sizes else 0
+        own = {"the sizes in retrieval.backbone.config": WEIGHT_BYTES * weights}
+        return super().memory_needs() | own
+
+
 class LlmId(SequenceEncoder):
+    Config = LlmIdConfig
+
     def __init__(
         self,
         items: int,
@@ -40,6 +66,15 @@ class LlmId(SequenceEncoder):
             # The residual path then starts out by recommending what is like the latest item.
             self.outward.weight.data.copy_(self.inward.weight.T)
         self.log_warming = nn.Parameter(torch.zeros(1))
+
+    @classmethod
+    def untrained(
+        cls, config: LlmIdConfig, data: Dataset, trainer: Trainer, build: Callable[..., LlmId]
+    ) -> LlmId:
+        described = describe_backbone(config.backbone, config)
+        model = build(backbone_config=described)
+        model.backbone.load_pretrained(config.backbone, described)
+        return model
 
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         hidden = self.backbone(self.inward(self.input(sequences)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .encoder import SequenceEncoder, SequenceInput, Sequences
+from .encoder import AttentionConfig, SequenceEncoder, SequenceInput, Sequences
 
 
 class _Block(nn.Module):
@@ -31,7 +31,14 @@ class _Block(nn.Module):
         return x + self.feed_forward(x)
 
 
+class SasRecConfig(AttentionConfig):
+    # It drops twice in each block.
+    MOST_DROPOUT = 0.35
+
+
 class SasRec(SequenceEncoder):
+    Config = SasRecConfig
+
     def __init__(
         self,
         items: int,

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_training.fit.trainer import Trainer
+
+from ..config import Retrieval
+from ..data.dataset import Dataset
 from .encoder import Encoder, NewItems, Sequences, appended
 
 # The history is pooled once for each of these memories, in events.
@@ -38,7 +43,19 @@ def _table(rows: int, width: int, padding: int | None = None) -> nn.Embedding:
     return table
 
 
+class TwoTowerConfig(Retrieval):
+    BY_CONTENT = True
+
+    tables: dict[str, Any] | None = None
+
+    @property
+    def items_are_costly(self) -> bool:
+        return True
+
+
 class TwoTower(Encoder):
+    Config = TwoTowerConfig
+    inputs = (*Encoder.inputs, "user_attributes")
     item_codes: Tensor
     has_events: Tensor
 
@@ -69,14 +86,22 @@ class TwoTower(Encoder):
         self.item_codes.copy_(item_codes)
         self.has_events.copy_(has_events[:, None])
 
+    def sparse_tables(self, config: Any, data: Dataset, trainer: Trainer) -> Any:
+        if config.tables is None:
+            return None
+        # Only dynamic tables need Numba, which is slow to import.
+        from .dynamic_ids import DynamicIds
+
+        warm = data.fresh is not None
+        return DynamicIds(self, data.item_ids, config.tables, trainer.seed, trainer.cold_rows, warm)
+
     def add_items(self, new: NewItems) -> None:
-        codes = self.item_codes.new_zeros(new.number, self.item_codes.shape[1])
-        ids = torch.zeros(new.number, self.ids.embedding_dim)
-        if self.described and new.codes is not None:
-            codes = new.codes
+        if self.described:
+            ids = torch.zeros(len(new.ids), self.ids.embedding_dim)
+            new.warn_of_undescribed(int((~new.codes.any(1)).sum()))
         else:
             ids = new.estimate(self._describe(torch.arange(len(self.has_events))))
-        self.item_codes = torch.cat((self.item_codes, codes))
+        self.item_codes = torch.cat((self.item_codes, new.codes))
         self.has_events = torch.cat((self.has_events, ids.any(1, keepdim=True).float()))
         self.ids = appended(self.ids, ids)
 

@@ -23,7 +23,7 @@ _LEAST_NEW_BATCHES = 12
 
 
 @dataclass(frozen=True)
-class Batch:
+class WindowBatch:
     sequences: Sequences
     users: Tensor
     positions: Tensor
@@ -44,7 +44,7 @@ class Epoch:
     It does not depend on the number of ranks. Each takes a share of every batch's windows.
     """
 
-    source: Batcher
+    source: WindowBatcher
     order: np.ndarray
     targets: np.ndarray
     windows: list[np.ndarray]
@@ -54,13 +54,13 @@ class Epoch:
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[WindowBatch]:
         return self.starting_at(0)
 
-    def starting_at(self, step: int) -> Iterator[Batch]:
+    def starting_at(self, step: int) -> Iterator[WindowBatch]:
         return (self.batch(n, ranks.rank(), ranks.count()) for n in range(step, len(self)))
 
-    def batch(self, number: int, rank: int, count: int) -> Batch:
+    def batch(self, number: int, rank: int, count: int) -> WindowBatch:
         data, tensor, whole = self.source.data, self.source.tensor, self.windows[number]
         own = balanced_share(whole[:, 1] - whole[:, 0], rank, count)
         # A rank with no share still has to take the step, so it repeats a window at no weight.
@@ -82,7 +82,7 @@ class Epoch:
         lengths = tensor((ends - starts)[:, 0])
         sequences = Sequences(tensor(data.items[shuffled]), lengths, times, next_times, types)
         weight = len(positions) / len(everyones) if len(own) else 0.0
-        return Batch(
+        return WindowBatch(
             sequences,
             tensor(users),
             tensor(positions),
@@ -100,7 +100,7 @@ class Epoch:
         return events, np.where(places < ends, self.targets[events], NO_TARGET).ravel()
 
 
-class Batcher:
+class WindowBatcher:
     """Every event of a history is learned from, however many windows that takes."""
 
     def __init__(
@@ -182,9 +182,9 @@ class Batcher:
     def _new_and_replayed(
         self, windows: np.ndarray, is_new: np.ndarray, random: np.random.Generator
     ) -> np.ndarray:
-        """A warm start learns from every window with news in it, and from a sample of the rest."""
-        news = np.append(0, is_new.cumsum())
-        kept = news[windows[:, 1]] > news[windows[:, 0]]
+        """A warm start learns from every window with new events, and from a sample of the rest."""
+        counted = np.append(0, is_new.cumsum())
+        kept = counted[windows[:, 1]] > counted[windows[:, 0]]
         lengths = windows[:, 1] - windows[:, 0]
         old = random.permutation((~kept).nonzero()[0])
         before = lengths[old].cumsum() - lengths[old]

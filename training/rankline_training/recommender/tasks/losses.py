@@ -10,7 +10,7 @@ from rankline_kernels import softmax_loss
 
 from ..config import Loss
 from ..models.encoder import Encoder
-from .batches import Batch
+from .batches import WindowBatch
 from .negatives import NO_ITEM, Sampler
 
 # Past this many different items in a batch, gathering each position's own beats scoring them all.
@@ -38,7 +38,7 @@ class RetrievalLoss:
         queries: Tensor,
         targets: Tensor,
         hard: Tensor | None = None,
-        whole: Batch | None = None,
+        whole: WindowBatch | None = None,
     ) -> Tensor:
         """`hard` [positions, count] adds negatives of each position's own.
 
@@ -72,7 +72,7 @@ class RetrievalLoss:
         logits = leads / temperature - (0 if corrections is None else corrections)
         return functional.pad(logits.masked_fill(masked, -torch.inf), (1, 0)).logsumexp(1).mean()
 
-    def _draw(self, targets: Tensor, whole: Batch | None = None) -> Tensor:
+    def _draw(self, targets: Tensor, whole: WindowBatch | None = None) -> Tensor:
         count = self.config.count
         assert count is not None
         common = None if whole is None else torch.Generator().manual_seed(whole.seed)

@@ -18,12 +18,12 @@ from rankline_training.fit.distributed.samplers import strided
 
 from ..data.split import Case
 from ..evaluation.metrics import TOP, ndcg_of_each
-from ..models.graphs import Eager
+from ..models.graphs import EagerEngine
 
 _LISTS_AT_ONCE = 256
 
 
-def _proposals(eager: Eager, cases: Sequence[Case]) -> list[tuple[Arrays, int] | None]:
+def _proposals(eager: EagerEngine, cases: Sequence[Case]) -> list[tuple[Arrays, int] | None]:
     """The ranker's inputs for each case that has candidates, and how many it has."""
     pipeline, most = eager.pipeline, eager.pipeline.settings.candidates
     found = eager.run(shortlists([case.query for case in cases], pipeline.settings, most))
@@ -38,7 +38,7 @@ def _proposals(eager: Eager, cases: Sequence[Case]) -> list[tuple[Arrays, int] |
 
 
 @dataclass(frozen=True)
-class Lists:
+class CandidateLists:
     """Candidate lists with the ranker's inputs, made by the pipeline as it would for a request."""
 
     inputs: dict[str, Tensor]
@@ -48,7 +48,7 @@ class Lists:
     targets: list[np.ndarray]
 
     @classmethod
-    def propose(cls, eager: Eager, cases: Sequence[Case]) -> Lists | None:
+    def propose(cls, eager: EagerEngine, cases: Sequence[Case]) -> CandidateLists | None:
         """None if no case has a candidate."""
         proposed = strided(lambda own: _proposals(eager, own), cases)
         kept = [
@@ -87,7 +87,7 @@ class Lists:
 
 
 class RankingTask:
-    def __init__(self, model: nn.Module, lists: Lists, batch_lists: int) -> None:
+    def __init__(self, model: nn.Module, lists: CandidateLists, batch_lists: int) -> None:
         self.model, self.lists, self.batch_lists = model, lists, batch_lists
         # A list that holds nothing the user chose says nothing about order.
         self.rows = lists.labels.any(1).nonzero()[:, 0]

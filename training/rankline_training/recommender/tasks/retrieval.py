@@ -13,7 +13,7 @@ from ..config import Retrieval
 from ..data.dataset import Dataset
 from ..models.encoder import Encoder
 from ..models.graphs import user_vectors
-from .batches import Batch, Batcher, Epoch
+from .batches import Epoch, WindowBatch, WindowBatcher
 from .losses import RetrievalLoss
 from .negatives import HardNegatives
 
@@ -34,13 +34,13 @@ class RetrievalTask:
         device: torch.device,
     ) -> None:
         self.model, self.data, self.config, self.settings = model, data, config, settings
-        self.batcher = Batcher(data, config, settings.baskets, model.timed, device)
+        self.batcher = WindowBatcher(data, config, settings.baskets, model.timed, device)
         self.user_codes = self.batcher.tensor(data.user_attributes.codes)
         counts = np.bincount(data.items[data.is_target], minlength=len(data.item_ids))
         has_events = self.batcher.tensor(np.bincount(data.items, minlength=len(counts))) > 0
         model.prepare(torch.from_numpy(data.item_attributes.codes), has_events)
         # Items with no events must not be learned as ones that nobody wants.
-        eligible = has_events if config.by_content else None
+        eligible = has_events if config.BY_CONTENT else None
         self.objective = RetrievalLoss(config.loss, self.batcher.tensor(counts), eligible)
         self.hard: HardNegatives | None = None
         if config.loss.hard_file:
@@ -54,7 +54,7 @@ class RetrievalTask:
             self.hard = self._mine()
         return epoch
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: WindowBatch) -> Tensor:
         outputs = self.model(batch.sequences, self.user_codes[batch.users])
         queries = outputs.flatten(0, 1).index_select(0, batch.positions)
         hard = None

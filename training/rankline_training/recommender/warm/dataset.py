@@ -42,9 +42,9 @@ def continue_dataset(
     require_shared_ids("item", item_table, data.item_ids)
     require_shared_ids("user", user_table, data.user_ids)
     item_ids = data.item_ids
-    if recipe.retrieval.by_content and item_table is not None:
+    if recipe.retrieval.BY_CONTENT and item_table is not None:
         item_ids = list(dict.fromkeys(item_ids + item_table.ids))
-    fields = _fields(parent, "item", CODES_FILE)
+    fields = read_fields(parent.folder / CODES_FILE)
     table = stored_table(Catalogue.open(parent.folder))
     if table or item_table or fields:
         table = merged(table, item_table or AttributeTable([], {}, {}, {}, None, []), item_ids)
@@ -73,28 +73,22 @@ def renew_dataset(
         # The file may lack withdrawn items, whose attributes still describe histories.
         listed = item_table or stored
         item_table = merged(stored, listed, list(dict.fromkeys(logged + listed.ids)))
-    elif item_table is None and _has_unrecorded_codes(parent, "item", CODES_FILE):
-        raise ConfigError(f"{parent.folder} did not keep its item file's values. Give --items.")
-    data = build_dataset(frame, item_table, user_table, recipe.events, recipe.retrieval.by_content)
+    data = build_dataset(frame, item_table, user_table, recipe.events, recipe.retrieval.BY_CONTENT)
     if user_table is not None:
         return data
     users = _user_attributes(parent, earlier, data.user_ids, None, erased)
     return replace(data, user_attributes=users)
 
 
-def _fields(parent: Run, role: str, file: str) -> list[Field]:
-    if _has_unrecorded_codes(parent, role, file):
+def _user_fields(parent: Run) -> list[Field]:
+    if USER_CODES_FILE in parent.record.checksums:
+        return read_fields(parent.folder / USER_CODES_FILE)
+    if any(model["arguments"].get("user_codes", 1) > 1 for model in parent.record.models.values()):
         raise ConfigError(
-            f"{parent.folder} is from a Rankline that did not record how {role} attributes are "
-            f"coded. Add --afresh this once, with --{role}s."
+            f"{parent.folder} is from a Rankline that did not record how user attributes are "
+            "coded. Add --afresh this once, with --users."
         )
-    return read_fields(parent.folder / file) if file in parent.record["checksums"] else []
-
-
-def _has_unrecorded_codes(parent: Run, role: str, file: str) -> bool:
-    models = parent.record["models"].values()
-    has_codes = any(model["arguments"].get(f"{role}_codes", 1) > 1 for model in models)
-    return has_codes and file not in parent.record["checksums"]
+    return []
 
 
 def _user_attributes(
@@ -105,8 +99,8 @@ def _user_attributes(
     known = earlier.user_attributes
     codes = np.pad(known.codes, ((0, 1), (0, 0)))[[row_of.get(user, -1) for user in ids]]
     fields: list[Field] = []
-    if table is not None or USER_CODES_FILE in parent.record["checksums"]:
-        fields = _fields(parent, "user", USER_CODES_FILE)
+    if table is not None or USER_CODES_FILE in parent.record.checksums:
+        fields = _user_fields(parent)
     if erased:
         codes[[user_digest(user) in erased for user in ids]] = 0
     if table is not None and fields:

@@ -109,7 +109,7 @@ def _updated(old: pl.DataFrame, new: pl.DataFrame, pairs: pl.DataFrame) -> pl.Da
 
 
 def _with_expired_sessions_unlinked(old: pl.DataFrame, dump: pl.DataFrame) -> pl.DataFrame:
-    """Their events still teach the models, under a number that no session's id leads to."""
+    """Their events still train the models, under a number that no session's id leads to."""
     sessions = old["user"].filter(old["anonymous"]).unique(maintain_order=True)
     gone = sessions.filter(
         sessions.str.contains(_POSTED_SESSION) & ~sessions.is_in(dump["user"].implode())

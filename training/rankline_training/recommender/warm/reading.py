@@ -13,7 +13,7 @@ from rankline_training.reading import dumps
 from rankline_training.reading.options import ROLES
 from rankline_training.reading.remembered import LOG, NO_EARLIER_RUN, Earlier
 from rankline_training.reading.roles import NO_TIME_COLUMN
-from rankline_training.runs.record import read_record
+from rankline_training.runs.record import RunRecord, read_record
 
 from ..run import Run
 
@@ -22,22 +22,22 @@ def earlier_reading(parent: Run | None) -> Earlier:
     if parent is None:
         return NO_EARLIER_RUN
     data = cache(lambda: parent.log().data)
-    reading = parent.record["data"].get("reading") or _pieced_together(parent.record)
+    reading = parent.record.data.reading or _pieced_together(parent.record)
     return Earlier(reading, lambda role: getattr(data(), f"{role}_ids"))
 
 
-def _pieced_together(record: dict[str, Any]) -> dict[str, Any]:
+def _pieced_together(record: RunRecord) -> dict[str, Any]:
     """A run that recorded no options has its columns, and the reasons why it skipped rows."""
     options: dict[str, Any] = {}
     for each in reversed(list(_lineage(record))):
-        columns, skipped = each["data"].get("columns", {}), each["data"].get("skipped", {})
-        if "warm_start" in each["data"] and columns.items() <= dumps.ROLES.items():
+        columns, skipped = each.data.columns, each.data.skipped
+        if each.data.warm_start and columns.items() <= dumps.ROLES.items():
             continue
         options |= {role: name for role, name in columns.items() if role in ROLES}
         if "time_of_day" in columns:
             # The two are joined only when both are inferred.
             del options["time"]
-        if "time" not in columns and NO_TIME_COLUMN not in each["data"].get("notes", ()):
+        if "time" not in columns and NO_TIME_COLUMN not in each.data.notes:
             options["time"] = "none"
         if "quantity" in columns:
             options["positive_quantity"] = True
@@ -46,15 +46,15 @@ def _pieced_together(record: dict[str, Any]) -> dict[str, Any]:
         if "rating too low" in skipped:
             options["min_rating"] = None
         if "other event type" in skipped and "keep_events" not in options:
-            options["keep_events"] = each["settings"]["event_types"]["names"]
+            options["keep_events"] = each.settings["event_types"]["names"]
     return {LOG: {"options": options, "columns": {}}}
 
 
-def _lineage(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _lineage(record: RunRecord) -> Iterator[RunRecord]:
     """The run, then those that it continued, as far as they are still there."""
     seen = set()
     yield record
     with suppress(StorageError):
-        while (run := record["data"].get("warm_start", {}).get("run")) and run not in seen:
-            seen.add(run)
-            yield (record := read_record(Path(run)))
+        while (warm := record.data.warm_start) and warm.run not in seen:
+            seen.add(warm.run)
+            yield (record := read_record(Path(warm.run)))

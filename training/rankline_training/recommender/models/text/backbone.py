@@ -6,10 +6,12 @@ import json
 from typing import Any
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from rankline_contract.errors import ConfigError
-from rankline_training.recommender.config import Backbone, Retrieval
+from rankline_training.config.base import FactorOrZero, Name, Section
+from rankline_training.recommender.config import Retrieval
 
 from .hub import ModelFiles, build_config, explaining, library, without_pooler
 
@@ -19,6 +21,26 @@ _MASKED = -3e4
 # RoBERTa's positions begin after its padding token.
 _SPARE_POSITIONS = 2
 _ADVICE = "Check retrieval.backbone and retrieval.max_length. Llama, GPT-2 and BERT kinds work."
+
+
+class Backbone(Section):
+    KEPT = ("name", "revision", "architecture", "config")
+    AUTOMATIC = ("revision", "rate")
+
+    name: Name | None = None
+    revision: Name | None = None
+    pretrained: bool = True
+    architecture: Name = "llama"
+    config: dict[str, Any] = Field(default_factory=dict)
+    rate: FactorOrZero | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Backbone:
+        if self.name and self.architecture != "llama":
+            raise ValueError("give name or architecture, not both")
+        if self.revision and not self.name:
+            raise ValueError("revision needs name")
+        return self
 
 
 def settle_backbone(config: Backbone) -> Backbone:
@@ -40,10 +62,10 @@ def _files(config: Backbone) -> ModelFiles | None:
     return ModelFiles.find(config.name, config.revision, weights=config.pretrained)
 
 
-def describe_backbone(recipe: Retrieval) -> dict[str, Any]:
+def describe_backbone(backbone: Backbone, recipe: Retrieval) -> dict[str, Any]:
     """The whole config as JSON, from which a run builds the backbone again without the hub."""
-    files, changes = _files(recipe.backbone), recipe.backbone.config
-    content = files.config() if files else {"model_type": recipe.backbone.architecture}
+    files, changes = _files(backbone), backbone.config
+    content = files.config() if files else {"model_type": backbone.architecture}
     if content["model_type"] not in library().CONFIG_MAPPING:
         raise ConfigError(
             f"retrieval.backbone.architecture is {content['model_type']!r}, which transformers "
@@ -63,16 +85,18 @@ def describe_backbone(recipe: Retrieval) -> dict[str, Any]:
             )
         if files is None:
             content |= {
-                key: size for key, size in own_names(_sizes(recipe)).items() if key in known
+                key: size
+                for key, size in own_names(_sizes(backbone, recipe)).items()
+                if key in known
             }
         config = build_config(content | own_names(changes))
         return json.loads(config.to_json_string(use_diff=False))
 
 
-def _sizes(recipe: Retrieval) -> dict[str, int]:
+def _sizes(backbone: Backbone, recipe: Retrieval) -> dict[str, int]:
     assert recipe.max_length is not None
-    width = recipe.backbone.config.get("hidden_size", recipe.width)
-    heads = recipe.backbone.config.get("num_attention_heads", recipe.heads)
+    width = backbone.config.get("hidden_size", recipe.width)
+    heads = backbone.config.get("num_attention_heads", recipe.heads)
     return {
         "hidden_size": width,
         "num_hidden_layers": recipe.blocks,

@@ -1,27 +1,41 @@
-"""What the text of an item is, and the encoder that a recipe or a run reads it with."""
+"""What the text of an item is, and the settings that it is read with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-import torch
-from torch import Tensor
+from pydantic import Field
 
 from rankline_contract.errors import ConfigError, DataError
+from rankline_training.config.base import Factor, Name, Section
 from rankline_training.reading import AttributeTable
-from rankline_training.recommender.config import Text
 from rankline_training.recommender.data.attributes import column_names, values_of
 from rankline_training.recommender.data.dataset import Dataset
 
-from ..hllm import Hllm
 from .cache import default_folder
-from .encoder import ItemReader, TextEncoder
 from .hub import ModelFiles
 
-ENCODER_FOLDER = "text_encoder"
 
-Say = Callable[[str], None]
+class Text(Section):
+    KEPT = ("encoder", "revision", "columns", "prefix", "max_tokens")
+    AUTOMATIC = ("revision", "columns")
+
+    encoder: Name = "sentence-transformers/all-MiniLM-L6-v2"
+    revision: Name | None = None
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    prefix: str = ""
+    max_tokens: Annotated[int, Field(ge=4, le=10**18)] = 128
+    id_dropout: Annotated[float, Field(ge=0, le=1)] = 0.3
+    fine_tune: bool = False
+    rate: Factor = 0.005
+    cache: bool | Name = True
+
+    def cache_folder(self) -> Path | None:
+        if isinstance(self.cache, str):
+            return Path(self.cache).expanduser()
+        return default_folder() if self.cache else None
 
 
 def settle_text(config: Text, data: Dataset) -> Text:
@@ -67,41 +81,3 @@ def item_texts(table: AttributeTable, ids: Sequence[str], config: Text) -> list[
         text = ". ".join(filter(None, parts))
         texts.append(text and config.prefix + text)
     return texts
-
-
-class ItemText:
-    """An encoder with the settings of its recipe."""
-
-    def __init__(self, config: Text, files: ModelFiles, device: torch.device, say: Say) -> None:
-        self.config, self.say = config, say
-        self.encoder = TextEncoder(files, config.max_tokens).to(device)
-
-    @classmethod
-    def for_training(cls, config: Text, device: torch.device, say: Say) -> ItemText:
-        return cls(config, ModelFiles.find(config.encoder, config.revision), device, say)
-
-    @classmethod
-    def of_run(cls, config: Text, folder: Path, say: Say) -> ItemText:
-        stored = folder / ENCODER_FOLDER
-        return cls(config, ModelFiles(str(stored), stored), torch.device("cpu"), say)
-
-    def vectors(self, texts: Sequence[str]) -> Tensor:
-        cache, folder = self.config.cache, None
-        if cache:
-            folder = default_folder() if cache is True else Path(cache).expanduser()
-        return self.encoder.vectors(texts, folder, self.say)
-
-    def describe(self, model: Hllm, data: Dataset) -> None:
-        """Give an untrained model its items' vectors, and the encoder if that is to learn too."""
-        assert data.item_table is not None
-        texts = item_texts(data.item_table, data.item_ids, self.config)
-        if silent := texts.count(""):
-            self.say(f"{silent:,} items have no text, and are known by their events and attributes")
-        model.table.start_with(self.vectors(texts))
-        if self.config.fine_tune:
-            model.fine_tune(ItemReader(self.encoder, texts), self.config.rate)
-        else:
-            self.encoder.cpu()
-
-    def save(self, folder: Path) -> list[Path]:
-        return self.encoder.save(folder / ENCODER_FOLDER, self.config.fine_tune)

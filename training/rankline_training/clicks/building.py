@@ -1,4 +1,4 @@
-"""Fills in what a recipe leaves to the data, and builds its model and tables."""
+"""Fills in what a recipe leaves to the data, and builds its tables."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from rankline_training.config.base import filled
 from rankline_training.fit.distributed import ranks
 from rankline_training.tables import DenseRule, TableConfig
 
-from ..config import SHARDED_COLUMNS, ClickRecipe
-from ..data import Rows
+from .config import SHARDED_COLUMNS, ClickRecipe
+from .data import Rows
 
 _LARGEST_BATCH = {"cpu": 2_048, "cuda": 16_384}
 _SMALLEST_BATCH, _FEWEST_STEPS = 64, 400
@@ -39,7 +39,7 @@ def adapt(recipe: ClickRecipe, train: Rows) -> ClickRecipe:
     device = ranks.choose_device(recipe.device, recipe.precision)
     epochs = recipe.epochs or min(max(round(_ROWS_TO_SEE / rows), 1), _MOST_EPOCHS)
     batch = max(2 ** round(math.log2(rows * epochs / _FEWEST_STEPS)), _SMALLEST_BATCH)
-    # Rows that come round again get learned by heart, through the vectors of their rare ids.
+    # Rows that come round again are overfitted, through the vectors of their rare ids.
     risk = min((epochs - 1) / 3, 1) * min(len(np.unique(keys)) / len(keys), 1)
     can_shard = (
         recipe.table == "static" and ranks.count() > 1 and not recipe.width % SHARDED_COLUMNS
@@ -95,8 +95,8 @@ def table_config(recipe: ClickRecipe) -> TableConfig:
     return TableConfig.from_paddle({"sparse_embedx_dim": recipe.width, **rules, **recipe.tables})
 
 
-def model_arguments(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
-    """Those of `ClickDlrm`. A run stores them."""
+def input_sizes(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
+    """What the features and the tables offer to a model's constructor."""
     dynamic = recipe.table == "dynamic"
     if dynamic and not schema.categorical:
         raise ConfigError("Dynamic tables need a categorical feature. Use --recipe dlrm.")
@@ -106,14 +106,16 @@ def model_arguments(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
         raise ConfigError(f"widths names {name!r}, which is not a categorical feature.{hint}")
     width = table_config(recipe).embedx_dim if dynamic else recipe.width
     norm = {key: value for key, value in recipe.tables.items() if key.startswith("datanorm_")}
-    shape = {"bottom", "top", "interaction", "cross_layers", "cross_rank", "dropout"}
     return {
         "numbers": max(schema.number_count, 1),
         "widths": [recipe.widths.get(name, width) for name in schema.categorical] or [width],
         "width": width,
         "data_norm": norm if dynamic else None,
-        **recipe.model_dump(mode="json", include=shape),
     }
+
+
+def model_arguments(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
+    return recipe.model_class.taken_from(recipe.arguments() | input_sizes(recipe, schema))
 
 
 def slot_features(schema: RowSchema) -> tuple[int, ...]:
@@ -129,10 +131,10 @@ def static_table(recipe: ClickRecipe, schema: RowSchema, rows: int) -> Any:
                 "shard=true needs TorchRec, which is not installed. docs/distributed.md says how "
                 "to install it, and shard=false keeps the whole table on every rank."
             )
-        from ..embeddings.sharded_table import ShardedTable
+        from .embeddings.sharded_table import ShardedTable
 
         return ShardedTable(*arguments)
-    from ..embeddings.static_table import StaticTable
+    from .embeddings.static_table import StaticTable
 
     return StaticTable(*arguments)
 
@@ -140,11 +142,11 @@ def static_table(recipe: ClickRecipe, schema: RowSchema, rows: int) -> Any:
 def dynamic_tables(
     recipe: ClickRecipe, schema: RowSchema, disk_folder: Path | None, shared: bool = True
 ) -> Any:
-    from ..embeddings.dynamic_tables import DynamicTables
+    from .embeddings.dynamic_tables import DynamicTables
 
     return DynamicTables(
         table_config(recipe),
-        model_arguments(recipe, schema)["widths"],
+        input_sizes(recipe, schema)["widths"],
         schema.slot_features,
         recipe.seed,
         servable_only=True,

@@ -15,19 +15,38 @@ import torch
 from torch import nn
 
 from rankline_contract.base.arrays import Arrays
-from rankline_contract.base.tensor_calls import RAGGED_INPUT, RETRIEVE, TENSOR_OUTPUTS, flattened
+from rankline_contract.base.tensor_calls import (
+    RAGGED_INPUT,
+    RETRIEVE,
+    SCORE,
+    TENSOR_OUTPUTS,
+    flattened,
+)
 from rankline_contract.errors import StorageError
 
-from ..recommender.models.graphs import call_graph
-from .configs import output_dims
+from .stored_graph import StoredGraph
 
-TOLERANCE = 1e-4
+_TOLERANCE, _PROBABILITY_TOLERANCE = 1e-4, 1e-5
 # The newest that ONNX Runtime 1.19, in Triton's 24.10 container, can load.
 _OPSET, _NEWEST_IR = 20, 10
 
 _HIDDEN_BELOW = -2
+_NO_VECTORS = np.empty(0)
 
 Call = tuple[Arrays, Arrays]
+
+
+@torch.no_grad()
+def call_graph(graph: nn.Module, stage: str, inputs: Arrays, device: torch.device) -> Arrays:
+    outputs = graph(*(torch.from_numpy(a).to(device) for a in flattened(inputs).values()))
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    return {n: value.cpu().numpy() for n, value in zip(TENSOR_OUTPUTS[stage], outputs, strict=True)}
+
+
+def output_dims(stage: str, outputs: Arrays) -> dict[str, tuple[int, ...]]:
+    """Each output's shape without the batch axis. A shortlist is as long as was asked: -1."""
+    open_ended = ("items", "scores") if stage == RETRIEVE else ()
+    return {name: (-1,) if name in open_ended else a.shape[1:] for name, a in outputs.items()}
 
 
 @contextmanager
@@ -55,7 +74,14 @@ def write_artifact(graph: nn.Module, stage: str, example: Call, path: Path) -> N
             opset_version=_OPSET,
             dynamo=False,
         )
-    _declare_outputs(path, output_dims(stage, example[1]))
+    model = onnx.load(path, load_external_data=False)
+    model.ir_version = min(model.ir_version, _NEWEST_IR)
+    for module in graph.modules():
+        if isinstance(module, StoredGraph):
+            module.fill_in(model)
+    _declare_inputs(model.graph, flattened(example[0]))
+    _declare_outputs(model.graph, output_dims(stage, example[1]))
+    onnx.save(model, path)
 
 
 def _portable_trace(graph: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
@@ -79,24 +105,32 @@ def _portable_trace(graph: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
     return traced
 
 
-def _declare_outputs(path: Path, outputs: dict[str, tuple[int, ...]]) -> None:
+def _declare_inputs(graph: onnx.GraphProto, inputs: Arrays) -> None:
+    """The exporter drops an input that the model ignores, but the pipeline still sends it."""
+    declared = {value.name for value in graph.input}
+    for place, (name, array) in enumerate(inputs.items()):
+        if name not in declared:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            shape = ["events" if name == RAGGED_INPUT else "batch", *array.shape[1:]]
+            graph.input.insert(place, onnx.helper.make_tensor_value_info(name, kind, shape))
+
+
+def _declare_outputs(graph: onnx.GraphProto, outputs: dict[str, tuple[int, ...]]) -> None:
     """Triton compares output shapes exactly, and the exporter leaves fixed ones symbolic."""
-    model = onnx.load(path, load_external_data=False)
-    model.ir_version = min(model.ir_version, _NEWEST_IR)
-    for output in model.graph.output:
+    for output in graph.output:
         dims = output.type.tensor_type.shape.dim
         del dims[:]
         dims.add(dim_param="batch")
         for size in outputs[output.name]:
             dims.add(**{"dim_param": "wanted"} if size < 0 else {"dim_value": size})
-    onnx.save(model, path)
 
 
 def check_parity(
-    stage: str, path: Path, calls: Sequence[Call], vectors: np.ndarray, tolerance: float = TOLERANCE
+    stage: str, path: Path, calls: Sequence[Call], vectors: np.ndarray = _NO_VECTORS
 ) -> None:
     """Refuse a file whose outputs differ from those that the eager model gave in `calls`."""
     run = open_artifact(stage, path)
+    tolerance = _PROBABILITY_TOLERANCE if stage == SCORE else _TOLERANCE
     for inputs, expected in calls:
         found = run(inputs)
         if stage == RETRIEVE:

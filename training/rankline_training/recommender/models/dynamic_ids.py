@@ -13,21 +13,18 @@ from rankline_contract.errors import ConfigError
 from rankline_contract.keys import hash_values
 from rankline_training.tables import DynamicEmbedding, TableConfig
 
-from ..models.two_tower import TwoTower
-from .batches import Batch
-
 
 class DynamicIds:
     """The model trains through the tables. It is evaluated and exported on a copy of them."""
 
     def __init__(
         self,
-        model: TwoTower,
+        model: Any,
         item_ids: Sequence[str],
         settings: Mapping[str, Any],
         seed: int,
         disk: Path,
-        keep_rows: bool = False,
+        keep_rows: bool,
     ) -> None:
         """With `keep_rows`, the tables learn changes to the rows that the model has."""
         self.model, self.copy = model, model.ids.weight.requires_grad_(False)
@@ -55,7 +52,7 @@ class DynamicIds:
     def set_rate(self, share: float) -> None:
         """The tables' rules follow no schedule."""
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: Any) -> None:
         """Each use of an item counts as a clicked show."""
         self.tables.push(1.0, len(batch.all_targets))
 

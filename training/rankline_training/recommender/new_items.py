@@ -1,21 +1,50 @@
-"""Embeddings for new items of a model that knows only ids, by regression on their attributes."""
+"""Gives trained models embeddings for items that they have not met."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rankline_training.reading import AttributeTable
+from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 
-from ..data.attributes import encode_attributes
+from ..fit.progress import Say
+from ..reading import AttributeTable
+from .data.attributes import encode_attributes
+from .models.encoder import NewItems
 
 _WORDS = 128
 _RIDGE = 1.0
 _MOST_STEPS, _CLOSE_ENOUGH = 100, 1e-8
+
+
+@torch.no_grad()
+def grow(
+    models: dict[str, Any], ids: list[str], codes: Tensor, table: AttributeTable | None, say: Say
+) -> None:
+    """`table` has a row for each known item, then for the new `ids`.
+
+    No item is refused: one odd arrival must not stop a nightly export.
+    """
+
+    def estimate(rows: Tensor) -> Tensor:
+        estimator = table and Estimator(table, len(rows))
+        if not estimator or not estimator.described.any():
+            new.warn_of_undescribed(len(ids))
+            return rows.mean(0).expand(len(ids), -1)
+        new.warn_of_undescribed(estimator.unlike_any)
+        return estimator(rows)
+
+    new = NewItems(ids, codes, table, estimate, say)
+    for model in models.values():
+        model.eval().add_items(new)
+        model.grew_to(items=model.arguments.get("items", 0) + len(ids))
+    if RANK in models:
+        models[RANK].take_vectors(models[RETRIEVE].item_vectors()[-len(ids) :])
 
 
 class Estimator:
@@ -27,17 +56,17 @@ class Estimator:
     def __init__(self, table: AttributeTable, known: int) -> None:
         attributes = encode_attributes(table, table.ids, words=_WORDS)
         old, new = attributes.codes[:known], attributes.codes[known:]
-        self.teachers = old.any(1)
+        self.described = old.any(1)
         counts = np.bincount(old.ravel(), minlength=attributes.size)
-        rarity = np.log1p(self.teachers.sum() / counts.clip(min=1)) * (counts > 0)
+        rarity = np.log1p(self.described.sum() / counts.clip(min=1)) * (counts > 0)
         rarity[0] = 0
         self.unlike_any = int((~rarity[new].any(1)).sum())
         """New items that share nothing with a known one, and get the average embedding."""
-        self._old, self._new = _features(old[self.teachers], rarity), _features(new, rarity)
+        self._old, self._new = _features(old[self.described], rarity), _features(new, rarity)
 
     @torch.no_grad()
     def __call__(self, rows: Tensor) -> Tensor:
-        targets = rows[torch.from_numpy(self.teachers)].double()
+        targets = rows[torch.from_numpy(self.described)].double()
         mean, across = targets.mean(0), self._old.t().coalesce()
         weights = _solve(lambda x: across @ (self._old @ x) + _RIDGE * x, across @ (targets - mean))
         return (mean + self._new @ weights).float()

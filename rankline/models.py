@@ -1,0 +1,23 @@
+"""The base classes for a model of your own. docs/training.md describes them."""
+
+from rankline_training.clicks.models.network import ClickNetwork
+from rankline_training.recommender.models.encoder import (
+    Encoder,
+    NewItems,
+    SequenceEncoder,
+    SequenceInput,
+    Sequences,
+    unpack,
+)
+from rankline_training.recommender.models.ranker import Ranker
+
+__all__ = [
+    "ClickNetwork",
+    "Encoder",
+    "NewItems",
+    "Ranker",
+    "SequenceEncoder",
+    "SequenceInput",
+    "Sequences",
+    "unpack",
+]

@@ -1,1 +1,0 @@
-"""Embeddings for items that a trained model has not met."""
