@@ -191,7 +191,7 @@ def test_an_export_that_needs_the_class_says_what_to_type(
 
 def test_export_imports_only_the_runs_own_classes(run, was_imported, tmp_path):
     was_imported()
-    with pytest.raises(ConfigError, match="names mine:Mlp, but .* has mine:OwnModel, mine:Linear"):
+    with pytest.raises(ConfigError, match=r"names mine:Mlp, but .* has mine:OwnModel, mine:Linear"):
         rankline.export(run, tmp_path, model="mine:Mlp")
     assert not was_imported()
 
@@ -203,7 +203,7 @@ def test_a_run_that_was_edited_to_name_a_class_imports_nothing(
     record = json.loads((run / "run.json").read_text())
     record["models"]["retrieve"]["model"] = "mine:OwnModel"
     (run / "run.json").write_text(json.dumps(record))
-    with pytest.raises(ConfigError, match="add --model mine:OwnModel$"):
+    with pytest.raises(ConfigError, match=r"add --model mine:OwnModel$"):
         rankline.export(run, tmp_path / "repository")
     rankline.train(days(70, 75), tmp_path / "next", warm_start=run, quiet=True)
     assert not was_imported()
@@ -281,7 +281,7 @@ def test_a_model_that_cannot_be_traced_keeps_its_run_and_is_never_served(ring_lo
     settings = BRIEF | {"retrieval.model": "mine:Untraceable", "ranker": None}
     run = rankline.train(ring_log(), tmp_path / "run", settings=settings, quiet=True)
     assert "could not be stored as ONNX" in rankline.evaluate(run)["notes"][-1]
-    with pytest.raises(ConfigError, match="holds no graph.* add --model mine:Untraceable$"):
+    with pytest.raises(ConfigError, match=r"holds no graph.* add --model mine:Untraceable$"):
         rankline.export(run, tmp_path / "repository")
     with pytest.raises(rankline.RanklineError, match="differs from the trained one"):
         rankline.export(run, tmp_path / "repository", model="mine:Untraceable")

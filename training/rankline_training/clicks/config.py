@@ -19,7 +19,7 @@ from ..config.base import (
     Share,
     Width,
 )
-from ..config.registry import ModelConfig, Registry
+from ..config.registry import ModelSettings, Registry
 from .data.options import Features, Holdout
 
 # TorchRec's rows are a multiple of this wide.
@@ -37,7 +37,7 @@ CLICK_MODELS = Registry(
 )
 
 
-class ClickRecipe(ModelConfig):
+class ClickRecipe(ModelSettings):
     REGISTRY = CLICK_MODELS
 
     model: str = "dlrm"

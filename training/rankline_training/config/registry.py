@@ -88,7 +88,7 @@ def _extends(found: object, base: type) -> bool:
     return isinstance(found, type) and issubclass(found, base)
 
 
-class ModelConfig(Optimisation):
+class ModelSettings(Optimisation):
     """The settings that all models of one kind have. A model's `Config` adds its own."""
 
     REGISTRY: ClassVar[Registry]

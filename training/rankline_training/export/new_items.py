@@ -29,8 +29,7 @@ from ..recommender.data.attributes import (
     read_fields,
     values_of,
 )
-from ..recommender.data.item_file import stored_table
-from ..recommender.data.merging import merged
+from ..recommender.data.item_file import merged, stored_table
 from ..recommender.models.graphs import EagerEngine
 from ..recommender.new_items import grow
 from ..recommender.run import Run, save_run

@@ -20,7 +20,7 @@ from ..config.base import (
     Share,
     Width,
 )
-from ..config.registry import ModelConfig, Registry
+from ..config.registry import ModelSettings, Registry
 
 _MODELS = f"{__package__}.models"
 ENCODERS = Registry(
@@ -86,7 +86,7 @@ class Loss(Section):
         return self.kind == "hinge" or bool(self.hard_count or self.popularity_power)
 
 
-class Retrieval(ModelConfig):
+class Retrieval(ModelSettings):
     REGISTRY = ENCODERS
     KEPT = ("model", "width", "blocks", "heads", "max_length", "time_bias")
     AUTOMATIC = ("max_length", "dropout")
@@ -130,7 +130,7 @@ class Retrieval(ModelConfig):
         return self
 
 
-class Ranking(ModelConfig):
+class Ranking(ModelSettings):
     REGISTRY = RANKERS
     KEPT = ("model", "width", "hidden")
 

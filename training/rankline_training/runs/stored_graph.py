@@ -22,7 +22,7 @@ class StoredGraph(nn.Module):
         self.session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
-        return _Call.apply(self.session, *(tensor for tensor in inputs if tensor is not None))
+        return _StoredCall.apply(self.session, *(tensor for tensor in inputs if tensor is not None))
 
     def fill_in(self, model: onnx.ModelProto) -> None:
         graph = model.graph
@@ -42,7 +42,7 @@ class StoredGraph(nn.Module):
         model.opset_import.remove(next(o for o in model.opset_import if o.domain == _DOMAIN))
 
 
-class _Call(torch.autograd.Function):
+class _StoredCall(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, session: Any, *inputs: Tensor) -> Tensor:
         pairs = zip(session.get_inputs(), inputs, strict=True)

@@ -70,17 +70,19 @@ def test_without_times_a_history_that_recurs_is_still_new(events, cut, is_dump):
 
 @quick
 @given(EVENTS, st.data(), st.sampled_from(["last-basket", "last-item"]))
-def test_lessons_and_the_test_hold_nothing_that_the_earlier_run_learned(events, draws, method):
+def test_the_rankers_set_and_the_test_hold_nothing_that_the_earlier_run_learned(
+    events, draws, method
+):
     flags = draws.draw(st.lists(st.booleans(), min_size=len(events), max_size=len(events)))
     data = build_dataset(frame(events, fresh=pl.Series(flags)))
-    lessons, test = split_fresh(data, Split(method=method))
-    assert (lessons.ends <= test.ends).all()
-    for part in (lessons, test):
+    ranked, test = split_fresh(data, Split(method=method))
+    assert (ranked.ends <= test.ends).all()
+    for part in (ranked, test):
         for user, end in enumerate(part.ends):
             assert data.fresh[end : data.offsets[user + 1]].all()
         assert (part.target_starts >= part.ends[part.users]).all()
         assert (part.ends[part.users] > data.offsets[part.users]).all()
-    assert (lessons.target_ends <= test.ends[lessons.users]).all()
+    assert (ranked.target_ends <= test.ends[ranked.users]).all()
 
 
 def test_the_gateways_stamp_matches_the_shops_own():
@@ -146,7 +148,7 @@ def test_without_times_a_row_that_was_put_into_a_history_is_the_only_new_one():
         assert fresh(join(log, pl.concat((log[:place], late, log[place:])))) == [("u", "c")]
 
 
-def test_the_news_is_judged_by_the_popularity_of_its_own_time():
+def test_new_events_are_ranked_by_the_popularity_of_their_own_time():
     """A million items leave room for eight moments, however long the log."""
     rows = [("u", "a", time) for time in range(1000)] + [("u", "b", 1000 + n) for n in range(8)]
     data = build_dataset(frame(rows, fresh=pl.col("item") == "b"))

@@ -23,8 +23,7 @@ from ..data.attributes import (
 )
 from ..data.dataset import Dataset, arranged, build_dataset, require_shared_ids
 from ..data.event_types import grown_types
-from ..data.item_file import stored_table
-from ..data.merging import merged
+from ..data.item_file import merged, stored_table
 from ..run import Run
 
 

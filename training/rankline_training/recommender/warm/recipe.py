@@ -27,7 +27,7 @@ def inherited(record: RunRecord) -> dict[str, Any]:
 
 def continued(asked: Recipe, parent: Run) -> Recipe:
     """`asked`, with what it leaves to the data as the earlier run settled it."""
-    if asked.ranker is not None and parent.record.recipe["ranker"] is None:
+    if asked.ranker is not None and parent.record.recipe.get("ranker") is None:
         raise ConfigError(
             f"A warm start cannot add a ranker, and {parent.folder} has none. Leave it out, or "
             "add --afresh."

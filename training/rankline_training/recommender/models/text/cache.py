@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,52 +34,34 @@ class VectorCache:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             wanted = {_key(text): text for text in texts[start : start + _TEXTS_AT_ONCE]}
             query = f"SELECT key, vector FROM vectors WHERE key IN ({','.join('?' * len(wanted))})"
-            with self._transaction() as database:
-                for key, vector in database.execute(query, list(wanted)) if database else ():
-                    if len(vector) == 4 * size:
-                        found[wanted[key]] = np.frombuffer(vector, "<f4")
+            for key, vector in self._execute(query, list(wanted)):
+                if len(vector) == 4 * size:
+                    found[wanted[key]] = np.frombuffer(vector, "<f4")
         return found
 
     def put(self, texts: Sequence[str], vectors: np.ndarray) -> None:
         rows = zip(map(_key, texts), (row.tobytes() for row in vectors.astype("<f4")), strict=True)
-        with self._transaction() as database:
-            if database:
-                database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", rows)
+        self._execute("INSERT OR REPLACE INTO vectors VALUES (?, ?)", *rows)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection | None]:
-        connection = None
-        try:
-            connection = self._connect()
-        except (OSError, sqlite3.Error) as error:
-            self._give_up(error)
-        if connection is None:
-            yield None
-            return
-        try:
-            with closing(connection), connection:
-                yield connection
-        except sqlite3.Error as error:
-            self._give_up(error)
-
-    def _connect(self) -> sqlite3.Connection | None:
+    def _execute(self, query: str, *parameters: Sequence[Any]) -> list[Any]:
+        """Run the query with each set of parameters, in one transaction."""
         if self.path is None:
-            return None
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self.path, timeout=_WAIT_SECONDS, isolation_level="IMMEDIATE")
+            return []
         try:
-            connection.execute("CREATE TABLE IF NOT EXISTS vectors (key PRIMARY KEY, vector)")
-        except sqlite3.Error:
-            connection.close()
-            raise
-        return connection
-
-    def _give_up(self, error: Exception) -> None:
-        self._say(
-            f"Going on without the text cache {self.path} ({error}). Remove it, or set "
-            "retrieval.text.cache to another folder."
-        )
-        self.path = None
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            database = sqlite3.connect(
+                self.path, timeout=_WAIT_SECONDS, isolation_level="IMMEDIATE"
+            )
+            with closing(database), database:
+                database.execute("CREATE TABLE IF NOT EXISTS vectors (key PRIMARY KEY, vector)")
+                return [row for each in parameters for row in database.execute(query, each)]
+        except (OSError, sqlite3.Error) as error:
+            self._say(
+                f"Going on without the text cache {self.path} ({error}). Remove it, or set "
+                "retrieval.text.cache to another folder."
+            )
+            self.path = None
+            return []
 
 
 def _key(text: str) -> bytes:
