@@ -22,7 +22,7 @@ class Tables(DynamicEmbedding):
     def dump(self):
         """Each key's whole row, in plain Python values."""
         table = self.whole_table()
-        rows = Rows.join([table.no_rows(), *table.chunks()])
+        rows = Rows.join([table._memory.copy(np.empty(0, np.int64)), *table.chunks()])
         vectors = np.split(rows.values, rows["size"].cumsum())
         found = {
             int(key): {name: column[place].tolist() for name, column in rows.columns.items()}

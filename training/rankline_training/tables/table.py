@@ -99,9 +99,6 @@ class SparseTable:
         if self._disk:
             yield from self._disk.chunks()
 
-    def no_rows(self) -> Rows:
-        return self._memory.copy(np.empty(0, np.int64))
-
     def insert(self, rows: Rows) -> None:
         """Add whole rows whose keys are new, each to the tier where its age puts it."""
         if self._disk is not None:
