@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import time
@@ -70,6 +71,10 @@ def test_a_run_killed_outright_resumes_to_the_same_result(command, ring_log, tmp
         "different recipe"
         in command("train", *options, killed, "--resume", "--set", "seed=1").stderr
     )
+    # A stored recipe may hold every model's sections.
+    begun = json.loads((killed / "unfinished.json").read_text())
+    begun["recipe"]["retrieval"] |= {"text": {"rate": 0.005}, "backbone": {}, "tables": None}
+    (killed / "unfinished.json").write_text(json.dumps(begun))
     assert "continuing after epoch" in command("train", *options, killed, "--resume").stderr
     assert command("train", *options, whole).returncode == 0
     first, second = (Run.open(run).record.to_json() for run in (killed, whole))

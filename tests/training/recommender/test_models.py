@@ -10,7 +10,9 @@ import torch
 import rankline
 from rankline_contract.recommender.history import History
 from rankline_contract.recommender.query import Query
-from rankline_training.fit.checkpoint import Checkpoint
+from rankline_training.config.loading import load
+from rankline_training.fit.checkpoint import Checkpoint, write_tensors
+from rankline_training.recommender.config import ENCODERS, RANKERS, RECIPES, Recipe
 from rankline_training.recommender.models.encoder import Sequences
 from rankline_training.recommender.models.hstu import Hstu
 from rankline_training.recommender.models.hstu_ranker import HstuRanker
@@ -58,6 +60,12 @@ def train(request, ring_log):
 @pytest.fixture(scope="module")
 def run(train, tmp_path_factory):
     return train(tmp_path_factory.mktemp("model") / "run")
+
+
+def test_every_built_in_model_is_held_to_this():
+    recipes = [load(Recipe, RECIPES, *entry) for entry in MODELS.values()]
+    assert {recipe.retrieval.model for recipe in recipes} == set(ENCODERS.built_in)
+    assert {recipe.ranker.model for recipe in recipes if recipe.ranker} == set(RANKERS.built_in)
 
 
 def test_it_learns(run):
@@ -201,6 +209,13 @@ def test_candidates_in_one_pass_score_as_each_does_alone():
     assert not torch.allclose(
         together, model.score(features, items, batch._replace(items=49 - batch.items))
     )
+
+
+def test_the_hstu_ranker_loads_weights_by_their_stored_names(tmp_path):
+    trained, loaded = (unsettled(HstuRanker(3, 50, 6, 8, 8, 9, 0.0, True, 2)) for _ in range(2))
+    write_tensors(tmp_path / "rank", trained.state_dict(prefix="ranker."))
+    loaded.load_weights(tmp_path / "rank")
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict())
 
 
 def test_two_towers_retrieve_an_item_with_no_events_from_its_attributes(tmp_path):

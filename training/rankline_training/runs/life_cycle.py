@@ -163,10 +163,13 @@ class UnfinishedRun:
                 check_parity(role, path, calls)
             except Exception as error:  # No fault of the exporter may cost a finished training.
                 path.unlink(missing_ok=True)
-                name, cause = run.own_models[stage], " ".join(str(error).split())[:300]
+                name, cause = (
+                    run.own_models[stage],
+                    " ".join(str(error).split()).split(". ")[0][:300],
+                )
                 note = (
-                    f"Warning: {name} could not be stored as ONNX ({cause}). Export it with "
-                    f"--model {name} --format torchscript."
+                    f"Warning: {name} could not be stored as ONNX ({cause}). Exporting it takes "
+                    f"--model {name}, and may work with --format torchscript."
                 )
                 run.record.evaluation["notes"].append(note)
                 self.progress.say(note)

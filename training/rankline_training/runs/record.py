@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from rankline_contract.base.files import read_versioned_json
 from rankline_contract.errors import StorageError
@@ -72,6 +72,13 @@ class RunRecord(BaseModel):
     ancestors: list[str] = []
     asked: dict[str, Any] = {}
     """The settings that the user gave, which a warm start repeats."""
+
+    @field_validator("checksums")
+    @classmethod
+    def _stay_inside(cls, checksums: dict[str, str]) -> dict[str, str]:
+        if any(path.is_absolute() or ".." in path.parts for path in map(Path, checksums)):
+            raise ValueError("a file lies outside the run")
+        return checksums
 
     def model_of(self, stage: str) -> tuple[str, dict[str, Any]]:
         """Its name, and its constructor's arguments."""

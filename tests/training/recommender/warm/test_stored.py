@@ -55,6 +55,7 @@ def test_a_run_that_recorded_no_user_codes_takes_a_user_file_only_afresh(tmp_pat
     ("change", "message"),
     [
         ({"format_version": 1}, "format version 1, which no Rankline release wrote"),
+        ({"checksums": {"../run.json": ""}}, "damaged: it lacks a valid checksums"),
         ({"models": None}, "damaged: it lacks a valid models"),
         ({"data": {"events": "many"}}, "damaged: it lacks a valid data.events"),
     ],
