@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.manifest.live import LIVE, SLOTS
+from rankline_server.common.worker_protocol import Routing
 from rankline_server.experiments.assignment import variant_of
-from rankline_server.experiments.impression_log import BY_HASH, Split
-from rankline_server.experiments.report.reading import Echo, Shown
+from rankline_server.experiments.impression_log import BY_HASH, TrafficSplit
+from rankline_server.experiments.report.reading import Echo, Impression
 from rankline_server.experiments.report.summary import BETTER, WORSE, summarise
-from rankline_server.experiments.report.tally import Question, Tally
-from rankline_server.loading.switching import Traffic
+from rankline_server.experiments.report.tally import ConversionTally, Question
 
 RATE = 0.08
 _NOON = 1_772_452_800
@@ -48,8 +48,8 @@ SCENARIOS = {
 def simulate(scenario: Scenario, seed: int) -> dict[str, Any]:
     random, width = np.random.default_rng(seed), round(scenario.share * SLOTS)
     slots = {f"v{n}": ((n * width, (n + 1) * width),) for n in range(scenario.variants)}
-    traffic = Traffic({}, f"salt-{seed}", slots)
-    split = Split.of(traffic.salt, slots)
+    traffic = Routing(f"salt-{seed}", slots)
+    split = TrafficSplit.of(traffic.salt, slots)
     users = [f"u{number}" for number in range(scenario.users)]
     variants = [variant_of(traffic, user, None) for user in users]
     counts = np.ceil(random.lognormal(0.7, 1.3, len(users))).astype(int)
@@ -58,10 +58,10 @@ def simulate(scenario: Scenario, seed: int) -> dict[str, Any]:
     owners = np.arange(len(users)).repeat(counts)
     converted = np.flatnonzero(random.random(len(owners)) < propensity[owners])
     common = "1", BY_HASH, *split
-    tally = Tally(Question())
+    tally = ConversionTally(Question())
     tally.add_events(Echo(str(number), _NOON + 60, "a", None) for number in converted.tolist())
     lists = (
-        Shown(_NOON, str(number), "/v1/recommend", variants[u], *common, users[u], None, ["a"])
+        Impression(_NOON, str(number), "/v1/recommend", variants[u], *common, users[u], None, ["a"])
         for number, u in enumerate(owners.tolist())
     )
     tally.add_lists(lists, {})

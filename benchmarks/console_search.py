@@ -14,7 +14,6 @@ from rankline_contract.catalogue.attributes import ItemAttributes, pack_attribut
 from rankline_contract.catalogue.items import Catalogue
 from rankline_server.http.console.search import Search
 from rankline_server.store.changes import Changes
-from rankline_server.telemetry.logs import Log
 
 
 def made_up_catalogue(count: int) -> Catalogue:
@@ -32,7 +31,7 @@ def made_up_catalogue(count: int) -> Catalogue:
 
 
 async def measure(catalogue: Catalogue) -> None:
-    search = Search(Changes(None, Log()))
+    search = Search(Changes(None))
     for label, text in ("common word", "word7"), ("no match, first", "x"), ("no match, again", "y"):
         task, marks = asyncio.create_task(search.find(catalogue, text)), [perf_counter()]
         while not task.done():

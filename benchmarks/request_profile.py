@@ -14,14 +14,16 @@ from threadpoolctl import threadpool_limits
 from rankline_contract.base.tensor_calls import drive
 from rankline_contract.manifest.release import Release
 from rankline_server.engines.engine import LocalEngine
+from rankline_server.http.queries import query_of
 from rankline_server.http.schemas import ListRequest
-from rankline_server.loading.queries import QueryMaker
+from rankline_server.loading.release import LoadedRelease
 
 
 def profile(repository: Path, bodies: list[dict[str, Any]]) -> dict[str, dict[str, int]]:
     """Mean microseconds of each step, by route."""
     release = Release.live(repository)
-    engine, queries, found = LocalEngine(release), QueryMaker(release), {}
+    engine, found = LocalEngine(release), {}
+    loaded = LoadedRelease(release, engine)
     spent: Counter[str] = Counter()
 
     def timed(step: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -38,7 +40,7 @@ def profile(repository: Path, bodies: list[dict[str, Any]]) -> dict[str, dict[st
             spent.clear()
             for body in map(json.dumps, bodies):
                 request = timed("parse and validate", ListRequest.model_validate_json, body)
-                query = timed("map ids", queries.for_list, request)
+                query = timed("map ids", query_of, loaded, request)
                 timed("pipeline", drive, operation([query]), model)
             spent["pipeline"] -= spent["retrieve model"] + spent["rank model"]
             found[operation.__name__] = {

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.splitting_cost REPOSITORY`: what variants and the shown log cost.
+"""`python -m benchmarks.splitting_cost REPOSITORY`: what variants and impressions cost.
 
 Gateways in one process take turns with the same requests. There is no HTTP, which would hide it.
 """
@@ -19,10 +19,10 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from rankline_client.bench import read_bodies
-from rankline_contract.manifest.live import LIVE, SLOTS
-from rankline_server.common.options import GatewayOptions
-from rankline_server.http.app import create_gateway
-from rankline_server.loading.switching import Assignment, Releases, Traffic
+from rankline_contract.manifest.live import SLOTS
+from rankline_server.common.options import GatewayOptions, WorkerSetup
+from rankline_server.common.worker_protocol import Routing
+from rankline_server.http.app import Gateway
 
 _ROUNDS, _REQUESTS = 200, 50
 
@@ -38,7 +38,7 @@ async def seconds_each(app: Any, bodies: list[bytes]) -> float:
 
     started = time.perf_counter()
     for body in bodies:
-        await app(scope, partial(receive, body), send)
+        await app(dict(scope), partial(receive, body), send)
     return (time.perf_counter() - started) / len(bodies)
 
 
@@ -52,8 +52,8 @@ async def measure(repository: Path, apps: dict[str, Any]) -> dict[str, dict[str,
             await stack.enter_async_context(app.runtime.running())
             if "variant" in name:
                 releases = app.runtime.releases
-                loaded = dict.fromkeys((LIVE, "b"), releases.current)
-                releases.traffic = Traffic(loaded, "salt", {"b": ((0, SLOTS // 2),)})
+                releases.by_variant["b"] = releases.current
+                releases.routing = Routing("salt", {"b": ((0, SLOTS // 2),)})
         for _ in range(_ROUNDS):
             for name, app in apps.items():
                 times[name].append(await seconds_each(app, bodies))
@@ -69,8 +69,12 @@ async def measure(repository: Path, apps: dict[str, Any]) -> dict[str, dict[str,
 
 def gateways(repository: Path, folder: str) -> dict[str, Any]:
     logs = {"neither": None, "neither again": None, "a variant": None, "a variant, logged": folder}
-    releases = partial(Releases, Assignment(repository))
-    return {name: create_gateway(releases, GatewayOptions(shown_log=logs[name])) for name in logs}
+    return {
+        name: Gateway(
+            WorkerSetup(repository, Path(folder), GatewayOptions(impression_log=log), place=place)
+        )
+        for place, (name, log) in enumerate(logs.items())
+    }
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,12 @@ from rankline_client.protocol.messages import (
 )
 from rankline_contract.errors import RequestError
 from rankline_contract.manifest.release import Release
-from rankline_contract.recommender.query import DEFAULT_K, Answer, Query
+from rankline_contract.recommender.query import DEFAULT_K, Answer
 from rankline_server.engines.engine import LocalEngine
 from rankline_server.http.bodies import Body, explain
+from rankline_server.http.queries import query_of
 from rankline_server.http.schemas import ListRequest, RankRequest, Rules, SimilarRequest
-from rankline_server.loading.queries import QueryMaker
+from rankline_server.loading.release import LoadedRelease
 
 
 class Recommender:
@@ -38,9 +39,9 @@ class Recommender:
         release = Release.live(Path(repository))
         self.release = release.name
         self._pipeline = release.pipeline
-        self._queries = QueryMaker(release)
         # A fixed count would also bind any later training in this process.
         self._engine = LocalEngine(release, threads=0)
+        self._loaded = LoadedRelease(release, self._engine)
 
     def recommend(
         self,
@@ -56,8 +57,7 @@ class Recommender:
     ) -> Recommendations:
         """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
         body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
-        request = _checked(ListRequest, body)
-        return self._run(self._pipeline.recommend, self._queries.for_list, request)
+        return self._run(self._pipeline.recommend, _checked(ListRequest, body))
 
     def retrieve(
         self,
@@ -73,8 +73,7 @@ class Recommender:
     ) -> Recommendations:
         """Like `recommend`, with the first stage only."""
         body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
-        request = _checked(ListRequest, body)
-        return self._run(self._pipeline.retrieve, self._queries.for_list, request)
+        return self._run(self._pipeline.retrieve, _checked(ListRequest, body))
 
     def rank(
         self,
@@ -91,7 +90,7 @@ class Recommender:
         """Order the eligible `candidates`, with unknown ones last."""
         rules = exclude, exclude_seen, filter, attributes
         request = _checked(RankRequest, rank_body(candidates, user_id, history, time, *rules))
-        return self._run(self._pipeline.rank, self._queries.for_ranking, request)
+        return self._run(self._pipeline.rank, request)
 
     def similar(
         self,
@@ -104,15 +103,15 @@ class Recommender:
     ) -> Recommendations:
         """The items most like this one."""
         request = _checked(SimilarRequest, similar_body(k, exclude, filter, attributes))
-        self._queries.refresh()
-        answer = self._pipeline.similar(as_id(item_id), self._queries.for_similar(request))
+        self._loaded.refresh()
+        answer = self._pipeline.similar(as_id(item_id), query_of(self._loaded, request))
         if answer is None:
             raise RequestError(f"Release {self.release} has no item {as_id(item_id)!r}.")
         return self._reply(answer, request)
 
-    def _run(self, operation: Any, make: Callable[[Any], Query], request: Rules) -> Recommendations:
-        self._queries.refresh()
-        (answer,) = self._engine.run_now(operation([make(request)]))
+    def _run(self, operation: Any, request: Rules) -> Recommendations:
+        self._loaded.refresh()
+        (answer,) = self._engine.run_now(operation([query_of(self._loaded, request)]))
         return self._reply(answer, request)
 
     def _reply(self, answer: Answer, request: Rules) -> Recommendations:

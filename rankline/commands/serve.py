@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 _TEN_YEARS = 10 * 365 * 86_400
 
 
-class Engine(str, Enum):
+class EngineName(str, Enum):
     triton = "triton"
     local = "local"
 
 
-class Logged(str, Enum):
+class LoggedRequests(str, Enum):
     none = "none"
     problems = "problems"
     all = "all"
@@ -37,7 +37,7 @@ def _seconds(meaning: str) -> Any:
 
 
 EngineOption = Annotated[
-    Engine | None, typer.Option(help="Where the models run. By default Triton, if installed.")
+    EngineName | None, typer.Option(help="Where the models run. By default Triton, if installed.")
 ]
 
 
@@ -49,6 +49,13 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="The gateway's address.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The gateway's port; 0 for any free one.")] = 8080,
+    path_prefix: Annotated[
+        str, typer.Option(metavar="/PATH", help="Also answer under this path, for a proxy.")
+    ] = "",
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let this site's pages call it. Repeat it for more."),
+    ] = None,
     triton_grpc_host: Annotated[
         str, typer.Option(help="Triton's address, whatever --host is. gRPC takes no API key.")
     ] = "127.0.0.1",
@@ -75,15 +82,15 @@ def serve(
     ] = 75.0,
     max_connections: Annotated[int, typer.Option(min=1, help="For each worker.")] = 4096,
     log: Annotated[
-        Logged, typer.Option(help="Which requests get a JSON line on standard error.")
-    ] = Logged.problems,
+        LoggedRequests, typer.Option(help="Which requests get a JSON line on standard error.")
+    ] = LoggedRequests.problems,
     slow: Annotated[float, _seconds("A request that takes this long is a problem to log.")] = 1.0,
     shown_log: Annotated[
         str | None,
         typer.Option(
             metavar="FILE|FOLDER/",
-            help="Append a JSON line for each list, for `rankline variants report`. A folder gets "
-            "a file a day.",
+            help="The impression log: a JSON line for each list, for `rankline variants report`. "
+            "A folder gets a file a day.",
         ),
     ] = None,
 ) -> None:
@@ -104,7 +111,6 @@ def serve(
             triton_grpc_host,
             triton_grpc_port,
             workers,
-            triton_seconds=triton_timeout,
             gateway=gateway.GatewayOptions(
                 store=store,
                 session_seconds=session_ttl,
@@ -112,12 +118,15 @@ def serve(
                 write_keys=gateway.keys_in(gateway.WRITE_KEYS_VARIABLE),
                 queue_seconds=max_wait,
                 deadline_seconds=deadline,
+                triton_seconds=triton_timeout,
                 client_seconds=client_timeout,
                 idle_seconds=idle_timeout,
                 max_connections=max_connections,
                 log=log.value,
                 slow_seconds=slow,
-                shown_log=shown_log,
+                impression_log=shown_log,
+                cors_origins=tuple(map(gateway.checked_origin, cors_origin or ())),
+                path_prefix=gateway.checked_prefix(path_prefix),
             ),
         )
         with Supervisor(options, tell) as supervisor:

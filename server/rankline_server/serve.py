@@ -8,30 +8,31 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import tempfile
 import threading
 from collections.abc import Awaitable
 from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankline_contract.errors import ConfigError, ServingError
 from rankline_contract.manifest.live import read_live
-from rankline_contract.manifest.release import Release
+from rankline_contract.manifest.release import CLICK, Release
+from rankline_contract.recommender.history import read_erased
 
 from .common.background import Say, first_of
-from .common.options import GatewayOptions, gateway_resources
+from .common.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE, GatewayOptions, WorkerSetup
 from .common.ports import LOOPBACK, free_port, is_loopback, listen, reachable, require_free
-from .engines.engine import TRITON_SECONDS
 from .engines.triton.errors import UnavailableError
-from .loading.switching import Assignment
-from .supervisor.pool import Pool
+from .experiments.impression_log import prepare_impression_log
+from .store import NO_STORE, prepare_store
+from .supervisor.pool import WorkerPool
 from .supervisor.release_checks import check
 from .supervisor.rollout import Rollout
 from .supervisor.triton import install
 from .supervisor.triton.process import TritonProcess
-from .supervisor.worker import Job
 
 # The local engine does without gRPC's libraries.
 if TYPE_CHECKING:
@@ -54,8 +55,6 @@ class Options:
     """It does not follow `host`, since API keys do not cover gRPC."""
     triton_grpc_port: int = 8001
     workers: int = 1
-    triton_seconds: float = TRITON_SECONDS
-    """How long a worker waits for one call to Triton."""
     gateway: GatewayOptions = field(default_factory=GatewayOptions)
 
 
@@ -66,7 +65,7 @@ class Supervisor:
         self._options, self._say = options, say
         # With no live.json, `Release.live` says what to do.
         live = read_live(options.repository) or Release.live(options.repository).manifest
-        self._first, self._ticket = check(options.repository, live.entry_model, live.number)
+        self._first, self._verified = check(options.repository, live.entry_model, live.number)
         self._rollout: Rollout | None = None
         self._started: Future[None] = Future()
         self._stop: Future[None] = Future()
@@ -85,15 +84,11 @@ class Supervisor:
         options, host = self._options, reachable(self._options.host)
         with ExitStack() as undo:
             listener = undo.enter_context(listen(options.host, options.port, "--port"))
-            self.url = f"http://{host}:{listener.getsockname()[1]}"
+            self.url = f"http://{host}:{listener.getsockname()[1]}{options.gateway.path_prefix}"
             if self.owns_triton:
                 self._choose_grpc_address()
-            gateway = undo.enter_context(
-                gateway_resources(options.gateway, options.repository, options.host, self._say)
-            )
-            assignment = Assignment(options.repository, self.triton_url, options.triton_seconds)
-            job = Job(assignment, gateway, self.release.manifest.model_format)
-            thread = threading.Thread(target=self._run, args=(job, listener), name="supervisor")
+            setup = self._worker_setup(undo)
+            thread = threading.Thread(target=self._run, args=(setup, listener), name="supervisor")
             thread.start()
             undo.callback(thread.join)
             undo.callback(self._stop.cancel)
@@ -108,6 +103,25 @@ class Supervisor:
         """Wait until a signal's handler raises."""
         _wait_for(self._ended)
         raise ServingError("The supervisor has stopped.")
+
+    def _worker_setup(self, undo: ExitStack) -> WorkerSetup:
+        """Check the keys, the store and the impression log once, for all workers."""
+        repository, gateway = self._options.repository, self._options.gateway
+        warn_if_exposed(gateway, self._options.host, self._say)
+        read_erased(repository)
+        address = NO_STORE if self.release.kind == CLICK else gateway.store
+        gateway = replace(gateway, store=prepare_store(address, repository, self._say))
+        if (log := gateway.impression_log) is not None:
+            gateway = replace(gateway, impression_log=str(prepare_impression_log(log)))
+        try:
+            scratch = tempfile.TemporaryDirectory(prefix="rankline-", ignore_cleanup_errors=True)
+        except OSError as error:
+            raise ConfigError(
+                f"The workers need a folder for their metrics: {error}. Set TMPDIR to one that "
+                "can be written."
+            ) from error
+        folder, model_format = Path(undo.enter_context(scratch)), self.release.manifest.model_format
+        return WorkerSetup(repository, folder, gateway, self.triton_url, model_format)
 
     def _choose_engine(self) -> str:
         engine = self._options.engine
@@ -132,19 +146,19 @@ class Supervisor:
                 "keys do not cover. Let only your own servers reach that port."
             )
 
-    def _run(self, job: Job, listener: socket.socket) -> None:
+    def _run(self, setup: WorkerSetup, listener: socket.socket) -> None:
         try:
-            asyncio.run(self._supervise(job, listener))
+            asyncio.run(self._supervise(setup, listener))
             self._ended.set_result(None)
         except BaseException as error:
             (self._ended if self._started.done() else self._started).set_exception(error)
 
-    async def _supervise(self, job: Job, listener: socket.socket) -> None:
+    async def _supervise(self, setup: WorkerSetup, listener: socket.socket) -> None:
         options, loop, stopping = self._options, asyncio.get_running_loop(), asyncio.Event()
         self._stop.add_done_callback(
             lambda _: loop.is_closed() or loop.call_soon_threadsafe(stopping.set)
         )
-        pool = Pool(job, listener, options.workers, self._say)
+        pool = WorkerPool(setup, listener, options.workers, self._say)
         hosting = triton = None
         async with AsyncExitStack() as undo:
             if self.owns_triton:
@@ -168,7 +182,7 @@ class Supervisor:
             duties = self._serve(self._rollout, hosting, triton)
             await first_of(stopping.wait(), pool.keep_running(), duties)
 
-    def _hosting(self, own: TritonProcess | None, pool: Pool) -> Hosting:
+    def _hosting(self, own: TritonProcess | None, pool: WorkerPool) -> Hosting:
         from .supervisor.triton.hosting import Hosting
 
         assert self.triton_url is not None
@@ -180,7 +194,7 @@ class Supervisor:
         if triton is not None:
             await triton.start()
         try:
-            await rollout.begin(self._ticket)
+            await rollout.begin(self._verified)
         except UnavailableError as error:
             if triton is not None:
                 raise ServingError(f"{error}\nIts log ended:\n{triton.log_tail()}") from None
@@ -199,6 +213,16 @@ class Supervisor:
         await rollout.open()
         self._started.set_result(None)
         await asyncio.Event().wait()
+
+
+def warn_if_exposed(options: GatewayOptions, host: str, say: Say) -> None:
+    if options.read_keys or is_loopback(host):
+        return
+    allowed, variables = "read recommendations", READ_KEYS_VARIABLE
+    if not options.write_keys:
+        allowed += ", post events, change items and erase users"
+        variables += f" and {WRITE_KEYS_VARIABLE}"
+    say(f"Warning: anyone who can reach {host} may {allowed}, with no API key. Set {variables}.")
 
 
 def _wait_for(outcome: Future[None]) -> None:

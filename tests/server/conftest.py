@@ -15,7 +15,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from rankline_server.common.options import GatewayOptions, WorkerSetup
 from rankline_server.common.ports import free_port
+from rankline_server.http import app
 from rankline_server.store import open_store, prepare_store
 
 ROOT = Path(__file__).parents[2]
@@ -28,11 +30,28 @@ def unpack(tmp_path_factory):
 
     def unpacked():
         folder = tmp_path_factory.mktemp("stored")
-        with tarfile.open(ROOT / "tests/formats/run1-release1-history1.tar.xz") as archive:
+        with tarfile.open(ROOT / "tests/formats/run2-release2-history1.tar.xz") as archive:
             archive.extractall(folder, filter="data")
         return folder / "repository"
 
     return unpacked
+
+
+@pytest.fixture
+def in_process(tmp_path_factory):
+    """Runs a gateway on the test's own event loop, and gives it with a client."""
+
+    @contextlib.asynccontextmanager
+    async def running(repository, **options):
+        metrics, options = tmp_path_factory.mktemp("metrics"), GatewayOptions(log="none", **options)
+        gateway = app.Gateway(WorkerSetup(repository, metrics, options))
+        client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(gateway), base_url="http://gateway"
+        )
+        async with gateway.runtime.running(), client:
+            yield gateway, client
+
+    return running
 
 
 class Redis:

@@ -1,25 +1,20 @@
-"""The gateway's settings, and what is set up once for all of its workers."""
+"""The gateway's settings."""
 
 from __future__ import annotations
 
 import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.manifest.live import read_live
-from rankline_contract.manifest.release import CLICK, ENTRY_MODELS
-from rankline_contract.recommender.history import read_erased
-
-from ..experiments.impression_log import prepare_shown_log
-from ..store import NO_STORE, prepare_store
-from ..telemetry.ledger import gauges_file
-from .ports import is_loopback
 
 READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE = "RANKLINE_READ_KEYS", "RANKLINE_WRITE_KEYS"
+TRITON_SECONDS = 2.0
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
+_PREFIX = re.compile(r"(/[\w~-][\w~.-]*)*", re.ASCII)
+_OWN_PATHS = ("v1", "health", "metrics", "console", "docs", "openapi.json")
 
 
 @dataclass(frozen=True)
@@ -35,6 +30,8 @@ class GatewayOptions:
     """A request that would wait longer for the models is refused."""
     deadline_seconds: float = 5.0
     """A request that has waited this long is refused, not run."""
+    triton_seconds: float = TRITON_SECONDS
+    """For one call to Triton."""
     client_seconds: float = 10.0
     """For a client to send a request, or to take its reply."""
     idle_seconds: float = 75.0
@@ -43,11 +40,25 @@ class GatewayOptions:
     log: str = "problems"
     """Which requests are logged: "none", "problems" or "all"."""
     slow_seconds: float = 1.0
-    shown_log: str | None = None
+    impression_log: str | None = None
     """A file that gets a line for each list, or a folder that gets such a file each day."""
-    repository: Path | None = None
-    """Set by `gateway_resources`, as is the next."""
-    metrics_folder: Path | None = None
+    cors_origins: tuple[str, ...] = ()
+    path_prefix: str = ""
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What the supervisor hands to a worker."""
+
+    repository: Path
+    metrics_folder: Path
+    options: GatewayOptions = GatewayOptions()
+    triton_url: str | None = None
+    """None for the local engine."""
+    model_format: str = "onnx"
+    """Of the first release."""
+    place: int = 0
+    """In the pool. No two workers have the same at one time."""
 
 
 def keys_in(variable: str) -> tuple[str, ...]:
@@ -59,40 +70,24 @@ def keys_in(variable: str) -> tuple[str, ...]:
     return keys
 
 
-@contextmanager
-def gateway_resources(
-    options: GatewayOptions, repository: Path, host: str, say: Callable[[str], None]
-) -> Iterator[GatewayOptions]:
-    """Check the store, the log and the keys once, and give the options to hand to every worker."""
-    _warn_if_exposed(options, host, say)
-    read_erased(repository)
-    live = read_live(repository)
-    keeps_nothing = live is not None and live.entry_model.endswith(ENTRY_MODELS[CLICK])
-    store = prepare_store(NO_STORE if keeps_nothing else options.store, repository, say)
-    if options.shown_log is not None:
-        options = replace(options, shown_log=str(prepare_shown_log(options.shown_log)))
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix="rankline-", ignore_cleanup_errors=True)
-    except OSError as error:
+def checked_origin(given: str) -> str:
+    """As a browser sends it, since no other spelling would ever match."""
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", given.lower().rstrip("/"))
+    if not _ORIGIN.fullmatch(origin):
         raise ConfigError(
-            f"The workers need a folder for their metrics: {error}. Set TMPDIR to one that can "
-            "be written."
-        ) from error
-    with scratch as folder:
-        yield replace(options, store=store, repository=repository, metrics_folder=Path(folder))
+            f"--cors-origin {given!r} is not an origin. Write one like https://shop.example or "
+            "http://localhost:3000, with no path, or * for any. Repeat the option for more."
+        )
+    return origin
 
 
-def worker_died(options: GatewayOptions, pid: int) -> None:
-    """Forget a worker's gauges. Its counts stay, so that no total falls."""
-    if options.metrics_folder is not None:
-        gauges_file(options.metrics_folder, pid).unlink(missing_ok=True)
-
-
-def _warn_if_exposed(options: GatewayOptions, host: str, say: Callable[[str], None]) -> None:
-    if options.read_keys or is_loopback(host):
-        return
-    allowed, variables = "read recommendations", READ_KEYS_VARIABLE
-    if not options.write_keys:
-        allowed += ", post events, change items and erase users"
-        variables += f" and {WRITE_KEYS_VARIABLE}"
-    say(f"Warning: anyone who can reach {host} may {allowed}, with no API key. Set {variables}.")
+def checked_prefix(given: str) -> str:
+    prefix = f"/{given.removeprefix('/')}".removesuffix("/")
+    if not _PREFIX.fullmatch(prefix):
+        raise ConfigError(
+            f"--path-prefix {given!r} is not a plain path. Write one like /tools/rankline, of "
+            "letters, digits and - _ ~ . alone."
+        )
+    if (first := prefix[1:].partition("/")[0]) in _OWN_PATHS:
+        raise ConfigError(f"--path-prefix cannot start with /{first}, which the gateway uses.")
+    return prefix

@@ -14,7 +14,7 @@ _LONGEST_MESSAGE = 1 << 24
 
 
 @dataclass(frozen=True)
-class Ticket:
+class VerifiedRelease:
     """A release whose checksums the supervisor has verified."""
 
     entry_model: str
@@ -42,7 +42,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Split:
+class Routing:
     """How traffic is divided among the named variants."""
 
     salt: str = ""
@@ -51,32 +51,32 @@ class Split:
     """The release of each variant that has one to serve."""
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Split:
+    def from_json(cls, content: dict[str, Any]) -> Routing:
         slots = {name: tuple(map(tuple, ranges)) for name, ranges in content["slots"].items()}
         return cls(content["salt"], slots, content["releases"])
 
 
 @dataclass(frozen=True)
-class Orders:
-    hold: dict[str, Ticket] = field(default_factory=dict)
+class DesiredState:
+    hold: dict[str, VerifiedRelease] = field(default_factory=dict)
     """The releases to have loaded, by name. Any other is drained and closed."""
     serve: str | None = None
     """The live release. With None, a worker keeps to what it serves."""
     status: Status = field(default_factory=Status)
     serial: int = 0
-    split: Split = field(default_factory=Split)
+    routing: Routing = field(default_factory=Routing)
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Orders:
-        hold = {name: Ticket(**ticket) for name, ticket in content["hold"].items()}
-        status, split = Status(**content["status"]), Split.from_json(content["split"])
-        return cls(hold, content["serve"], status, content["serial"], split)
+    def from_json(cls, content: dict[str, Any]) -> DesiredState:
+        hold = {name: VerifiedRelease(**verified) for name, verified in content["hold"].items()}
+        status, routing = Status(**content["status"]), Routing.from_json(content["routing"])
+        return cls(hold, content["serve"], status, content["serial"], routing)
 
 
 @dataclass(frozen=True)
-class Report:
+class WorkerState:
     serial: int = -1
-    """Of the newest orders that the worker has read."""
+    """Of the newest desired state that the worker has read."""
     ready: list[str] = field(default_factory=list)
     """The releases that it could serve at once."""
     held: list[str] = field(default_factory=list)
@@ -88,21 +88,21 @@ class Report:
     loading: str | None = None
 
 
-def encode(message: Orders | Report) -> bytes:
+def encode(message: DesiredState | WorkerState) -> bytes:
     return json.dumps(asdict(message)).encode() + b"\n"
 
 
-class Link:
+class ControlSocket:
     """One end of a socket pair. Sending never blocks, even if the other end is frozen."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
     @classmethod
-    async def open(cls, end: socket.socket) -> Link:
+    async def open(cls, end: socket.socket) -> ControlSocket:
         return cls(*await asyncio.open_unix_connection(sock=end, limit=_LONGEST_MESSAGE))
 
-    def send(self, message: Orders | Report) -> None:
+    def send(self, message: DesiredState | WorkerState) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode(message))
 

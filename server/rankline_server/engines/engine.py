@@ -24,10 +24,10 @@ from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.encoding import WANTED
 from rankline_contract.recommender.pipeline import join
 
+from ..common.options import TRITON_SECONDS
 from .runners import Session, open_onnx, open_torchscript
 from .triton.errors import TooLargeError, UnavailableError
 
-TRITON_SECONDS = 2.0
 # A trial waits long, so that few pile up in a frozen Triton and the first answer ends the outage.
 _TRIAL_SECONDS = 10.0
 _TRIAL_PAUSE = 0.1
@@ -54,6 +54,7 @@ def short_turns() -> Iterator[None]:
 
 
 class Engine(Protocol):
+    name: str
     parallel_batches: int
     """How many batches are worth having under way at once."""
     healthy: bool
@@ -68,6 +69,7 @@ class Engine(Protocol):
 class LocalEngine:
     """Runs on the event loop itself, which saves a hand-over to a thread for each batch."""
 
+    name = "local"
     parallel_batches = 1
 
     def __init__(self, release: Release, threads: int = 1) -> None:
@@ -102,6 +104,7 @@ class LocalEngine:
 class TritonEngine:
     """After a call that Triton leaves unanswered, all fail at once until a trial is answered."""
 
+    name = "triton"
     # One batch is prepared here while Triton computes another.
     parallel_batches = 2
 

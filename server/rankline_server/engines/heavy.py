@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..common.background import in_thread
 from .engine import short_turns
-from .shedding import Gate, Overloaded
+from .shedding import LoadShedder, Overloaded
 
 # A history of a thousand events, with times and types, is below both.
 HEAVY_BYTES, HEAVY_VALUES = 128 << 10, 3_500
@@ -39,8 +39,9 @@ def values_in(body: bytes) -> int:
 class Lane:
     """A request may pass a heavier one that came a little earlier, so that none waits for ever."""
 
-    def __init__(self, gate: Gate, deadline_seconds: float, last_ordinary: Callable[[], float]):
-        self._gate, self._deadline, self._last_ordinary = gate, deadline_seconds, last_ordinary
+    def __init__(self, shedder: LoadShedder, last_ordinary: Callable[[], float]) -> None:
+        self._shedder, self._last_ordinary = shedder, last_ordinary
+        self._deadline = shedder.deadline_seconds
         self._line: list[tuple[float, int, asyncio.Future[None]]] = []
         self._tickets = itertools.count()
         self._running = 0
@@ -55,7 +56,7 @@ class Lane:
         return monotonic() - self._last_ordinary() > QUIET_SECONDS
 
     async def enter(self, values: int) -> None:
-        """For a request that is inside the gate. `leave` must follow, unless this raises."""
+        """For a request that the shedder counts. `leave` must follow, unless this raises."""
         if len(self._line) >= LONGEST_LINE:
             raise Overloaded("too many heavy requests are waiting")
         admitted = asyncio.get_running_loop().create_future()
@@ -66,7 +67,7 @@ class Lane:
         if admitted.done():
             return
         # It keeps no ordinary request waiting, so none may be refused on its account.
-        self._gate.inside -= 1
+        self._shedder.inside -= 1
         try:
             await asyncio.wait([admitted], timeout=self._deadline)
         except asyncio.CancelledError:
@@ -74,7 +75,7 @@ class Lane:
                 self.leave(0.0)
             raise
         finally:
-            self._gate.inside += 1
+            self._shedder.inside += 1
             if not admitted.done():
                 self._line.remove(entry)
                 heapq.heapify(self._line)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from rankline_contract.errors import RequestError
 from rankline_contract.manifest.live import LIVE, SLOTS
 
-if TYPE_CHECKING:
-    from ..loading.switching import Traffic
+from ..common.worker_protocol import Routing
 
 
 class Visitor(Protocol):
@@ -33,22 +32,22 @@ def slot_of(salt: str, unit: str) -> int:
     return int.from_bytes(digest[:4], "big") % SLOTS
 
 
-def variant_of(traffic: Traffic, user_id: str | int | None, session_id: str | int | None) -> str:
+def variant_of(routing: Routing, user_id: str | int | None, session_id: str | int | None) -> str:
     """The variant that the hash gives, whether or not its release is loaded."""
     if unit := text_of(user_id) or text_of(session_id):
-        slot = slot_of(traffic.salt, unit)
-        for name, ranges in traffic.slots.items():
+        slot = slot_of(routing.salt, unit)
+        for name, ranges in routing.slots.items():
             for start, end in ranges:
                 if start <= slot < end:
                     return name
     return LIVE
 
 
-def wanted_by(visitor: Visitor, traffic: Traffic) -> str:
+def wanted_by(visitor: Visitor, routing: Routing) -> str:
     name = visitor.variant
     if name is None:
-        return variant_of(traffic, visitor.user_id, visitor.session_id)
-    if name != LIVE and name not in traffic.slots:
-        known = ", ".join([LIVE, *traffic.slots])
+        return variant_of(routing, visitor.user_id, visitor.session_id)
+    if name != LIVE and name not in routing.slots:
+        known = ", ".join([LIVE, *routing.slots])
         raise RequestError(f"There is no variant {name[:80]!r}. The variants are: {known}.")
     return name

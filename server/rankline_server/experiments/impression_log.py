@@ -1,9 +1,10 @@
-"""The log of what was shown: its lines, and a thread that appends them for one worker."""
+"""The impression log: its lines, and a thread that appends them for one worker."""
 
 from __future__ import annotations
 
 import fcntl
 import hashlib
+import logging
 import os
 import threading
 import time
@@ -21,11 +22,12 @@ import orjson
 from rankline_contract.base.files import private_opener
 from rankline_contract.errors import ConfigError
 from rankline_contract.manifest.live import Ranges, Variant
-from rankline_contract.recommender.history import user_digest
-from rankline_releases.erasure.impressions import SUFFIX
+from rankline_contract.recommender.history import Erased, user_digest
+from rankline_releases.erasure.impressions import SUFFIX, without_erased
 
+from ..common.worker_protocol import Routing
 from ..store.base import NewEvent, fingerprint
-from ..telemetry.logs import Log
+from ..telemetry.logs import log_event
 from .assignment import Visitor, text_of
 
 FORMAT_VERSION = 1
@@ -38,7 +40,7 @@ _DAY = 86_400
 _AS_LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
 
 
-class Split(NamedTuple):
+class TrafficSplit(NamedTuple):
     """One way of dividing the traffic. Lists compare fairly only within one."""
 
     name: str | None
@@ -47,15 +49,12 @@ class Split(NamedTuple):
     shares: dict[str, float]
 
     @classmethod
-    def of(cls, salt: str, slots: Mapping[str, Ranges]) -> Split:
+    def of(cls, salt: str, slots: Mapping[str, Ranges]) -> TrafficSplit:
         owned = {name: sorted(ranges) for name, ranges in sorted(slots.items()) if ranges}
         if not owned:
             return cls(None, None, {})
         shares = {name: Variant(slots=slots[name]).share for name in owned}
         return cls(hashlib.sha256(orjson.dumps([salt, owned])).hexdigest()[:8], salt, shares)
-
-
-NO_SPLIT = Split.of("", {})
 
 
 def digest_hash(digest: int) -> str:
@@ -71,7 +70,7 @@ def list_line(
     visitor: Visitor,
     variant: str,
     wanted: str,
-    split: Split,
+    split: TrafficSplit,
     content: Mapping[str, Any],
 ) -> bytes:
     user, session = text_of(visitor.user_id), text_of(visitor.session_id)
@@ -109,7 +108,7 @@ def event_line(event: NewEvent) -> bytes:
     return orjson.dumps(record, option=_AS_LINE)
 
 
-def prepare_shown_log(given: str) -> Path:
+def prepare_impression_log(given: str) -> Path:
     """Check that the log can be written. A folder, or a path that ends in /, gets a file a day."""
     path = Path(given).expanduser().absolute()
     try:
@@ -126,28 +125,26 @@ def prepare_shown_log(given: str) -> Path:
                 raise OSError("it holds something else")
     except OSError as error:
         raise ConfigError(
-            f"Cannot use {path} as the shown log: {error.strerror or error}. Give --shown-log a "
-            "new file in a folder that can be written, or FOLDER/ for a file a day."
+            f"Cannot use {path} as the impression log: {error.strerror or error}. Give "
+            "--shown-log a new file in a folder that can be written, or FOLDER/ for a file a day."
         ) from error
     return path
 
 
-class ShownLog:
+class ImpressionLog:
     """Lines wait in memory, up to a limit, so that no disk holds up or fails a request."""
 
-    def __init__(self, path: Path, log: Log) -> None:
-        self.path, self._daily, self._log = path, path.is_dir(), log
-        self.redact: Callable[[bytes], bytes] = lambda line: line
-        """Applied to each line as it is written, since its user may have been erased meanwhile."""
+    def __init__(self, path: Path, erased: Erased, on_drop: Callable[[], None]) -> None:
+        """`erased` is asked as each line is written, since it may have grown meanwhile."""
+        self.path, self._daily, self._erased, self._on_drop = path, path.is_dir(), erased, on_drop
         self._waiting: deque[tuple[int, bytes]] = deque()
         # Each of these has one thread that changes it.
-        self._bytes_added = self._refused = self._drops_taken = 0
-        self._bytes_taken = self._unwritten = 0
+        self._bytes_added = self._bytes_taken = 0
         self._failing = False
-        self._traffic: tuple[str, Mapping[str, Ranges]] = ("", {})
-        self._split = NO_SPLIT
+        self._routing: Routing | None = None
+        self._split = TrafficSplit.of("", {})
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._write_all, name="shown", daemon=True)
+        self._thread = threading.Thread(target=self._write_all, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -157,21 +154,17 @@ class ShownLog:
         self._thread.join(_STOP_SECONDS)
         if self._thread.is_alive():
             detail = "The disk did not take the last lines before the worker stopped."
-            self._log.write("error", "shown_log_failed", {"detail": detail})
+            log_event(logging.ERROR, "shown_log_failed", detail=detail)
 
-    def take_dropped(self) -> int:
-        """How many lines have been lost since the last call."""
-        before, self._drops_taken = self._drops_taken, self._refused + self._unwritten
-        return self._drops_taken - before
-
-    def split_of(self, salt: str, slots: Mapping[str, Ranges]) -> Split:
-        if (salt, slots) != self._traffic:
-            self._traffic, self._split = (salt, slots), Split.of(salt, slots)
+    def split_of(self, routing: Routing | None) -> TrafficSplit:
+        if routing is not self._routing:
+            used = routing or Routing()
+            self._routing, self._split = routing, TrafficSplit.of(used.salt, used.slots)
         return self._split
 
     def add(self, seconds: float, line: bytes) -> None:
         if self._bytes_added - self._bytes_taken + len(line) > _MOST_BYTES_WAITING:
-            self._refused += 1
+            self._on_drop()
         else:
             self._bytes_added += len(line)
             self._waiting.append((int(seconds // _DAY), line))
@@ -202,7 +195,7 @@ class ShownLog:
                 # A file system without locks still appends each write whole.
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_EX)
-                chunk = b"".join(map(self.redact, lines))
+                chunk = b"".join(without_erased(line, self._erased) for line in lines)
                 size = os.fstat(file.fileno()).st_size
                 # A crash or a full disk may have cut the last line, which must not spoil the next.
                 if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
@@ -211,9 +204,10 @@ class ShownLog:
                     chunk = chunk[file.write(chunk) :]
             self._failing = False
         except OSError as error:
-            self._unwritten += chunk.count(b"\n")
+            for _ in range(chunk.count(b"\n")):
+                self._on_drop()
             if not self._failing:
-                self._log.write("error", "shown_log_failed", {"detail": str(error)})
+                log_event(logging.ERROR, "shown_log_failed", detail=str(error))
             self._failing = True
 
 

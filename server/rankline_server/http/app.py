@@ -2,45 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.metadata import version
+from typing import Any
 
+from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
-from starlette.requests import Request
+from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..common.options import GatewayOptions
-from ..loading.switching import Prepare, Releases
-from .console import add_console
-from .json_routes import Gateway
-from .routes.reading import ReadRoutes
-from .routes.status import add_status_routes
-from .routes.writing import WriteRoutes
+from rankline_contract.errors import RanklineError
+
+from ..common.options import WorkerSetup
+from .console import files
+from .console import routes as console
+from .keys import SECURITY_SCHEMES
+from .problems import as_http, problem_reply
+from .routes import reading, status, writing
+from .routing import ApiRoute
 from .runtime import Runtime
 
 
-def create_gateway(
-    open_releases: Callable[[Prepare], Releases], options: GatewayOptions
-) -> Gateway:
-    """Serve it with uvicorn's `http` set to its `protocol`, which bounds what clients can hold."""
-    runtime = Runtime(open_releases, options)
-    # A proxy may strip a path prefix that the gateway never sees, so every link is relative.
-    app = Gateway(
-        runtime,
-        title="Rankline",
-        version=version("rankline"),
-        servers=[{"url": "."}],
-        docs_url=None,
-        redoc_url=None,
-        redirect_slashes=False,
-    )
-    app.add_route("/docs", _docs, include_in_schema=False)
-    app.add_route("/docs/", _to_docs, include_in_schema=False)
-    for route in [*ReadRoutes(runtime).routes(), *WriteRoutes(runtime).routes()]:
-        app.add_json_route(route)
-    add_status_routes(app)
-    add_console(app)
-    return app
+class Gateway(FastAPI):
+    """Serve it with uvicorn's `http` set to `runtime.connections.protocol`, for their limits."""
+
+    def __init__(self, setup: WorkerSetup, supervisor: socket.socket | None = None) -> None:
+        routers = reading.router, writing.router, status.api, status.probes, console.router
+        super().__init__(
+            # Routes are tried in order, and `include_router` would match each request twice.
+            routes=[route for router in (*routers, files.router) for route in router.routes],
+            title="Rankline",
+            version=version("rankline"),
+            # A proxy may strip a path prefix that the gateway never sees, so links are relative.
+            servers=[{"url": "."}],
+            root_path_in_servers=False,
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+            exception_handlers={HTTPException: self._refuse},
+            lifespan=Gateway._running,
+        )
+        self.runtime = Runtime(setup, supervisor)
+        self.state.console = console.Console(self.runtime.changes)
+        self.startup_error: RanklineError | None = None
+        self.add_route("/docs", _docs, include_in_schema=False)
+        self.add_route("/docs/", _to_docs, include_in_schema=False)
+        if origins := setup.options.cors_origins:
+            allowed = {"allow_origins": origins, "allow_methods": ["*"], "allow_headers": ["*"]}
+            self.add_middleware(CORSMiddleware, **allowed, expose_headers=["Retry-After"])
+        if setup.options.path_prefix:
+            self.add_middleware(_under_prefix, setup.options.path_prefix)
+
+    def openapi(self) -> dict[str, Any]:
+        schema, keys = super().openapi(), self.runtime.keys
+        for route in self.routes:
+            is_listed = isinstance(route, ApiRoute) and route.include_in_schema
+            if is_listed and (keys.guard_writes if route.policy.writes else keys.guard_reads):
+                schema["components"]["securitySchemes"] = SECURITY_SCHEMES
+                for method in map(str.lower, route.methods):
+                    operation = schema["paths"][route.path_format][method]
+                    operation["security"] = [{name: []} for name in SECURITY_SCHEMES]
+        return schema
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        try:
+            async with self.runtime.running():
+                yield
+        except RanklineError as error:
+            self.startup_error = error
+            raise
+
+    async def _refuse(self, _: Request, error: Exception) -> Response:
+        reply = problem_reply(as_http(error))
+        self.runtime.count("requests", "other", str(reply.status_code))
+        return reply
+
+
+def _under_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
+    """A path without the prefix is answered too, for probes and for a proxy that strips it."""
+
+    async def prefixed(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and f"{scope['path']}/".startswith(f"{prefix}/"):
+            scope["root_path"] = prefix
+            scope["path"] += "/" if scope["path"] == prefix else ""
+        await app(scope, receive, send)
+
+    return prefixed
 
 
 async def _docs(_: Request) -> Response:

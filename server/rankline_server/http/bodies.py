@@ -40,7 +40,7 @@ def parse(schema: type[Body], body: bytes) -> Body:
     return schema.__pydantic_validator__.validate_json(body)
 
 
-def read_body(schema: type[Body], body: bytes) -> Body:
+def parse_or_show_example(schema: type[Body], body: bytes) -> Body:
     """For a body of several levels, whose shape an example shows better than a complaint."""
     try:
         return parse(schema, body)

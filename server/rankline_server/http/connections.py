@@ -12,20 +12,24 @@ from types import SimpleNamespace
 from typing import Any
 
 import httptools
+from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from .problems import MEDIA_TYPE, RETRY_SOON, Failure
+from ..common.options import GatewayOptions
+from ..engines.shedding import LoadShedder
+from .problems import RETRY_SOON, problem_reply
 
 MAX_HEAD_BYTES = 64 << 10
 _MOST_PIPELINED = 1_024
 _OTHER_FILES = 256
 # When the server stops, a request may be on its way over a connection that looks idle.
 _LAST_CALL_SECONDS = 0.2
-_TAKE_IN_TURNS = 100
 _FRAMING = (b"content-length", b"transfer-encoding")
-_MALFORMED = Failure(400, "This is not valid HTTP/1.1. An id in a path must be percent-encoded.")
-_LONG_URL = Failure(414, f"A URL must be shorter than {MAX_HEAD_BYTES:,} bytes.")
-_LARGE_HEAD = Failure(
+_MALFORMED = HTTPException(
+    400, "This is not valid HTTP/1.1. An id in a path must be percent-encoded."
+)
+_LONG_URL = HTTPException(414, f"A URL must be shorter than {MAX_HEAD_BYTES:,} bytes.")
+_LARGE_HEAD = HTTPException(
     431, f"The URL, headers and trailers must together be under {MAX_HEAD_BYTES:,} bytes."
 )
 
@@ -38,39 +42,26 @@ class Connections:
     """Those of one worker."""
 
     def __init__(
-        self, most: int, client_seconds: float, idle_seconds: float, on_drop: Callable[[str], None]
+        self, options: GatewayOptions, shedder: LoadShedder, on_drop: Callable[[str], None]
     ) -> None:
-        self._most = _within_file_limit(most)
-        self.client_seconds, self.idle_seconds, self.on_drop = client_seconds, idle_seconds, on_drop
-        self.open: set[Connection] = set()
-        self.arriving = self.stopping = False
-        self.protocol = type(Connection.__name__, (Connection,), {"group": self})
+        self.options, self.on_drop, self._shedder = options, on_drop, shedder
+        self._most = _within_file_limit(options.max_connections)
+        self.open: set[LimitedProtocol] = set()
+        self.stopping = False
+        self.protocol = type(LimitedProtocol.__name__, (LimitedProtocol,), {"group": self})
         """For uvicorn's `http` setting."""
 
-    def add(self, connection: Connection) -> None:
+    def add(self, connection: LimitedProtocol) -> None:
         """At the limit the longest idle or slow make room, so that they lock nobody out."""
-        self.arriving = True
+        self._shedder.connections_arriving = True
         if len(self.open) >= self._most:
-            full = Failure(503, "The gateway has too many connections.", RETRY_SOON)
+            full = HTTPException(503, "The gateway has too many connections.", RETRY_SOON)
             spare = [other for other in self.open if other.receiving or not other.unanswered]
             for other in sorted(spare, key=attrgetter("since"))[: self._most // 64 + 1]:
                 other.drop("limit", full if other.receiving else None)
             if not spare:
                 return connection.drop("limit", full)
         self.open.add(connection)
-
-    async def take_in(self) -> None:
-        """Let the loop accept all that wait.
-
-        libuv accepts one connection a turn. With a batch in every turn, an overload would pile up
-        in the kernel, where it can be neither seen nor refused.
-        """
-        for _ in range(_TAKE_IN_TURNS):
-            if not self.arriving:
-                return
-            self.arriving = False
-            await asyncio.sleep(0)
-            await asyncio.sleep(0)
 
     def sweep(self) -> None:
         """Called a few times a second, which costs less than a timer for each request."""
@@ -79,7 +70,7 @@ class Connections:
             connection.check(now)
 
 
-class Connection(HttpToolsProtocol):
+class LimitedProtocol(HttpToolsProtocol):
     group: Connections
     receiving = False
     unanswered = 0
@@ -208,25 +199,25 @@ class Connection(HttpToolsProtocol):
             self.since = monotonic()
 
     def check(self, now: float) -> None:
-        group, waited = self.group, now - self.since
+        options, waited = self.group.options, now - self.since
         unsent = self._wire.get_write_buffer_size()
         self._unsent_since = (self._unsent_since or now) if unsent else 0.0
-        if unsent and now - self._unsent_since > group.client_seconds:
+        if unsent and now - self._unsent_since > options.client_seconds:
             self.drop("slow")
-        elif self.receiving and waited > group.client_seconds:
-            detail = f"A request must arrive within {group.client_seconds:g} s."
-            self.drop("slow", Failure(408, detail))
+        elif self.receiving and waited > options.client_seconds:
+            detail = f"A request must arrive within {options.client_seconds:g} s."
+            self.drop("slow", HTTPException(408, detail))
         elif not (self.receiving or self.unanswered or unsent):
-            patience = group.client_seconds if self._refused else group.idle_seconds
-            if waited > (_LAST_CALL_SECONDS if group.stopping else patience):
+            patience = options.client_seconds if self._refused else options.idle_seconds
+            if waited > (_LAST_CALL_SECONDS if self.group.stopping else patience):
                 self._wire.close()
 
-    def drop(self, reason: str, failure: Failure | None = None) -> None:
-        """Close at once, with the `failure` as a reply unless it could be taken for another's."""
+    def drop(self, reason: str, refusal: HTTPException | None = None) -> None:
+        """Close at once, with the `refusal` as a reply unless it could be taken for another's."""
         self.group.open.discard(self)
         self.group.on_drop(reason)
-        if failure is not None and self._may_reply():
-            self._wire.write(_raw_reply(failure))
+        if refusal is not None and self._may_reply():
+            self._wire.write(_raw_reply(refusal))
         self._wire.abort()
 
     def _may_reply(self) -> bool:
@@ -261,12 +252,10 @@ class _OneWrite:
         self._transport.close()
 
 
-def _raw_reply(failure: Failure) -> bytes:
-    content = failure.content()
-    headers = {"content-type": MEDIA_TYPE, "content-length": len(content), "connection": "close"}
-    lines = [f"HTTP/1.1 {failure.status} {HTTPStatus(failure.status).phrase}"]
-    lines += [f"{name}: {value}" for name, value in {**headers, **(failure.headers or {})}.items()]
-    return "\r\n".join([*lines, "", ""]).encode() + content
+def _raw_reply(refusal: HTTPException) -> bytes:
+    reply, status = problem_reply(refusal), HTTPStatus(refusal.status_code)
+    lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
+    return b"\r\n".join([*lines, *map(b": ".join, reply.raw_headers), b"", reply.body])
 
 
 def _within_file_limit(most: int) -> int:

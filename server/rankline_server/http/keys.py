@@ -17,6 +17,7 @@ SECURITY_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
+_ANY = {b"*"}
 _CHALLENGE = {"www-authenticate": "Bearer"}
 _HOST = re.compile(r"(?:\[(?P<address>.+)\]|(?P<name>[^:]+))(?::\d+)?")
 
@@ -24,23 +25,25 @@ _HOST = re.compile(r"(?:\[(?P<address>.+)\]|(?P<name>[^:]+))(?::\d+)?")
 class Keys:
     """Reads are open without read keys. Writes are open only with no keys of either kind."""
 
-    def __init__(self, read: Sequence[str], write: Sequence[str]) -> None:
+    def __init__(self, read: Sequence[str], write: Sequence[str], origins: Sequence[str] = ()):
         self.guard_reads, self.guard_writes = bool(read), bool(read or write)
+        self._origins = {origin.encode() for origin in origins}
         self._write = [key.encode() for key in write]
         self._any = [key.encode() for key in read] + self._write
 
-    def check_read(self, headers: Headers) -> None:
-        if self.guard_reads:
-            self._known_key(headers)
-
-    def check_write(self, headers: Headers) -> None:
-        if not self.guard_writes:
+    def check(self, headers: Headers, writes: bool) -> None:
+        if not writes:
+            if self.guard_reads:
+                self._known_key(headers)
+        elif not self.guard_writes:
             # Any web page could otherwise post events through the browser of a local user.
-            if _may_be_from_another_site(dict(headers)):
+            sent = dict(headers)
+            if _may_be_from_another_site(sent) and sent.get(b"origin") not in self._origins - _ANY:
                 raise HTTPException(
                     403,
                     "Without API keys, a page may write only to its own site, over HTTPS or at "
-                    f"localhost or an IP address. Set {WRITE_KEYS_VARIABLE}.",
+                    "localhost or an IP address, or if --cors-origin names it. Set "
+                    f"{WRITE_KEYS_VARIABLE}.",
                 )
         elif not _is_among(self._known_key(headers), self._write):
             raise HTTPException(
@@ -49,7 +52,7 @@ class Keys:
 
     def may_write(self, headers: Headers) -> bool:
         try:
-            self.check_write(headers)
+            self.check(headers, writes=True)
         except HTTPException:
             return False
         return True
@@ -58,12 +61,15 @@ class Keys:
         """Why this caller may not see customers and their histories. None if they may."""
         if not self.guard_writes:
             sent = dict(headers)
-            if sent.get(b"sec-fetch-site", b"none") not in (b"same-origin", b"none"):
+            host = sent.get(b"host", b"")
+            origin = sent.get(b"origin", host)
+            names = host, origin.rpartition(b"//")[2]
+            # CORS would let such a page read the reply.
+            is_guest = names[1] != host and self._origins & {origin, *_ANY}
+            if is_guest or sent.get(b"sec-fetch-site", b"none") not in (b"same-origin", b"none"):
                 return "Without API keys, only the gateway's own page may ask."
             # Another site can point its own name at this address, and so become the same origin.
             # A proxy may rewrite the host, but leaves the origin.
-            host = sent.get(b"host", b"")
-            names = host, sent.get(b"origin", host).rpartition(b"//")[2]
             if not all(_is_address(name.decode("latin-1")) for name in names):
                 return (
                     "Without API keys, the gateway must be opened as localhost or by its IP "

@@ -4,74 +4,86 @@ from __future__ import annotations
 
 import asyncio
 import math
-import os
-from collections.abc import AsyncIterator, Callable
+import socket
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from rankline_contract.manifest.release import Release
 
-from ..common.options import GatewayOptions
-from ..engines.batcher import Pacing
+from ..common.options import WorkerSetup
 from ..engines.engine import Engine
 from ..engines.heavy import Lane
-from ..engines.shedding import Gate
-from ..experiments.impression_log import ShownLog
-from ..loading.served import Served
-from ..loading.switching import Prepare, Releases
+from ..engines.shedding import LoadShedder, Overloaded
+from ..experiments.impression_log import ImpressionLog
+from ..loading.release import LoadedRelease
+from ..loading.switching import Releases
 from ..store import open_store
 from ..store.availability import keep_publishing
 from ..store.changes import Changes
 from ..store.erasure import Eraser
-from ..telemetry.ledger import Ledger, counts_file, gauges_file, prune_ledgers, read_ledgers
-from ..telemetry.logs import Log
-from ..telemetry.metrics import Meter
+from ..telemetry.logs import JsonLog
+from ..telemetry.metrics import Meter, gauge_total
 from .connections import Connections
 from .keys import Keys
 
 _SWEEP_SECONDS = 0.25
+_BYTES_IN_ALL_BODIES = 128 << 20
+# Large bodies never take the room of ordinary ones.
+_SMALL_BODY_BYTES = 64 << 10
 
 
 class Runtime:
-    releases: Releases
     eraser: Eraser
-    """Both are set by `running`."""
+    """It is set by `running`."""
 
-    def __init__(self, open_releases: Callable[[Prepare], Releases], options: GatewayOptions):
-        self.options, self.log = options, Log()
-        self.keys = Keys(options.read_keys, options.write_keys)
-        self.reads, self.writes = Gate(options.queue_seconds), Gate(options.queue_seconds)
+    def __init__(self, setup: WorkerSetup, supervisor: socket.socket | None) -> None:
+        self.setup, self.options = setup, setup.options
+        options = setup.options
+        self.log = JsonLog(partial(self.count, "log_lines_dropped"))
+        self.keys = Keys(options.read_keys, options.write_keys, options.cors_origins)
+        self.reads, self.writes = (
+            LoadShedder(options.queue_seconds, options.deadline_seconds) for _ in range(2)
+        )
+        self.body_bytes = 0
+        self.last_received = 0
+        """The epoch microsecond given to the latest posted event."""
         self.last_ordinary = -math.inf
         """When the latest request that was not heavy arrived."""
         self.heavy_reads, self.heavy_writes = (
-            Lane(gate, options.deadline_seconds, lambda: self.last_ordinary)
-            for gate in (self.reads, self.writes)
+            Lane(shedder, lambda: self.last_ordinary) for shedder in (self.reads, self.writes)
         )
-        self.connections = Connections(
-            options.max_connections,
-            options.client_seconds,
-            options.idle_seconds,
-            lambda reason: self.served.meter.count("connections_dropped", reason),
-        )
+        on_drop = partial(self.count, "connections_dropped")
+        self.connections = Connections(options, self.reads, on_drop)
         self.store = open_store(options.store, options.session_seconds)
-        self.changes = Changes(self.store, self.log)
-        folder = options.metrics_folder
-        self.gauges = Ledger(folder and gauges_file(folder, os.getpid()))
-        self._open_releases = open_releases
-        self._drops_counted = 0
-        self.shown = ShownLog(Path(options.shown_log), self.log) if options.shown_log else None
+        self.changes = Changes(self.store)
+        self.releases = Releases(setup, self._prepare, supervisor)
+        self.impressions = None
+        if options.impression_log:
+            path, on_drop = Path(options.impression_log), partial(self.count, "shown_lines_dropped")
+            self.impressions = ImpressionLog(path, self.changes.erased, on_drop)
+        # A release may come back while it still drains, and its files take one writer.
+        self._meters: WeakValueDictionary[str, Meter] = WeakValueDictionary()
 
-    @property
-    def served(self) -> Served:
-        return self.releases.current.state
+    def count(self, metric: str, *labels: str) -> None:
+        """For what concerns no one release. Any thread may call it."""
+        if self.releases.by_variant:
+            self.releases.current.meter.series(metric, *labels).inc()
+
+    def hold_body(self, size: int, held: int = 0) -> int:
+        """Make room for more of a body. The caller takes it off `body_bytes` again."""
+        if held + size > _SMALL_BODY_BYTES and self.body_bytes + size > _BYTES_IN_ALL_BODIES:
+            raise Overloaded("it holds too many large requests")
+        self.body_bytes += size
+        return size
 
     @property
     def writes_fail(self) -> bool:
         """In any worker, since with SQLite only one whose write has failed knows."""
-        folder = self.options.metrics_folder
-        entries = read_ledgers(folder, counts=False) if folder else ()
-        others = (numbers[0] for name, _, numbers in entries if name == "workers_unable_to_write")
-        return self._cannot_write or any(others)
+        others = gauge_total(self.setup.metrics_folder, "workers_unable_to_write")
+        return self._cannot_write or others > 0
 
     @property
     def _cannot_write(self) -> bool:
@@ -79,61 +91,49 @@ class Runtime:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        repository, impressions = self.setup.repository, self.impressions
         async with AsyncExitStack() as stack:
+            stack.enter_context(self.log.installed())
             if self.store is not None:
                 stack.push_async_callback(self.store.close)
             await self.changes.catch_up()
-            self.releases = self._open_releases(self._prepare)
             stack.push_async_callback(self.releases.close)
             await self.releases.start()
-            self.log.start()
-            stack.callback(self.log.stop)
-            if self.shown is not None:
-                self.shown.start()
-                stack.callback(self.shown.stop)
-            self.eraser = Eraser(
-                self.served.release.repository, self.store, self.changes, self.log, self.shown
+            if impressions is not None:
+                impressions.start()
+                stack.callback(impressions.stop)
+            own_log = None if impressions is None else impressions.path
+            self.eraser = Eraser(repository, self.store, self.changes, own_log)
+            # Ahead of the requests, which would otherwise catch up by themselves.
+            self.changes.on_items = partial(self.releases.for_each, LoadedRelease.refresh)
+            self.eraser.on_files_changed = partial(
+                self.releases.for_each, LoadedRelease.reopen_snapshot
             )
-            self.changes.on_items = self._apply_item_changes
-            self.eraser.on_files_changed = self._reopen_snapshots
             chores = [self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()]
             chores += [] if self.store is None else [self.store.health.keep_up()]
-            chores.append(keep_publishing(self.changes, self.served.release.repository))
-            for chore in chores:
+            for chore in (*chores, keep_publishing(self.changes, repository)):
                 # The stack holds each task, which the loop does only weakly.
                 stack.callback(asyncio.create_task(chore).cancel)
+            self.releases.report_accepting()
             yield
 
-    def _prepare(self, release: Release, engine: Engine) -> Served:
-        folder = self.options.metrics_folder
-        meter = Meter(Ledger(folder and counts_file(folder, release.name)), release.name)
-        if folder is not None and hasattr(self.releases, "current"):
-            prune_ledgers(folder, *self.releases.ordered)
-        engine.on_stage = lambda stage, seconds: meter.stage(stage)(seconds)
-        deadline = self.options.deadline_seconds
-        pacing = Pacing(engine, self.reads, self.connections, deadline, meter.stage("queue"))
-        return Served(release, pacing, meter, self.changes)
-
-    def _apply_item_changes(self) -> None:
-        """Ahead of the requests, which would otherwise catch up by themselves."""
-        for loaded in self.releases.loaded:
-            loaded.state.apply_changes()
-
-    def _reopen_snapshots(self) -> None:
-        for loaded in self.releases.loaded:
-            loaded.state.reopen_snapshot()
+    def _prepare(self, release: Release, engine: Engine) -> LoadedRelease:
+        loaded = LoadedRelease(release, engine, self.changes)
+        if (meter := self._meters.get(release.name)) is None:
+            meter = Meter(self.setup.metrics_folder, self.setup.place, release.name)
+            self._meters[release.name] = meter
+        if self.impressions is not None:
+            meter.series("shown_lines_dropped")
+        loaded.take_traffic(meter, self.reads)
+        return loaded
 
     async def _keep_sweeping(self) -> None:
-        self.gauges.series("workers")[0] = 1
+        gauge = Meter(self.setup.metrics_folder, self.setup.place).series
+        gauge("workers").set(1)
         while True:
             self.connections.sweep()
-            self.gauges.series("connections")[0] = len(self.connections.open)
-            self.gauges.series("workers_unable_to_write")[0] = self._cannot_write
+            gauge("connections").set(len(self.connections.open))
+            gauge("workers_unable_to_write").set(self._cannot_write)
             waiting = self.heavy_reads.waiting + self.heavy_writes.waiting
-            inside = self.reads.inside + self.writes.inside
-            self.gauges.series("requests_in_progress")[0] = inside + waiting
-            dropped, self._drops_counted = self.log.dropped - self._drops_counted, self.log.dropped
-            self.served.meter.count("log_lines_dropped", amount=dropped)
-            if self.shown is not None:
-                self.served.meter.count("shown_lines_dropped", amount=self.shown.take_dropped())
+            gauge("requests_in_progress").set(self.reads.inside + self.writes.inside + waiting)
             await asyncio.sleep(_SWEEP_SECONDS)

@@ -12,121 +12,82 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from rankline_contract.errors import RanklineError, ServingError
-from rankline_contract.manifest.live import LIVE, Ranges
+from rankline_contract.manifest.live import LIVE
 from rankline_contract.manifest.release import Manifest, Release
 from rankline_releases.files.watching import release_stamp
 
-from ..common.worker_protocol import Link, Orders, Report, Status, Ticket
-from ..engines.engine import TRITON_SECONDS, Engine, LocalEngine, TritonEngine, short_turns
+from ..common.options import WorkerSetup
+from ..common.worker_protocol import (
+    ControlSocket,
+    DesiredState,
+    Routing,
+    Status,
+    VerifiedRelease,
+    WorkerState,
+)
+from ..engines.engine import Engine, LocalEngine, TritonEngine, short_turns
+from .release import LoadedRelease
 
-DRAIN_SECONDS = 10
-_DRAIN_POLL_SECONDS = 0.01
 _RETRY_SECONDS = 5.0
-
-Prepare = Callable[[Release, Engine], Any]
-"""Returns the gateway's state for a release, or raises to refuse it. Runs off the event loop."""
-
-
-@dataclass(frozen=True)
-class Assignment:
-    repository: Path
-    triton_url: str | None = None
-    """None for the local engine."""
-    triton_seconds: float = TRITON_SECONDS
-
-
-class Loaded:
-    """A release that can answer. It is not closed while a request is inside `with loaded`."""
-
-    __slots__ = ("engine", "release", "requests", "state")
-
-    def __init__(self, release: Release, engine: Engine, state: Any) -> None:
-        self.release, self.engine, self.state = release, engine, state
-        self.requests = 0
-
-    def __enter__(self) -> Loaded:
-        self.requests += 1
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        self.requests -= 1
-
-    async def close(self) -> None:
-        for _ in range(round(DRAIN_SECONDS / _DRAIN_POLL_SECONDS)):
-            if not self.requests:
-                break
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        await self.engine.close()
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """Which release answers for which variant. It is replaced whole, and only when it changes."""
-
-    loaded: dict[str, Loaded]
-    """By variant, with `live`. One that has no release to serve yet is absent."""
-    salt: str = ""
-    slots: dict[str, Ranges] = field(default_factory=dict)
-    """Of the named variants, loaded or not."""
 
 
 class Releases:
-    """Follows the orders that arrive on `supervisor`. Without one, it keeps to the live release."""
-
-    current: Loaded
-    traffic: Traffic
-    """Both are set by `start`."""
+    """Holds what `supervisor` asks for. Without one, it keeps to the live release."""
 
     def __init__(
-        self, assignment: Assignment, prepare: Prepare, supervisor: socket.socket | None = None
+        self,
+        setup: WorkerSetup,
+        prepare: Callable[[Release, Engine], LoadedRelease],
+        supervisor: socket.socket | None = None,
     ) -> None:
-        self._assignment, self._prepare, self._supervisor = assignment, prepare, supervisor
-        self._orders = Orders()
-        self._held: dict[str, Loaded] = {}
-        self._draining: dict[asyncio.Task[None], Loaded] = {}
-        self._failed: dict[str, tuple[Ticket, str]] = {}
+        """`prepare` runs off the event loop, and may raise to refuse the release."""
+        self._setup, self._prepare, self._supervisor = setup, prepare, supervisor
+        self.routing = Routing()
+        self.by_variant: dict[str, LoadedRelease] = {}
+        """With `live`, from the end of `start`. One that has no release to serve yet is absent."""
+        self._desired = DesiredState()
+        self._held: dict[str, LoadedRelease] = {}
+        self._draining: dict[asyncio.Task[None], LoadedRelease] = {}
+        self._failed: dict[str, tuple[VerifiedRelease, str]] = {}
         self._loading: str | None = None
         self._accepting = False
-        self._link: Link | None = None
+        self._control: ControlSocket | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._changed, self._serving = asyncio.Event(), asyncio.Event()
         # Always the same thread, so that each release reuses the heap that the last one freed.
         self._loader = ThreadPoolExecutor(1, "loader")
 
     @property
-    def loaded(self) -> list[Loaded]:
-        """The releases that are served, and any that are coming or going."""
-        return [*self._held.values(), *self._draining.values()]
+    def current(self) -> LoadedRelease:
+        return self.by_variant[LIVE]
 
     @property
-    def ordered(self) -> set[str]:
-        """The names of the releases that any worker may be using. Any thread may ask."""
-        return {*self._orders.hold, *(each.release.name for each in self.traffic.loaded.values())}
+    def names_by_variant(self) -> dict[str, str]:
+        return {variant: loaded.name for variant, loaded in self.by_variant.items()}
 
     @property
     def status(self) -> Status:
-        return self._orders.status
+        return self._desired.status
 
-    @property
-    def refused(self) -> dict[str, str]:
-        return self.status.refused
+    def for_each(self, action: Callable[[LoadedRelease], None]) -> None:
+        """Of the releases that are served, and any that are coming or going."""
+        for loaded in (*self._held.values(), *self._draining.values()):
+            action(loaded)
 
     async def start(self) -> None:
         """Return once there is a release to serve."""
         if self._supervisor is None:
-            self.current = await self._load(lambda: Release.live(self._assignment.repository))
-            self._held[self.current.release.name] = self.current
-            self.traffic = Traffic({LIVE: self.current})
+            live = await self._load(lambda: Release.live(self._setup.repository))
+            self._held[live.name] = self.by_variant[LIVE] = live
             return
-        self._link = await Link.open(self._supervisor)
-        self._tasks = [asyncio.create_task(job) for job in (self._listen(self._link), self._fill())]
+        self._control = await ControlSocket.open(self._supervisor)
+        self._tasks = [
+            asyncio.create_task(job) for job in (self._listen(self._control), self._fill())
+        ]
         await self._serving.wait()
-        if not hasattr(self, "current"):
+        if not self.by_variant:
             raise ServingError("The supervisor ended before this worker had a release.")
 
     def report_accepting(self) -> None:
@@ -139,24 +100,23 @@ class Releases:
         closing = [loaded.close() for loaded in self._held.values()]
         await asyncio.gather(*self._tasks, *self._draining, *closing, return_exceptions=True)
         self._loader.shutdown(wait=False)
-        if self._link is not None:
-            self._link.close()
+        if self._control is not None:
+            self._control.close()
 
-    async def _listen(self, link: Link) -> None:
-        while (message := await link.receive()) is not None:
-            self._orders = Orders.from_json(message)
+    async def _listen(self, control: ControlSocket) -> None:
+        while (message := await control.receive()) is not None:
+            self._desired = DesiredState.from_json(message)
             self._obey()
             self._changed.set()
         self._serving.set()
 
     def _obey(self) -> None:
         """Do all that needs no loading."""
-        hold, serve = self._orders.hold, self._orders.serve
+        hold, serve = self._desired.hold, self._desired.serve
         if serve in self._held:
             self._route(self._held[serve])
-        routed = self.traffic.loaded.values() if hasattr(self, "traffic") else ()
         for name in self._held.keys() - hold.keys():
-            if self._held[name] not in routed:
+            if self._held[name] not in self.by_variant.values():
                 task = asyncio.create_task(self._held[name].close())
                 self._draining[task] = self._held.pop(name)
                 task.add_done_callback(self._forget)
@@ -165,14 +125,13 @@ class Releases:
         }
         self._report()
 
-    def _route(self, live: Loaded) -> None:
-        split = self._orders.split
-        loaded = {key: self._held[n] for key, n in split.releases.items() if n in self._held}
-        traffic = Traffic({LIVE: live} | loaded, split.salt, split.slots)
-        if traffic != getattr(self, "traffic", None):
-            self.traffic, self.current = traffic, live
+    def _route(self, live: LoadedRelease) -> None:
+        self.routing = self._desired.routing
+        names = self.routing.releases
+        held = {variant: self._held[n] for variant, n in names.items() if n in self._held}
+        self.by_variant = {LIVE: live} | held
         # A new worker that began any sooner would give the variants' users to the live release.
-        if all(name in self._held or name in self._failed for name in split.releases.values()):
+        if all(name in self._held or name in self._failed for name in names.values()):
             self._serving.set()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
@@ -182,18 +141,20 @@ class Releases:
         self._report()
 
     def _report(self) -> None:
-        if self._link is not None:
-            held = [loaded.release.name for loaded in self.loaded]
+        if self._control is not None:
             ready = list(self._held)
+            held = ready + [loaded.name for loaded in self._draining.values()]
             failed = {name: reason for name, (_, reason) in self._failed.items()}
-            serial, accepting = self._orders.serial, self._accepting
-            self._link.send(Report(serial, ready, held, failed, accepting, loading=self._loading))
+            serial, accepting = self._desired.serial, self._accepting
+            self._control.send(
+                WorkerState(serial, ready, held, failed, accepting, loading=self._loading)
+            )
 
     async def _fill(self) -> None:
-        """Load what the orders name, one release at a time."""
+        """Load what the supervisor names, one release at a time."""
         clock, retry_at = asyncio.get_running_loop().time, 0.0
         while True:
-            hold = self._orders.hold
+            hold = self._desired.hold
             name = next((n for n in hold if n not in self._held and n not in self._failed), None)
             if name is not None:
                 await self._take_up(name, hold[name])
@@ -202,46 +163,43 @@ class Releases:
             self._changed.clear()
             await self._changed.wait()
             # A restarted worker has nothing else to serve, and the files may have been repaired.
-            if self._orders.serve in self._failed and clock() > retry_at:
-                await self._take_up(self._orders.serve, self._failed[self._orders.serve][0])
+            if self._desired.serve in self._failed and clock() > retry_at:
+                await self._take_up(self._desired.serve, self._failed[self._desired.serve][0])
                 retry_at = clock() + _RETRY_SECONDS
 
-    async def _take_up(self, name: str, ticket: Ticket) -> None:
+    async def _take_up(self, name: str, verified: VerifiedRelease) -> None:
         self._loading = name
         self._report()
         try:
-            self._held[name] = await self._load(lambda: self._open(ticket))
+            self._held[name] = await self._load(lambda: self._open(verified))
             self._failed.pop(name, None)
         except RanklineError as error:
-            self._failed[name] = ticket, str(error)
+            self._failed[name] = verified, str(error)
         except Exception as error:  # Whatever is wrong with a new release, the old one serves on.
-            self._failed[name] = ticket, f"Loading it raised {type(error).__name__}: {error}"
+            self._failed[name] = verified, f"Loading it raised {type(error).__name__}: {error}"
         self._loading = None
         self._obey()
 
-    def _open(self, ticket: Ticket) -> Release:
-        repository = self._assignment.repository
+    def _open(self, verified: VerifiedRelease) -> Release:
+        repository = self._setup.repository
         unchanged = False
         with suppress(RanklineError):
-            manifest = Manifest.read(repository / ticket.entry_model / str(ticket.number))
-            unchanged = release_stamp(repository, manifest) == ticket.stamp
-        return Release(repository, ticket.entry_model, ticket.number, check=not unchanged)
+            manifest = Manifest.read(repository / verified.entry_model / str(verified.number))
+            unchanged = release_stamp(repository, manifest) == verified.stamp
+        return Release(repository, verified.entry_model, verified.number, check=not unchanged)
 
-    async def _load(self, open_release: Callable[[], Release]) -> Loaded:
-        def load() -> Loaded:
+    async def _load(self, open_release: Callable[[], Release]) -> LoadedRelease:
+        def load() -> LoadedRelease:
             release = open_release()
-            engine = self._engine_for(release)
-            return Loaded(release, engine, self._prepare(release, engine))
+            return self._prepare(release, self._engine_for(release))
 
         with short_turns():
             return await asyncio.get_running_loop().run_in_executor(self._loader, load)
 
     def _engine_for(self, release: Release) -> Engine:
-        if self._assignment.triton_url:
+        if self._setup.triton_url:
             # The supervisor has tried the models there.
-            return TritonEngine(
-                release, self._assignment.triton_url, self._assignment.triton_seconds
-            )
+            return TritonEngine(release, self._setup.triton_url, self._setup.options.triton_seconds)
         engine = LocalEngine(release)
         engine.run_now(release.warm_up())
         return engine

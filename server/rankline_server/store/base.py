@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import random
-from collections.abc import AsyncIterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, Protocol
 
 import orjson
 
 from rankline_contract.errors import ConfigError, ServingError
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_contract.recommender.query import MAX_LIST
-
-if TYPE_CHECKING:
-    from .upkeep import WriteHealth
 
 FORMAT_VERSION = 2
 MOST_EVENTS_READ = MAX_LIST
@@ -29,6 +28,7 @@ Change = tuple[str, str]
 StoredChange = tuple[str, str, int]
 """A change and its version, which is when it was made, in epoch microseconds."""
 
+_PROBE_SECONDS = 1.0
 _RANDOM = random.Random()
 
 
@@ -48,6 +48,30 @@ class NewEvent(NamedTuple):
     request_id: str | None = None
     id: int = 0
     """The store gives it, and it never changes."""
+
+
+class WriteHealth:
+    def __init__(self, try_a_write: Callable[[], Awaitable[None]], always: bool) -> None:
+        """Unless `always`, a write is tried only after one has failed."""
+        self._try_a_write, self._always = try_a_write, always
+        self.failure: str | None = None
+        """Why this worker's writes fail, or None while they work."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            self.failure = str(error)
+            raise
+
+    async def keep_up(self) -> None:
+        while True:
+            if self._always or self.failure:
+                with suppress(StoreError), self.watching():
+                    await self._try_a_write()
+                    self.failure = None
+            await asyncio.sleep(_PROBE_SECONDS)
 
 
 class Store(Protocol):

@@ -8,6 +8,7 @@ requests need not ask the store.
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ import orjson
 from rankline_contract.catalogue.conditions import ItemChange
 from rankline_contract.recommender.history import Erased
 
-from ..telemetry.logs import Log
+from ..telemetry.logs import log_event
 from .base import CHANGES_PAGE, ERASED, Change, Store, StoredChange, StoreError
 
 LEASE_SECONDS = 0.25
@@ -51,8 +52,8 @@ def _item_change(key: str, version: int, text: str) -> ItemChange:
 
 
 class Changes:
-    def __init__(self, store: Store | None, log: Log) -> None:
-        self._store, self._log = store, log
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
         self.erased: dict[int, int] = {}
         self.erasures = 0
         """Rises whenever `erased` changes."""
@@ -145,11 +146,11 @@ class Changes:
         except Exception as error:  # Serving goes on, whatever is wrong with the store.
             if not self.failing:
                 detail = str(error) if isinstance(error, StoreError) else repr(error)
-                self._log.write("error", "store_failed", {"detail": detail})
+                log_event(logging.ERROR, "store_failed", detail=detail)
             self.failing, self.trusted_until = True, math.inf
         else:
             if self.failing:
-                self._log.write("info", "store_recovered", {})
+                log_event(logging.INFO, "store_recovered")
             self.failing, self.ever_read = False, True
             self.trusted_until = started + LEASE_SECONDS
         finally:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from rankline_contract.base.files import flocked, tighten
@@ -18,17 +18,16 @@ from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import ERASED_FILE, Erased, read_erased
 from rankline_releases.copies.registry import IMPRESSIONS, register
 from rankline_releases.erasure import copies
-from rankline_releases.erasure.impressions import is_log, log_files, without_erased
+from rankline_releases.erasure.impressions import is_log, log_files
 from rankline_releases.erasure.repository import scrub, snapshot_files
 from rankline_releases.files.repository import staging_folders, tighten_repository
 from rankline_releases.files.watching import stamp
 
-from ..experiments.impression_log import ShownLog
-from ..telemetry.logs import Log
+from ..common.coalescing import CoalescingQueue
+from ..telemetry.logs import log_event
 from . import DEFAULT_FILE
 from .base import Store, StoreError
 from .changes import LEASE_SECONDS, Changes
-from .grouping import Grouped
 
 _PAUSE_SECONDS, _LONGEST_PAUSE = 2.0, 30.0
 # Within the 10 s that the clients wait by default.
@@ -44,14 +43,10 @@ class Eraser:
     """Until the bytes are gone, the tombstones in `changes` keep every request from them."""
 
     def __init__(
-        self,
-        repository: Path,
-        store: Store | None,
-        changes: Changes,
-        log: Log,
-        shown: ShownLog | None = None,
+        self, repository: Path, store: Store | None, changes: Changes, own_log: Path | None = None
     ) -> None:
-        self._repository, self._store, self._changes, self._log = repository, store, changes, log
+        """`own_log` is this gateway's impression log."""
+        self._repository, self._store, self._changes = repository, store, changes
         self.pending: list[str] = []
         """Why erased data is still on disk."""
         self.on_files_changed: Callable[[], None] = lambda: None
@@ -59,11 +54,9 @@ class Eraser:
         self._scrubbed_at: object = None
         self._cleared_at: object = None
         self._watched: list[Path] = []
-        self._rounds: Grouped[None, list[str]] = Grouped(self._round)
-        self._own_log = shown.path if shown else None
+        self._rounds: CoalescingQueue[None, list[str]] = CoalescingQueue(self._round)
+        self._own_log = own_log
         changes.add_erased(read_erased(repository))
-        if shown is not None:
-            shown.redact = partial(without_erased, erased=changes.erased)
 
     async def finish(self) -> list[str]:
         """Try now to clear all that is known to be erased, and return what stands in the way."""
@@ -98,7 +91,7 @@ class Eraser:
         of_store, of_files = await asyncio.gather(self._tidy_store(), self._clear_files())
         pending = of_store + of_files if self._changes.erased else []
         if pending and not self.pending:
-            self._log.write("warning", "erasure_pending", {"detail": " ".join(pending)})
+            log_event(logging.WARNING, "erasure_pending", detail=" ".join(pending))
         self.pending = pending
         return [pending] * len(callers)
 

@@ -1,18 +1,16 @@
-"""The chores that both stores have: purging their files, and knowing whether writes work."""
+"""When and how both stores purge their files."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from .base import StoreError
 
 _WAIT_SECONDS = 2.0
 _REST_SECONDS = 30.0
-_PROBE_SECONDS = 1.0
 _LONGEST_PURGE_INTERVAL = 3_600
 
 
@@ -66,27 +64,3 @@ class Tidying:
             return [str(error)]
         self._rests_until = 0.0
         return []
-
-
-class WriteHealth:
-    def __init__(self, try_a_write: Callable[[], Awaitable[None]], always: bool) -> None:
-        """Unless `always`, a write is tried only after one has failed."""
-        self._try_a_write, self._always = try_a_write, always
-        self.failure: str | None = None
-        """Why this worker's writes fail, or None while they work."""
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        try:
-            yield
-        except StoreError as error:
-            self.failure = str(error)
-            raise
-
-    async def keep_up(self) -> None:
-        while True:
-            if self._always or self.failure:
-                with suppress(StoreError), self.watching():
-                    await self._try_a_write()
-                    self.failure = None
-            await asyncio.sleep(_PROBE_SECONDS)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from rankline_contract.manifest.live import LIVE_FILE
 
 from ..common.background import Say
-from .pool import Pool
+from .pool import WorkerPool
 
 _REMEMBERED = 32
 
@@ -15,7 +15,7 @@ _REMEMBERED = 32
 class Refusals:
     """A name is a release's, or that of live.json."""
 
-    def __init__(self, pool: Pool, say: Say) -> None:
+    def __init__(self, pool: WorkerPool, say: Say) -> None:
         self._pool, self._say = pool, say
         self._told: dict[str, str] = {}
 
@@ -26,7 +26,7 @@ class Refusals:
         self._pool.note(refused=dict(others[-_REMEMBERED:]) | {name: reason})
 
     def tell(self, name: str, line: str) -> bool:
-        """Returns whether it was news."""
+        """Returns whether it was new."""
         if self._told.get(name) == line:
             return False
         self._told[name] = line
@@ -39,5 +39,5 @@ class Refusals:
         self._pool.note(refused={key: reason for key, reason in known.items() if key != name})
 
     def asked_for(self, names: Collection[str]) -> None:
-        """Any other is news again, should it come back."""
+        """Any other is told again, should it come back."""
         self._told = {key: line for key, line in self._told.items() if key in (*names, LIVE_FILE)}

@@ -13,16 +13,16 @@ from rankline_contract.manifest.release import MANIFEST_FILE, Manifest, Release
 from rankline_releases.files.watching import Watch, release_stamp
 from rankline_releases.triton_config import CONFIG_FILE
 
-from ..common.worker_protocol import Ticket
+from ..common.worker_protocol import VerifiedRelease
 
 
-def check(repository: Path, entry_model: str, number: int) -> tuple[Release, Ticket]:
+def check(repository: Path, entry_model: str, number: int) -> tuple[Release, VerifiedRelease]:
     """Verify a release's files, once for all workers."""
     stamp = ""
     # The stamp comes first, so that it does not cover a change made during the check.
     with suppress(StorageError):
         stamp = release_stamp(repository, Manifest.read(repository / entry_model / str(number)))
-    return Release(repository, entry_model, number), Ticket(entry_model, number, stamp)
+    return Release(repository, entry_model, number), VerifiedRelease(entry_model, number, stamp)
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Candidate:
     number: int
     retry_at: float = float("inf")
     watch: Watch = field(default_factory=Watch)
-    _checked: tuple[Release, Ticket] | None = None
+    _checked: tuple[Release, VerifiedRelease] | None = None
 
     @property
     def name(self) -> str:
@@ -51,7 +51,7 @@ class Candidate:
     def is_due(self) -> bool:
         return time.monotonic() >= self.retry_at or self.watch.changed()
 
-    def checked(self, loaded: Release | None) -> tuple[Release, Ticket]:
+    def checked(self, loaded: Release | None) -> tuple[Release, VerifiedRelease]:
         """Its files are read again only if they have changed."""
         if self._checked is None or self.watch.changed():
             self._checked = None

@@ -20,9 +20,9 @@ from rankline_releases.files.leases import lease
 from rankline_releases.files.watching import Watch
 
 from ..common.background import Result, Say, all_of, first_of, in_thread
-from ..common.worker_protocol import Split, Ticket
+from ..common.worker_protocol import Routing, VerifiedRelease
 from ..engines.triton.errors import UnavailableError
-from .pool import Pool
+from .pool import WorkerPool
 from .refusals import Refusals
 from .release_checks import Candidate
 
@@ -37,7 +37,7 @@ _RETRY_UNAVAILABLE_SECONDS = 1.0
 _VARIANTS_AT_START_SECONDS = 30.0
 _CRASHES_TO_BLAME_A_RELEASE = 2
 
-Step = Callable[[Release, Ticket], Awaitable[None]]
+Step = Callable[[Release, VerifiedRelease], Awaitable[None]]
 
 
 class _SupersededError(Exception):
@@ -56,7 +56,7 @@ def _demands(live: Live | None) -> Live | None:
 class Rollout:
     """`hosting` is None for the local engine."""
 
-    def __init__(self, first: Release, pool: Pool, hosting: Hosting | None, say: Say) -> None:
+    def __init__(self, first: Release, pool: WorkerPool, hosting: Hosting | None, say: Say) -> None:
         self.release = first
         self._repository = first.repository
         self._pool, self._hosting, self._say = pool, hosting, say
@@ -71,9 +71,9 @@ class Rollout:
         self._watch: Watch | None = None
         self._considered, self._is_open = asyncio.Event(), False
 
-    async def begin(self, ticket: Ticket) -> None:
+    async def begin(self, verified: VerifiedRelease) -> None:
         """Load the first release. Any obstacle is an error."""
-        await self._make_live(self.release, ticket)
+        await self._make_live(self.release, verified)
 
     async def open(self) -> None:
         """Let requests in once `follow` has tried the variants, whose users must not stray."""
@@ -181,10 +181,10 @@ class Rollout:
             self._give_up(candidate, error, by_triton=isinstance(error, _TritonRefusedError))
         await self._settle()
 
-    async def _switch(self, release: Release, ticket: Ticket) -> None:
+    async def _switch(self, release: Release, verified: VerifiedRelease) -> None:
         started, old = time.monotonic(), self.release.name
         with self._hosting.switching() if self._hosting else nullcontext():
-            await self._outlasting_triton(self._make_live, release, ticket)
+            await self._outlasting_triton(self._make_live, release, verified)
         # A variant that only made do with the old release must not outlast a rollback on it.
         self._routes = {key: release.name if n == old else n for key, n in self._routes.items()}
         self._pool.note(switches=self._pool.status.switches + 1, behind=False)
@@ -192,13 +192,13 @@ class Rollout:
         await self._settle()
         self._say(f"Switched to release {release.name} in {time.monotonic() - started:.1f} s.")
 
-    async def _add(self, release: Release, ticket: Ticket) -> None:
+    async def _add(self, release: Release, verified: VerifiedRelease) -> None:
         started = time.monotonic()
         if self._hosting is not None and self._hosting.owned:
-            await self._outlasting_triton(self._load_beside, release, ticket)
+            await self._outlasting_triton(self._load_beside, release, verified)
         else:
             # Another Triton may never get these models, and the other variants are waiting.
-            await self._load_beside(release, ticket)
+            await self._load_beside(release, verified)
         self._refusals.accept(release.name)
         await self._settle()
         seconds = time.monotonic() - started
@@ -206,37 +206,39 @@ class Rollout:
             f"Loaded release {release.name} {self._purpose(release.name)} in {seconds:.1f} s."
         )
 
-    async def _make_live(self, release: Release, ticket: Ticket) -> None:
+    async def _make_live(self, release: Release, verified: VerifiedRelease) -> None:
         """The entry model goes last, since gRPC callers see it as soon as it has loaded."""
-        loads = self._host(release, ticket), self._pool.load(release.name, ticket, as_live=True)
+        loads = self._host(release, verified), self._pool.load(release.name, verified, as_live=True)
         hosted, _ = await self._while_live(all_of(*loads))
         if self._hosting is not None:
             await self._hosting.serve(hosted)
         self.release = self._ready[release.name] = release
 
-    async def _load_beside(self, release: Release, ticket: Ticket) -> None:
-        hosted = await self._while_live(self._host(release, ticket))
-        await self._while_live(self._pool.load(release.name, ticket))
+    async def _load_beside(self, release: Release, verified: VerifiedRelease) -> None:
+        hosted = await self._while_live(self._host(release, verified))
+        await self._while_live(self._pool.load(release.name, verified))
         if self._hosting is not None and hosted is not None:
             self._hosting.keep(hosted)
         self._ready[release.name] = release
 
-    async def _host(self, release: Release, ticket: Ticket) -> Hosted | None:
+    async def _host(self, release: Release, verified: VerifiedRelease) -> Hosted | None:
         if self._hosting is None:
             return None
         try:
-            return await self._hosting.load(release, ticket.stamp)
+            return await self._hosting.load(release, verified.stamp)
         except UnavailableError:
             raise
         except ServingError as error:
             raise _TritonRefusedError(error) from error
 
-    async def _outlasting_triton(self, step: Step, release: Release, ticket: Ticket) -> None:
+    async def _outlasting_triton(
+        self, step: Step, release: Release, verified: VerifiedRelease
+    ) -> None:
         """Repeat the step while Triton is away, unless this release is what ends it."""
         crashes, told = self._hosting.crashes if self._hosting else 0, False
         while True:
             try:
-                return await step(release, ticket)
+                return await step(release, verified)
             except UnavailableError as error:
                 if self._hosting and self._hosting.crashes - crashes >= _CRASHES_TO_BLAME_A_RELEASE:
                     raise ServingError("Triton keeps failing while it loads it.") from error
@@ -271,7 +273,7 @@ class Rollout:
         self._pool.note(variants_behind=behind)
         if self._is_open:
             slots = {key: variant.slots for key, variant in self._live.variants.items()}
-            self._pool.route(self.release.name, Split(self._live.salt, slots, routes))
+            self._pool.route(self.release.name, Routing(self._live.salt, slots, routes))
 
     async def _settle(self) -> None:
         """Route to what is ready, and unload the rest once no request uses it."""

@@ -9,54 +9,40 @@ import signal
 import socket
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 
 from rankline_contract.errors import RanklineError
 
-from ..common.options import GatewayOptions
-from ..common.worker_protocol import Report, encode
+from ..common.options import WorkerSetup
+from ..common.worker_protocol import WorkerState, encode
 from ..engines.runners import import_runtime
-from ..loading.switching import DRAIN_SECONDS, Assignment, Prepare, Releases
+from ..loading.release import DRAIN_SECONDS
 
 
-@dataclass(frozen=True)
-class Job:
-    assignment: Assignment
-    options: GatewayOptions
-    model_format: str
-    """Of the first release."""
-
-
-def work(job: Job, listener: socket.socket, supervisor: socket.socket) -> None:
+def work(setup: WorkerSetup, listener: socket.socket, supervisor: socket.socket) -> None:
     """Serve until told to stop."""
     # Ctrl-C reaches the whole process group, and the supervisor decides the order of stopping.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        _serve(job, listener, supervisor)
+        _serve(setup, listener, supervisor)
     except RanklineError as error:
         with suppress(OSError):
-            supervisor.sendall(encode(Report(fatal=str(error))))
+            supervisor.sendall(encode(WorkerState(fatal=str(error))))
 
 
-def _serve(job: Job, listener: socket.socket, supervisor: socket.socket) -> None:
+def _serve(setup: WorkerSetup, listener: socket.socket, supervisor: socket.socket) -> None:
     import uvicorn
     from threadpoolctl import threadpool_limits
 
-    from ..http.app import create_gateway
-
-    def open_releases(prepare: Prepare) -> Releases:
-        releases = Releases(job.assignment, prepare, supervisor.dup())
-        app.on_ready = releases.report_accepting
-        return releases
+    from ..http.app import Gateway
 
     # The pipeline's products are small, and BLAS threads would spin on the other workers' cores.
     threadpool_limits(1)
-    app = create_gateway(open_releases, job.options)
+    app = Gateway(setup, supervisor.dup())
     config = uvicorn.Config(
         app,
-        http=app.protocol,
+        http=app.runtime.connections.protocol,
         log_config=None,
         log_level="warning",
         access_log=False,
@@ -66,10 +52,10 @@ def _serve(job: Job, listener: socket.socket, supervisor: socket.socket) -> None
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     config.load()
-    if job.assignment.triton_url:
+    if setup.triton_url:
         import_module("rankline_server.engines.triton.client")
     else:
-        import_runtime(job.model_format)
+        import_runtime(setup.model_format)
     # A full collection over the imported libraries would stall requests for milliseconds. No
     # release is loaded yet: what is frozen is never collected.
     gc.freeze()

@@ -1,46 +1,50 @@
-"""What is measured, and how Prometheus is shown it."""
+"""What is measured. Workers share their counts through prometheus_client's multiprocess files."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-
-from .ledger import Entry, Ledger
+from prometheus_client import Counter, Gauge, Histogram, generate_latest, values
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [ms / 1000 for ms in (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 5000)]
-# A ledger has room for these, however many variants come and go while one release is served.
 _MOST_VARIANTS, _OTHER_VARIANTS = 20, "(other)"
+# It holds every route, stage and variant of a release.
+_FILE_BYTES = 256 << 10
 
-_COUNTER, _GAUGE, _HISTOGRAM = CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+_HISTOGRAM, _GAUGE = (
+    partial(Histogram, buckets=_BOUNDS),
+    partial(Gauge, multiprocess_mode="livesum"),
+)
 # Without the prefix, and for a counter without `_total`.
-_METRICS: dict[str, tuple[Any, str, str]] = {
-    "requests": (_COUNTER, "release route status", "Requests answered."),
+METRICS: dict[str, tuple[Any, str, str]] = {
+    "requests": (Counter, "release route status", "Requests answered."),
     "request_seconds": (_HISTOGRAM, "release route", "Time to answer a request successfully."),
     "stage_seconds": (_HISTOGRAM, "release stage", "Time in one stage of a request or a batch."),
-    "answers": (_COUNTER, "release route source", "Lists, by what chose their items."),
-    "fallbacks": (_COUNTER, "release", "Popular lists given because the models failed."),
-    "degraded": (_COUNTER, "release without", "Answers that had to do without something."),
-    "shed": (_COUNTER, "release route", "Requests refused because of overload."),
-    "heavy_requests": (_COUNTER, "release route", "Requests that had to take turns."),
-    "item_ids": (_COUNTER, "release route", "Item ids looked up."),
-    "unknown_items": (_COUNTER, "release route", "Item ids that the release does not know."),
-    "events": (_COUNTER, "release result", "Events posted."),
-    "rows_scored": (_COUNTER, "release", "Rows given a click probability."),
-    "connections_dropped": (_COUNTER, "release reason", "Connections that the gateway cut."),
-    "log_lines_dropped": (_COUNTER, "release", "Log lines that were not written."),
-    "shown_lines_dropped": (_COUNTER, "release", "Lines of the shown log that were not written."),
-    "variant_requests": (_COUNTER, "release variant result", "Requests, while there are variants."),
+    "answers": (Counter, "release route source", "Lists, by what chose their items."),
+    "fallbacks": (Counter, "release", "Popular lists given because the models failed."),
+    "degraded": (Counter, "release without", "Answers that had to do without something."),
+    "shed": (Counter, "release route", "Requests refused because of overload."),
+    "heavy_requests": (Counter, "release route", "Requests that had to take turns."),
+    "item_ids": (Counter, "release route", "Item ids looked up."),
+    "unknown_items": (Counter, "release route", "Item ids that the release does not know."),
+    "events": (Counter, "release result", "Events posted."),
+    "rows_scored": (Counter, "release", "Rows given a click probability."),
+    "connections_dropped": (Counter, "release reason", "Connections that the gateway cut."),
+    "log_lines_dropped": (Counter, "release", "Log lines that were not written."),
+    "shown_lines_dropped": (Counter, "release", "Impressions that were not logged."),
+    "variant_requests": (Counter, "release variant result", "Requests, while there are variants."),
     "variant_request_seconds": (_HISTOGRAM, "release variant", "Time to answer for a variant."),
     "workers": (_GAUGE, "", "Gateway processes."),
     "connections": (_GAUGE, "", "Open client connections."),
@@ -52,97 +56,105 @@ _METRICS: dict[str, tuple[Any, str, str]] = {
     "workers_unable_to_write": (_GAUGE, "", "Workers whose writes to the store fail."),
     "erasure_pending": (_GAUGE, "", "1 while an erased user's bytes are still on disk."),
     "variants_behind": (_GAUGE, "", "Variants that are without the release named for them."),
-    "release_switches": (_COUNTER, "", "Changes of the served release."),
-    "release_refusals": (_COUNTER, "", "Releases that could not be served."),
-    "worker_restarts": (_COUNTER, "", "Workers that died and were started again."),
-    "triton_restarts": (_COUNTER, "", "Times that Triton was started again."),
+    "release_switches": (Counter, "", "Changes of the served release."),
+    "release_refusals": (Counter, "", "Releases that could not be served."),
+    "worker_restarts": (Counter, "", "Workers that died and were started again."),
+    "triton_restarts": (Counter, "", "Times that Triton was started again."),
 }
+
+_making_series = threading.Lock()
 
 
 class Meter:
-    """One worker's counts for one release."""
+    """One worker's counts for one release, or with no release its gauges.
 
-    def __init__(self, ledger: Ledger, release: str) -> None:
-        self.ledger, self._release = ledger, release
-        self._stages: dict[str, Callable[[float], None]] = {}
-        self._routes: dict[str, tuple[Any, Callable[[float], None]]] = {}
-        self._lists: dict[tuple[str, str], tuple[Any, Any]] = {}
-        self._variants: dict[str, Callable[[float], None]] = {}
-        # A rate shows the first rise of a counter only if it was there at zero.
-        self.count("fallbacks", amount=0)
+    The library never drops a series from a file, so each release has files of its own, which can be
+    deleted. They are named by the worker's place in the pool, and its successor goes on with them.
+    """
 
-    def count(self, metric: str, *labels: str, amount: float = 1) -> None:
-        self._series(metric, *labels)[0] += amount
+    def __init__(self, folder: Path, worker: int, release: str = "") -> None:
+        self._folder, self._release = folder, [release] if release else []
+        self._variants: set[str] = set()
+        self.series = cache(self._make_series)
+        """The counter, histogram or gauge of this name and these labels, less `release`."""
+        name = f"{worker}-{release}" if release else str(worker)
+        try:
+            for kind in ("counter", "histogram") if release else ("gauge_livesum",):
+                _allocate(folder / f"{kind}_{name}.db")
+            self._values = values.MultiProcessValue(lambda: name)
+            weakref.finalize(self, self._values.close_all_files).atexit = False
+        except OSError as error:
+            logging.getLogger("rankline").error("Some metrics will be missing: %s", error)
+            self._values = values.MutexValue
+        if release:
+            # A rate shows the first rise of a counter only if it was there at zero.
+            self.series("fallbacks")
+            self.series("log_lines_dropped")
+            for stage in ("parse", "store", "queue"):
+                self.series("stage_seconds", stage)
 
-    def stage(self, name: str) -> Callable[[float], None]:
-        """A function that takes the seconds spent in this stage."""
-        if name not in self._stages:
-            self._stages[name] = self._histogram("stage_seconds", name)
-        return self._stages[name]
+    def time_stage(self, stage: str, seconds: float) -> None:
+        self.series("stage_seconds", stage).observe(seconds)
 
-    def succeeded(self, route: str, seconds: float) -> None:
-        if route not in self._routes:
-            observe = self._histogram("request_seconds", route)
-            self._routes[route] = self._series("requests", route, "200"), observe
-        requests, observe = self._routes[route]
-        requests[0] += 1
-        observe(seconds)
-
-    def listed(self, route: str, source: str, ids: int, unknown: int) -> None:
-        found = self._lists.get((route, source))
-        if found is None:
-            self.count("unknown_items", route, amount=0)
-            found = self._series("answers", route, source), self._series("item_ids", route)
-            self._lists[route, source] = found
-        found[0][0] += 1
-        found[1][0] += ids
+    def count_items(self, route: str, ids: int, unknown: int) -> None:
+        self.series("item_ids", route).inc(ids)
+        unknown_items = self.series("unknown_items", route)
         if unknown:
-            self.count("unknown_items", route, amount=unknown)
+            unknown_items.inc(unknown)
 
-    def routed(self, variant: str, result: str, seconds: float | None = None) -> None:
-        if variant not in self._variants and len(self._variants) >= _MOST_VARIANTS:
-            variant = _OTHER_VARIANTS
+    def count_for_variant(self, variant: str, result: str, seconds: float | None = None) -> None:
         if variant not in self._variants:
-            self._variants[variant] = self._histogram("variant_request_seconds", variant)
-            self.count("variant_requests", variant, "failed", amount=0)
-        self.count("variant_requests", variant, result)
+            variant = variant if len(self._variants) < _MOST_VARIANTS else _OTHER_VARIANTS
+            self._variants.add(variant)
+            self.series("variant_requests", variant, "failed")
+        self.series("variant_requests", variant, result).inc()
+        histogram = self.series("variant_request_seconds", variant)
         if seconds is not None:
-            self._variants[variant](seconds)
+            histogram.observe(seconds)
 
-    def _series(self, metric: str, *labels: str, size: int = 1) -> Any:
-        return self.ledger.series(metric, self._release, *labels, size=size)
-
-    def _histogram(self, metric: str, label: str) -> Callable[[float], None]:
-        # A count for each bound, one for what is past them all, and the sum.
-        numbers = self._series(metric, label, size=len(_BOUNDS) + 2)
-
-        def observe(seconds: float) -> None:
-            numbers[bisect_left(_BOUNDS, seconds)] += 1
-            numbers[-1] += seconds
-
-        return observe
-
-
-def exposition(entries: Iterable[Entry]) -> bytes:
-    """Prometheus's text for the sums of all entries with equal labels."""
-    return generate_latest(_Totals(entries))
+    def _make_series(self, name: str, *labels: str) -> Any:
+        kind, label_names, meaning = METRICS[name]
+        # The library reads these two globals as it makes a series, to choose the file.
+        with _making_series:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
+            usual, values.ValueClass = values.ValueClass, self._values
+            try:
+                metric = kind(f"rankline_{name}", meaning, label_names.split(), registry=None)
+                return metric.labels(*self._release, *labels) if label_names else metric
+            finally:
+                values.ValueClass = usual
 
 
-class _Totals:
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self._sums: dict[str, dict[tuple[str, ...], list[float]]] = {name: {} for name in _METRICS}
-        for metric, labels, numbers in entries:
-            before = self._sums[metric].get(labels, [0.0] * len(numbers))
-            self._sums[metric][labels] = [a + b for a, b in zip(before, numbers, strict=True)]
+def _allocate(path: Path) -> None:
+    """The library would leave a hole, and writing to one on a full disk kills the process."""
+    with path.open("ab") as file:
+        file.write(bytes(max(_FILE_BYTES - file.tell(), 0)))
 
-    def collect(self) -> Iterator[Metric]:
-        edges = [*map(str, _BOUNDS), "+Inf"]
-        for name, (kind, label_names, meaning) in _METRICS.items():
-            family = kind(f"rankline_{name}", meaning, labels=label_names.split())
-            for labels, (*counts, value) in sorted(self._sums[name].items()):
-                if kind is _HISTOGRAM:
-                    buckets = list(zip(edges, accumulate(counts), strict=True))
-                    family.add_metric(labels, buckets, value)
-                else:
-                    family.add_metric(labels, value)
-            yield family
+
+def keep_only_counts_of(releases: Collection[str], folder: Path) -> None:
+    """This bounds the folder and the labels."""
+    for path in folder.glob("*-*.db"):
+        if path.stem.rpartition("-")[2] not in releases:
+            with suppress(OSError):
+                path.unlink()
+
+
+def gauge_total(folder: Path, name: str) -> float:
+    gauges = MultiProcessCollector.merge(folder.glob("gauge_*.db"))
+    return sum(gauge.samples[0].value for gauge in gauges if gauge.name == f"rankline_{name}")
+
+
+def exposition(folder: Path, present: Iterable[tuple[str, list[str], float]] = ()) -> bytes:
+    """The totals of all workers, after what is `present`: a name, its labels and its value."""
+    families: list[Metric] = []
+    for name, labels, value in present:
+        kind, label_names, meaning = METRICS[name]
+        make = CounterMetricFamily if kind is Counter else GaugeMetricFamily
+        families.append(family := make(f"rankline_{name}", meaning, labels=label_names.split()))
+        family.add_metric(labels, value)
+    while True:
+        # An old release's files may go meanwhile.
+        with suppress(FileNotFoundError):
+            families += MultiProcessCollector.merge(sorted(folder.glob("*.db")))
+            break
+    return generate_latest(SimpleNamespace(collect=lambda: families))

@@ -13,7 +13,7 @@ import pytest
 
 from rankline_server.engines import heavy
 from rankline_server.engines.heavy import Lane
-from rankline_server.engines.shedding import Gate, Overloaded
+from rankline_server.engines.shedding import LoadShedder, Overloaded
 
 LONG = [f"i{number % 20}" for number in range(4_000)]
 HEAVY = {
@@ -93,8 +93,8 @@ def in_a_lane(scenario, busy=True, deadline=60.0):
     """With `busy`, ordinary requests never stop."""
 
     async def run():
-        gate = Gate(1)
-        await scenario(Lane(gate, deadline, monotonic if busy else lambda: -math.inf), gate)
+        shedder = LoadShedder(1, deadline)
+        await scenario(Lane(shedder, monotonic if busy else lambda: -math.inf), shedder)
 
     asyncio.run(run())
 
@@ -160,16 +160,16 @@ def test_a_lighter_request_passes_only_those_that_came_lately(monkeypatch):
 
 
 def test_those_that_wait_fill_no_queue_and_leave_no_trace():
-    async def scenario(lane, gate):
+    async def scenario(lane, shedder):
         await lane.enter(1)
-        gate.inside = count = heavy.LONGEST_LINE + 1
+        shedder.inside = count = heavy.LONGEST_LINE + 1
         turns = [asyncio.create_task(lane.enter(1)) for _ in range(count)]
         await asyncio.sleep(0)
-        assert (gate.inside, lane.waiting) == (1, heavy.LONGEST_LINE)
+        assert (shedder.inside, lane.waiting) == (1, heavy.LONGEST_LINE)
         turns[0].cancel()
         cancelled, *late, refused = await asyncio.gather(*turns, return_exceptions=True)
         assert isinstance(cancelled, asyncio.CancelledError) and "too many" in str(refused)
         assert all(isinstance(error, Overloaded) and "deadline" in str(error) for error in late)
-        assert (gate.inside, lane.waiting) == (count, 0)
+        assert (shedder.inside, lane.waiting) == (count, 0)
 
     in_a_lane(scenario, deadline=0.05)

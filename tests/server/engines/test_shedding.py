@@ -4,19 +4,14 @@ import http.client
 import json
 import time
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 
-import httpx
 import numpy as np
 import pytest
 
 from rankline_contract.errors import ServingError
-from rankline_server.common.options import GatewayOptions
-from rankline_server.engines.batcher import Batcher, Pacing
-from rankline_server.engines.shedding import ALWAYS_ROOM_FOR, Gate, Overloaded
-from rankline_server.http.app import create_gateway
-from rankline_server.loading.switching import Assignment, Releases
+from rankline_server.engines.batcher import RequestBatcher
+from rankline_server.engines.shedding import ALWAYS_ROOM_FOR, LoadShedder, Overloaded
 
 
 def test_a_backlog_in_the_sockets_is_refused_before_parsing(gateway):
@@ -47,8 +42,8 @@ def test_a_backlog_in_the_sockets_is_refused_before_parsing(gateway):
 def outcomes(run, jobs, healthy=True, waited=0.0):
     async def submit_all():
         engine = SimpleNamespace(parallel_batches=2, healthy=healthy)
-        batcher = Batcher(run, Pacing(engine, Gate(1), None, 60, lambda _: None))
-        futures = [batcher.submit(job, time.monotonic() - waited) for job in jobs]
+        batcher = RequestBatcher(run, engine, LoadShedder(1, 60), lambda _: None)
+        futures = [batcher.submit((job, time.monotonic() - waited)) for job in jobs]
         return await asyncio.gather(*futures, return_exceptions=True)
 
     return asyncio.run(submit_all())
@@ -77,14 +72,12 @@ def test_a_dead_engine_is_not_tried_for_each_job_and_a_late_job_is_not_run():
 
 
 @pytest.mark.parametrize("fault", ["raises", "nan"])
-def test_when_the_local_engine_fails_popular_items_follow_the_same_rules(unpack, fault):
-    app = create_gateway(partial(Releases, Assignment(unpack())), GatewayOptions(log="none"))
+def test_when_the_local_engine_fails_popular_items_follow_the_same_rules(in_process, unpack, fault):
     rules = {"history": ["i19"], "exclude": ["i1"], "k": 20}
 
     async def ask():
-        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
-        async with app.runtime.running(), client:
-            engine = app.runtime.served.engine
+        async with in_process(unpack()) as (app, client):
+            engine = app.runtime.releases.current.engine
             sound = engine.call
 
             def broken(stage, inputs):

@@ -2,26 +2,25 @@ import fcntl
 import json
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from rankline_contract.errors import ConfigError
-from rankline_server.experiments import impression_log as shown_log
-from rankline_server.experiments.impression_log import ShownLog, prepare_shown_log
+from rankline_server.experiments import impression_log
+from rankline_server.experiments.impression_log import ImpressionLog, prepare_impression_log
 
 DAY = 86_400
 
 
 @pytest.fixture
 def start(monkeypatch):
-    monkeypatch.setattr(shown_log, "_PAUSE_SECONDS", 0.002)
+    monkeypatch.setattr(impression_log, "_PAUSE_SECONDS", 0.002)
     logs = []
 
     def started(path):
-        problems = []
-        logs.append(ShownLog(path, SimpleNamespace(write=lambda *line: problems.append(line))))
-        logs[-1].problems = problems
+        dropped = []
+        logs.append(ImpressionLog(path, {}, lambda: dropped.append(1)))
+        logs[-1].dropped = dropped
         logs[-1].start()
         return logs[-1]
 
@@ -45,7 +44,7 @@ def test_writers_share_a_file_and_lose_nothing_at_the_stop(start, line, tmp_path
 
 
 def test_a_folder_gets_a_file_a_day(start, line, tmp_path):
-    log = start(prepare_shown_log(f"{tmp_path}/new/shown/"))
+    log = start(prepare_impression_log(f"{tmp_path}/new/shown/"))
     for request_id, time in [("a", DAY - 0.001), ("b", DAY), ("c", DAY + 5)]:
         log.add(time, line(request_id, time=time))
     log.stop()
@@ -56,7 +55,7 @@ def test_a_folder_gets_a_file_a_day(start, line, tmp_path):
 def test_a_file_can_be_moved_and_a_torn_line_spoils_no_other(start, line, tmp_path, eventually):
     path, torn = tmp_path / "log", line("torn")[:50]
     path.write_bytes(torn)
-    log = start(prepare_shown_log(str(path)))
+    log = start(prepare_impression_log(str(path)))
     log.add(0, line("a"))
     eventually(lambda: path.read_bytes() == torn + b"\n" + line("a"))
     path.rename(tmp_path / "log.1")
@@ -65,26 +64,26 @@ def test_a_file_can_be_moved_and_a_torn_line_spoils_no_other(start, line, tmp_pa
     assert ids_in(path) == ["b"]
 
 
-def test_a_failing_disk_is_counted_and_said_once(start, line, tmp_path, eventually):
+def test_a_failing_disk_is_counted_and_said_once(start, line, tmp_path, eventually, caplog):
     log = start(tmp_path / "gone" / "log")
-    for _ in range(3):
+    for count in (1, 2, 3):
         log.add(0, line("lost"))
-        assert eventually(log.take_dropped) == 1
+        eventually(lambda count=count: len(log.dropped) == count)
     (tmp_path / "gone").mkdir()
     log.add(0, line("kept"))
     log.stop()
-    assert ids_in(tmp_path / "gone" / "log") == ["kept"] and not log.take_dropped()
-    assert [event for _, event, _ in log.problems] == ["shown_log_failed"]
+    assert ids_in(tmp_path / "gone" / "log") == ["kept"] and len(log.dropped) == 3
+    assert caplog.messages == ["shown_log_failed"]
 
 
 def test_a_stalled_disk_holds_up_nobody(start, line, tmp_path, monkeypatch):
-    monkeypatch.setattr(shown_log, "_MOST_BYTES_WAITING", 10 * len(line("a")))
+    monkeypatch.setattr(impression_log, "_MOST_BYTES_WAITING", 10 * len(line("a")))
     with (tmp_path / "log").open("w") as holder:
         fcntl.flock(holder, fcntl.LOCK_EX)
         log = start(tmp_path / "log")
         for _ in range(500):
             log.add(0, line("a"))
-        assert log.take_dropped() == 490
+        assert len(log.dropped) == 490
     log.stop()
     assert len(ids_in(tmp_path / "log")) == 10
 
@@ -98,12 +97,12 @@ def test_an_unfit_path_is_refused_at_the_start(tmp_path, monkeypatch, given, cau
     os.mkfifo("pipe")
     Path("events.csv").write_text("user,item\n")
     with pytest.raises(ConfigError, match=cause):
-        prepare_shown_log(given)
+        prepare_impression_log(given)
     assert Path("events.csv").read_text() == "user,item\n"
 
 
 def test_a_folder_that_was_moved_away_is_made_again(start, line, tmp_path):
-    log = start(folder := prepare_shown_log(f"{tmp_path}/shown/"))
+    log = start(folder := prepare_impression_log(f"{tmp_path}/shown/"))
     folder.rename(tmp_path / "last-test")
     log.add(0, line("a"))
     log.stop()

@@ -9,7 +9,7 @@ import pytest
 
 from rankline_contract.recommender.history import erased_to_json, user_digest
 from rankline_server.experiments.impression_log import FORMAT_VERSION, event_line
-from rankline_server.experiments.report import report as comparing
+from rankline_server.experiments.report import report
 from rankline_server.experiments.report.tally import Question
 from rankline_server.store.base import NewEvent
 
@@ -162,9 +162,7 @@ def test_only_stored_events_that_a_list_may_have_led_to_are_held(
     scan = SimpleNamespace(pages=lambda _: [stored], erased={})
     monkeypatch.setattr(comparing, "open_scan", lambda *_: scan)
     (tmp_path / "log").write_bytes(line("2", "b", "ann", time=T + 9_000) + line("1", "b", "ann"))
-    events = comparing.compare(unpack() / "repository", [tmp_path / "log"], None, question)[
-        "events"
-    ]
+    events = report.compare(unpack() / "repository", [tmp_path / "log"], None, question)["events"]
     assert (events["credited"], events["types_seen"]) == (1, ["new"])
 
 
@@ -186,7 +184,7 @@ def test_folders_archives_and_torn_lines(run, line, tmp_path):
         ("absent", "is missing"),
         ("run", "has no *.jsonl"),
         ("empty", "no list to report on"),
-        ("table", "not a shown log"),
+        ("table", "not an impression log"),
         ("newer", "Upgrade Rankline"),
         ("cut.gz", "Cannot read"),
         ("log copy", "repeats the lines"),

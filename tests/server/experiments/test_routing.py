@@ -6,18 +6,14 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from functools import partial
 
-import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankline_contract.manifest.live import Live
 from rankline_releases import variants as edits
-from rankline_server.common.options import GatewayOptions
+from rankline_server.common.worker_protocol import Routing
 from rankline_server.experiments.assignment import slot_of, variant_of
-from rankline_server.http.app import create_gateway
-from rankline_server.loading.switching import Assignment, Releases, Traffic
-from rankline_server.telemetry.ledger import Ledger
 from rankline_server.telemetry.metrics import Meter, exposition
 
 HALF = {"b": ((0, 5_000),)}
@@ -35,8 +31,7 @@ def test_the_hash_never_changes():
 def test_shares_hold_and_a_new_salt_deals_anew():
     slots = {"a": ((0, 500),), "b": ((9_000, 10_000), (500, 2_500))}
     one, other = (
-        [variant_of(Traffic({}, salt, slots), user, None) for user in range(10_000)]
-        for salt in "xy"
+        [variant_of(Routing(salt, slots), user, None) for user in range(10_000)] for salt in "xy"
     )
     assert Counter(one) == pytest.approx({"a": 500, "b": 3_000, "live": 6_500}, abs=120)
     in_both = sum(pair == ("b", "b") for pair in zip(one, other, strict=True))
@@ -44,10 +39,10 @@ def test_shares_hold_and_a_new_salt_deals_anew():
 
 
 def test_the_user_decides_then_the_session():
-    choose = partial(variant_of, Traffic({}, "salt", HALF))
+    choose = partial(variant_of, Routing("salt", HALF))
     assert [choose(IN_B, IN_LIVE), choose(None, IN_B), choose("", IN_B)] == ["b"] * 3
     assert choose(IN_LIVE, IN_B) == "live"
-    everyone = partial(variant_of, Traffic({}, "salt", {"b": ((0, 10_000),)}))
+    everyone = partial(variant_of, Routing("salt", {"b": ((0, 10_000),)}))
     assert [everyone(0, None), everyone(None, None), everyone("", "")] == ["b", "live", "live"]
 
 
@@ -59,27 +54,29 @@ def test_a_change_of_share_moves_users_only_between_that_variant_and_live(change
         live = edits.pointed(live, name, None)
         rises = percent / 100 >= live.variants[name].share
         live = edits.salted(edits.with_share(live, name, percent / 100), "salt")
-        traffic = Traffic({}, live.salt, {key: v.slots for key, v in live.variants.items()})
+        traffic = Routing(live.salt, {key: v.slots for key, v in live.variants.items()})
         after = [variant_of(traffic, user, None) for user in range(200)]
         moves = {pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]}
         assert moves <= {("live", name) if rises else (name, "live")}
         before = after
 
 
-@asynccontextmanager
-async def gateway(repository, log, loaded=None):
-    options = GatewayOptions(shown_log=str(log), log="none", deadline_seconds=60)
-    app = create_gateway(partial(Releases, Assignment(repository)), options)
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
-    async with app.runtime.running(), client:
-        if loaded is not None:
-            releases = app.runtime.releases
-            releases.traffic = Traffic(dict.fromkeys(loaded, releases.current), "salt", HALF)
-        yield client
+@pytest.fixture
+def gateway(in_process):
+    @asynccontextmanager
+    async def running(repository, log, loaded=None):
+        async with in_process(repository, impression_log=str(log), deadline_seconds=60) as started:
+            if loaded is not None:
+                releases = started[0].runtime.releases
+                releases.by_variant = dict.fromkeys(loaded, releases.current)
+                releases.routing = Routing("salt", HALF)
+            yield started[1]
+
+    return running
 
 
 @pytest.mark.parametrize("route", ["recommend", "retrieve", "rank", "similar", "score"])
-def test_every_route_splits_and_logs(unpack, route):
+def test_every_route_splits_and_logs(gateway, unpack, route):
     folder = unpack("click-run2-release2") / "dlrm" if route == "score" else unpack()
     repository, log = folder / "repository", folder / "shown.jsonl"
     extra = {"rank": {"candidates": ["i2"]}, "score": {"rows": [{}]}}.get(route, {})
@@ -119,7 +116,7 @@ def test_every_route_splits_and_logs(unpack, route):
     assert f'"{IN_B}"' not in log.read_text()
 
 
-def test_a_caller_cannot_choose_the_request_id_and_rows_keep_their_checks(unpack):
+def test_a_caller_cannot_choose_the_request_id_and_rows_keep_their_checks(gateway, unpack):
     folder = unpack("click-run2-release2") / "dlrm"
 
     async def ask():
@@ -133,9 +130,9 @@ def test_a_caller_cannot_choose_the_request_id_and_rows_keep_their_checks(unpack
     assert len({reply["request_id"] for reply in replies} - {"mine"}) == 8
 
 
-def test_labels_are_bounded_however_many_variants_come_and_go():
-    meter = Meter(Ledger(None), "1")
+def test_labels_are_bounded_however_many_variants_come_and_go(tmp_path):
+    meter = Meter(tmp_path, 0, "1")
     for number in range(1_000):
         for result in ("ok", "degraded", "refused", "failed", "not_loaded"):
-            meter.routed(f"{number:032}", result, 0.001)
-    assert 'result="ok",variant="(other)"} 980.0' in exposition(meter.ledger.entries()).decode()
+            meter.count_for_variant(f"{number:032}", result, 0.001)
+    assert 'result="ok",variant="(other)"} 980.0' in exposition(tmp_path).decode()

@@ -6,16 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
+from starlette.exceptions import HTTPException
 
 from rankline_contract.errors import RequestError
+from rankline_server.common.times import seconds
 from rankline_server.http import bodies
-from rankline_server.http.problems import Failure
+from rankline_server.http.problems import problem_reply
 from rankline_server.http.schemas import (
     EventsRequest,
     ItemsRequest,
     RankRequest,
     ScoreRequest,
-    seconds,
 )
 
 ODD_TEXT = st.text('"\\{}[]:,é\n', max_size=5)
@@ -80,7 +81,7 @@ def test_the_largest_valid_change_has_a_shape_that_passes():
 
 
 def test_a_problem_quotes_little_of_a_request():
-    assert len(Failure(422, "\0" * 10**6).content()) < 25_000
+    assert len(problem_reply(HTTPException(422, "\0" * 10**6)).body) < 25_000
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 
 import rankline
 from rankline_contract.errors import ConfigError
-from rankline_server.common.options import GatewayOptions, gateway_resources, keys_in
+from rankline_server.common.options import GatewayOptions, keys_in
 from rankline_server.http.keys import Keys
+from rankline_server.serve import warn_if_exposed
 
 ITEMS = {f"i{number}" for number in range(20)}
 READS = [("POST", "/v1/recommend"), ("GET", "/v1/items/i1/similar"), ("GET", "/v1/releases")]
@@ -75,10 +76,10 @@ def test_the_client_and_the_load_tester_send_a_key_and_no_log_shows_it(
 
 
 def test_read_keys_alone_close_writes_and_write_keys_alone_leave_reads_open():
-    Keys([], ["w"]).check_read([])
+    Keys([], ["w"]).check([], writes=False)
     for keys, headers in ((Keys(["r"], []), [(b"x-api-key", b"r")]), (Keys([], ["w"]), [])):
         with pytest.raises(Exception, match="API key"):
-            keys.check_write(headers)
+            keys.check(headers, writes=True)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +111,10 @@ def test_without_keys_another_site_s_page_cannot_write(shop, headers, status):
         ("0.0.0.0", {"read_keys": ("r",)}, ""),
     ],
 )
-def test_an_exposed_gateway_without_keys_warns(tmp_path, host, keys, warning):
+def test_an_exposed_gateway_without_keys_warns(host, keys, warning):
     said = []
-    with gateway_resources(GatewayOptions(**keys), tmp_path, host, said.append):
-        assert len(said) == bool(warning) and warning in "".join(said)
+    warn_if_exposed(GatewayOptions(**keys), host, said.append)
+    assert len(said) == bool(warning) and warning in "".join(said)
 
 
 @pytest.mark.parametrize("text", [",", "clé"])

@@ -14,7 +14,6 @@ from rankline_contract.recommender.history import Snapshot, user_digest
 from rankline_releases.erasure import repository as scrubbing
 from rankline_server.store import erasure
 from rankline_server.store.changes import Changes
-from rankline_server.telemetry.logs import Log
 
 
 def users_in(repository, release=1):
@@ -109,9 +108,9 @@ def test_a_slow_rewrite_goes_on_after_the_reply(unpack, monkeypatch):
     monkeypatch.setattr(erasure, "scrub", lambda *what: go_on.wait(60) and scrubbing.scrub(*what))
 
     async def erase():
-        changes = Changes(None, Log())
+        changes = Changes(None)
         changes.add_erased({user_digest("u1"): 2**40})
-        eraser = erasure.Eraser(repository, None, changes, Log())
+        eraser = erasure.Eraser(repository, None, changes)
         with monkeypatch.context() as hurried:
             hurried.setattr(erasure, "_REPLY_SECONDS", 0.01)
             assert "still being rewritten" in (await eraser.finish())[0]

@@ -11,7 +11,6 @@ import redis
 from rankline_server.store import open_scan
 from rankline_server.store.base import NewEvent, fingerprint
 from rankline_server.store.changes import Changes
-from rankline_server.telemetry.logs import Log
 
 FORMATS = Path(__file__).parent / "formats"
 RETRY = NewEvent("ann", None, "i1", 1_600_000_000, 99, "view", "event-1")
@@ -49,7 +48,7 @@ def test_it_opens_whole_with_the_same_ids_before_and_after_an_upgrade(
         return [e for page in open_scan(address, tmp_path).pages(None) for e in page if e.user_id]
 
     async def work(store):
-        changes = Changes(store, Log())
+        changes = Changes(store)
         await changes.catch_up()
         assert list(changes.erased.values()) == [1_700_000_000]
         assert [change[:2] for change in (await store.changes_after(0))[1][:2]] == [

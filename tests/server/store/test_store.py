@@ -17,7 +17,6 @@ from rankline_contract.recommender.history import session_user, user_digest
 from rankline_server.store import open_store, prepare_store
 from rankline_server.store.base import CHANGES_PAGE, MOST_EVENTS_READ, NewEvent, fingerprint
 from rankline_server.store.changes import Changes
-from rankline_server.telemetry.logs import Log
 
 ID_OF_E = 2147552885868134289
 ODD_IDS = ["a", "A", "a\0b", "é/%2F \n'\"", "😀", "1"]
@@ -153,7 +152,7 @@ def test_an_erasure_takes_every_session_that_logged_in_and_no_other(using):
         assert [e.session_id async for page in store.scan() for e in page] == [
             fingerprint("stranger").hex()
         ]
-        changes = Changes(store, Log())
+        changes = Changes(store)
         await changes.catch_up()
         assert changes.erased == expected
 

@@ -9,10 +9,12 @@ import pytest
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest import release as release_module
 from rankline_contract.manifest.release import Release
-from rankline_server.common.worker_protocol import Link, Orders, Report
+from rankline_server.common.options import WorkerSetup
+from rankline_server.common.worker_protocol import ControlSocket, DesiredState, WorkerState
 from rankline_server.engines.engine import TritonEngine
 from rankline_server.loading import switching
-from rankline_server.loading.switching import Assignment, Releases
+from rankline_server.loading.release import LoadedRelease
+from rankline_server.loading.switching import Releases
 from rankline_server.supervisor.release_checks import check
 
 
@@ -24,35 +26,35 @@ def test_a_release_is_held_until_drained_and_verified_only_if_it_changed(new_sit
 
     async def main():
         ours, theirs = socket.socketpair()
-        link, serials = await Link.open(ours), iter(range(10**9))
-        releases = Releases(Assignment(site.root), lambda release, _: release.name, theirs)
+        control, serials = await ControlSocket.open(ours), iter(range(10**9))
+        releases = Releases(WorkerSetup(site.root, None), LoadedRelease, theirs)
 
-        async def order(orders, until):
+        async def order(desired, until):
             while True:
-                link.send(replace(orders, serial=(serial := next(serials))))
-                while (report := Report(**await link.receive())).serial < serial:
+                control.send(replace(desired, serial=(serial := next(serials))))
+                while (report := WorkerState(**await control.receive())).serial < serial:
                     pass
                 if until(report):
                     return report
                 await asyncio.sleep(0.01)
 
         starting = asyncio.create_task(releases.start())
-        await order(Orders(first | second), lambda report: report.ready == ["1", "2"])
+        await order(DesiredState(first | second), lambda report: report.ready == ["1", "2"])
         assert not starting.done() and not verified
-        await order(Orders(first | second, "1"), lambda _: starting.done())
+        await order(DesiredState(first | second, "1"), lambda _: starting.done())
         with releases.current as old:
-            report = await order(Orders(second, "2"), lambda _: releases.current.state == "2")
+            report = await order(DesiredState(second, "2"), lambda _: releases.current.name == "2")
             await asyncio.sleep(0.05)
             assert sorted(report.held) == ["1", "2"]
             assert old.engine.run_now(old.release.warm_up())[0].source == "model"
-        await order(Orders(second, "2"), lambda report: report.held == ["2"])
+        await order(DesiredState(second, "2"), lambda report: report.held == ["2"])
 
         with site.damaged("r1_rank/1/model.onnx", lambda content: content[:-1]):
-            report = await order(Orders(first, "1"), lambda report: report.failed)
-            assert "checksum differs" in report.failed["1"] and releases.current.state == "2"
-        await order(Orders(first, "1"), lambda _: releases.current.state == "1")
+            report = await order(DesiredState(first, "1"), lambda report: report.failed)
+            assert "checksum differs" in report.failed["1"] and releases.current.name == "2"
+        await order(DesiredState(first, "1"), lambda _: releases.current.name == "1")
         await releases.close()
-        link.close()
+        control.close()
 
     asyncio.run(asyncio.wait_for(main(), 120))
 

@@ -1,21 +1,23 @@
 import asyncio
 import fcntl
+import gc
 import json
+import logging
 import os
 import re
 import time
 from datetime import datetime
-from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
+from prometheus_client import Counter
 
-from rankline_server.common.options import GatewayOptions
-from rankline_server.http.runtime import Runtime
-from rankline_server.loading.switching import Assignment, Releases
+from rankline_server.common.options import WorkerSetup
+from rankline_server.supervisor.pool import WorkerPool
 from rankline_server.telemetry import logs
-from rankline_server.telemetry.ledger import Ledger, counts_file, prune_ledgers, read_ledgers
-from rankline_server.telemetry.metrics import Meter, exposition
+from rankline_server.telemetry.metrics import METRICS, Meter, exposition
 
 
 def test_counts_are_exact_across_workers_and_outlive_them(gateway, eventually):
@@ -52,32 +54,39 @@ def test_no_label_comes_from_a_request(shop):
     assert "private" not in shop.http.get("/metrics").text
 
 
-def test_the_series_of_old_releases_are_dropped(tmp_path):
-    for release in "123456789":
-        Meter(Ledger(counts_file(tmp_path, release)), release).succeeded("/", 0.003)
-    prune_ledgers(tmp_path, "2")
-    text = exposition(read_ledgers(tmp_path)).decode()
+def test_the_series_of_old_releases_leave_the_disk_even_if_nobody_scrapes(tmp_path):
+    pool = WorkerPool(WorkerSetup(tmp_path, tmp_path), None, 0, print)
+
+    async def load_each():
+        for release in "123456789":
+            await pool.load(release, None)
+            Meter(tmp_path, 0, release).series("request_seconds", "/").observe(0.003)
+        await pool.keep_only(["2"])
+
+    asyncio.run(load_each())
+    assert {path.stem[-1] for path in tmp_path.iterdir()} == set("26789")
+    text = exposition(tmp_path).decode()
     assert set(re.findall(r'release="(\d)"', text)) == set("26789")
     assert 'le="0.0025",release="2",route="/"} 0.0' in text
     assert 'le="0.005",release="2",route="/"} 1.0' in text
 
 
-def test_old_counts_leave_the_disk_even_if_nobody_scrapes(unpack, tmp_path):
-    for release in "56789":
-        Ledger(counts_file(tmp_path, release))
-    options = GatewayOptions(metrics_folder=tmp_path)
-    runtime = Runtime(partial(Releases, Assignment(unpack())), options)
+def test_restarts_add_no_files_and_closed_releases_keep_none_open(tmp_path):
+    for _ in range(3):
+        Meter(tmp_path, 0, "1").series("fallbacks").inc()
+        gc.collect()
+    assert 'rankline_fallbacks_total{release="1"} 3.0' in exposition(tmp_path).decode()
+    assert len(list(tmp_path.iterdir())) == 2
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
-    async def load_once_more():
-        async with runtime.running():
-            runtime._prepare(runtime.served.release, runtime.served.engine)
 
-    asyncio.run(load_once_more())
-    assert {path.stem[-1] for path in tmp_path.glob("*.counts")} == set("7891")
+def test_a_folder_that_cannot_be_written_stops_no_release_and_is_logged(tmp_path, caplog):
+    Meter(tmp_path / "gone", 0, "1").series("requests", "/", "200").inc()
+    assert "metrics will be missing" in caplog.text and exposition(tmp_path / "gone") == b""
 
 
 def test_every_metric_is_documented():
-    names = re.findall(r"# TYPE rankline_(\w+)", exposition([]).decode())
+    names = [name + "_total" * (kind is Counter) for name, (kind, _, _) in METRICS.items()]
     page = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
     assert len(names) > 20 and [name for name in names if f"`{name}`" not in page] == []
 
@@ -103,13 +112,26 @@ def test_a_full_pipe_drops_lines_and_blocks_nothing(monkeypatch):
     reader, writer = os.pipe()
     fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
     monkeypatch.setattr(logs, "_STANDARD_ERROR", writer)
-    log = logs.Log()
-    log.start()
-    for number in range(30_000):
-        log.write("info", "test", {"number": number, "detail": "\ud800"})
-    log.stop()
-    assert log.dropped > 9_000
+    dropped = []
+    with logs.JsonLog(lambda: dropped.append(1)).installed():
+        for number in range(30_000):
+            logs.log_event(logging.INFO, "test", number=number, detail="\ud800")
+    assert len(dropped) > 9_000
     with open(reader) as lines:  # noqa: PTH123
-        numbers = [json.loads(lines.readline())["number"] for _ in range(30_000 - log.dropped)]
+        numbers = [json.loads(lines.readline())["number"] for _ in range(30_000 - len(dropped))]
     os.close(writer)
     assert numbers[:100] == list(range(100))
+
+
+def test_other_libraries_warnings_become_lines_but_never_a_flood(tmp_path, monkeypatch, eventually):
+    monkeypatch.setattr(logs, "time", SimpleNamespace(monotonic=lambda: 1))
+    dropped, path = [], tmp_path / "log"
+    with path.open("w") as file, logs.JsonLog(lambda: dropped.append(1)).installed():
+        monkeypatch.setattr(logs, "_STANDARD_ERROR", file.fileno())
+        for _ in range(25):
+            logging.getLogger("asyncio").error("%s\n", "lost", exc_info=KeyError("cause"))
+        eventually(lambda: path.read_text().count("\n") == 20)
+    line = json.loads(path.read_text().splitlines()[0])
+    assert list(line) == ["time", "level", "event", "detail", "trace", "worker"]
+    assert (line["level"], line["event"], line["detail"]) == ("error", "server", "lost")
+    assert "cause" in line["trace"] and len(dropped) == 5

@@ -1,1 +1,1 @@
-"""Compares variants, from the shown log and the events that echo its request ids."""
+"""Compares variants, from the impression log and the events that echo its request ids."""

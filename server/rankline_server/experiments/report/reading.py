@@ -1,4 +1,4 @@
-"""Reads shown logs a line at a time, while gateways may still be appending to them."""
+"""Reads impression logs a line at a time, while gateways may still be appending to them."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import orjson
 
 from rankline_contract.errors import DataError, RequestError, StorageError
 from rankline_releases.erasure.impressions import SUFFIX
-from rankline_server.http.schemas import seconds
+from rankline_server.common.times import seconds
 
 from ..impression_log import EVENT, FORMAT_VERSION, LIST
 
 
-class Shown(NamedTuple):
+class Impression(NamedTuple):
     time: float
     request_id: str
     route: str
@@ -44,7 +44,7 @@ class Echo(NamedTuple):
     type: str | None
 
 
-_NAMES = Shown._fields[1:-1]
+_NAMES = Impression._fields[1:-1]
 _OPTIONAL = (str, type(None))
 _TYPES: tuple[Any, ...] = (str,) * 5 + (_OPTIONAL, _OPTIONAL, dict, _OPTIONAL, _OPTIONAL)
 
@@ -67,7 +67,7 @@ class LogFiles:
                 elif entry is not None:
                     self.first_time = min(self.first_time, entry.time)
 
-    def lists(self) -> Iterator[Shown]:
+    def lists(self) -> Iterator[Impression]:
         self.skipped, starts = 0, dict[str, Path]()
         for path in self.files:
             is_log, is_first, damaged = False, True, 0
@@ -78,19 +78,19 @@ class LogFiles:
                     damaged += line.endswith("\n") and not line.isspace()
                     continue
                 is_log = True
-                if isinstance(entry, Shown):
+                if isinstance(entry, Impression):
                     if is_first and (twin := starts.setdefault(entry.request_id, path)) != path:
                         raise DataError(f"{path} repeats the lines of {twin}. Leave one out.")
                     is_first = False
                     yield entry
             if damaged and not is_log:
                 raise DataError(
-                    f"{path} is not a shown log. Give what `rankline serve --shown-log` wrote, as "
-                    "it is or gzipped."
+                    f"{path} is not an impression log. Give what `rankline serve --shown-log` "
+                    "wrote, as it is or gzipped."
                 )
 
 
-def parse(line: str | bytes, path: Path) -> Shown | Echo | None:
+def parse(line: str | bytes, path: Path) -> Impression | Echo | None:
     """None for a damaged line."""
     try:
         record = orjson.loads(line)
@@ -99,18 +99,18 @@ def parse(line: str | bytes, path: Path) -> Shown | Echo | None:
                 f"{path} has format version {version}, and this Rankline reads up to "
                 f"{FORMAT_VERSION}. Upgrade Rankline."
             )
-        return {LIST: _shown, EVENT: _echo}[record["kind"]](record)
+        return {LIST: _impression, EVENT: _echo}[record["kind"]](record)
     except (AttributeError, KeyError, RequestError, TypeError, ValueError):
         return None
 
 
-def _shown(record: dict[str, Any]) -> Shown | None:
+def _impression(record: dict[str, Any]) -> Impression | None:
     fields, items = [record[name] for name in _NAMES], record.get("items")
     moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))
     is_sound = all(map(isinstance, fields, _TYPES)) and isinstance(items, list | None)
     if not (is_sound and moment.tzinfo and all(0 <= s <= 1 for s in record["shares"].values())):
         return None
-    return Shown._make((moment.timestamp(), *fields, items))
+    return Impression._make((moment.timestamp(), *fields, items))
 
 
 def _echo(record: dict[str, Any]) -> Echo | None:

@@ -14,7 +14,7 @@ from rankline_server.store import NO_STORE, open_scan
 
 from .reading import Echo, LogFiles
 from .summary import summarise
-from .tally import Question, Tally
+from .tally import ConversionTally, Question
 
 
 def compare(
@@ -24,7 +24,10 @@ def compare(
         raise StorageError(f"{repository} has no live release. Give --repository as for `serve`.")
     manifest = Manifest.read(repository / live.entry_model / str(live.number))
     types = None if manifest.kind == CLICK else manifest.settings.event_types
-    files, tally = LogFiles(logs), Tally(question, None if types is None else types.names[0])
+    files, tally = (
+        LogFiles(logs),
+        ConversionTally(question, None if types is None else types.names[0]),
+    )
     tally.add_events(files.echoes())
     if manifest.kind == CLICK or store == NO_STORE:
         erased = read_erased(repository)

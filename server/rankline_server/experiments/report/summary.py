@@ -12,7 +12,7 @@ from rankline_contract.manifest.live import LIVE, share_left
 
 from ..impression_log import NAMED, NO_ID, NOT_LOADED
 from .intervals import Rate, chance_of_counts, clustered_rate, difference
-from .tally import ERASED, Period, Question, Tally
+from .tally import ERASED, ConversionTally, Period, Question
 
 BETTER, WORSE, UNCLEAR, TOO_FEW, UNRELIABLE = "better", "worse", "unclear", "too_few", "unreliable"
 NO_SPLIT_NAME = "none"
@@ -21,7 +21,7 @@ FEWEST_USERS, FEWEST_CONVERTED = 30, 10
 _MISMATCH_CHANCE = 0.001
 
 
-def summarise(tally: Tally) -> dict[str, Any]:
+def summarise(tally: ConversionTally) -> dict[str, Any]:
     question, period = tally.question, _chosen(tally)
     shares = _shares(period)
     names = dict.fromkeys([*shares, *period.units])
@@ -52,7 +52,7 @@ def summarise(tally: Tally) -> dict[str, Any]:
     }
 
 
-def _in_order(tally: Tally) -> list[Period]:
+def _in_order(tally: ConversionTally) -> list[Period]:
     return sorted(tally.periods.values(), key=lambda period: period.last)
 
 
@@ -60,7 +60,7 @@ def _name(period: Period) -> str:
     return period.split.name or NO_SPLIT_NAME
 
 
-def _chosen(tally: Tally) -> Period:
+def _chosen(tally: ConversionTally) -> Period:
     """Pooling splits would compare one week's users with another's, as the shares differ."""
     periods, wanted = _in_order(tally), tally.question.split
     if not periods:
@@ -126,7 +126,7 @@ def _verdict(row: dict[str, Any], live: dict[str, Any]) -> str:
     return BETTER if low > 0 else WORSE if high < 0 else UNCLEAR
 
 
-def _events(tally: Tally, period: Period) -> dict[str, Any]:
+def _events(tally: ConversionTally, period: Period) -> dict[str, Any]:
     start, end = int(period.first), period.last + tally.question.window
     unmatched = sum(start <= e.time <= end for echoes in tally.unmatched.values() for e in echoes)
     return {name: period.events[name] for name in ("credited", "late", "other_item")} | {

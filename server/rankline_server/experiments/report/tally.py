@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from rankline_contract.recommender.history import Erased, session_digest
 from rankline_releases.erasure.impressions import ERASED
 
-from ..impression_log import BY_HASH, Split, digest_hash
-from .reading import Echo, Shown
+from ..impression_log import BY_HASH, TrafficSplit, digest_hash
+from .reading import Echo, Impression
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Question:
 class Period:
     """What was shown under one split."""
 
-    split: Split
+    split: TrafficSplit
     first: float = math.inf
     last: float = -math.inf
     units: dict[str, dict[str, list[int]]] = field(default_factory=lambda: defaultdict(dict))
@@ -49,7 +49,7 @@ class Period:
     credited_types: Counter[str] = field(default_factory=Counter)
 
 
-class Tally:
+class ConversionTally:
     """It takes all the events, then all the lists."""
 
     def __init__(self, question: Question, usual_type: str | None = None) -> None:
@@ -72,7 +72,7 @@ class Tally:
             if not wanted or echo.type in wanted:
                 self.unmatched.setdefault(echo.request_id, set()).add(echo)
 
-    def add_lists(self, lists: Iterable[Shown], erased: Erased) -> None:
+    def add_lists(self, lists: Iterable[Impression], erased: Erased) -> None:
         question = self.question
         erased_until = {digest_hash(digest): until for digest, until in erased.items()}
         sessions_of_erased: set[str] = set()
@@ -109,16 +109,16 @@ class Tally:
                 for session in sessions_of_erased & units.keys():
                     period.left_out[ERASED] += units.pop(session)[0]
 
-    def _period_of(self, shown: Shown) -> Period:
+    def _period_of(self, shown: Impression) -> Period:
         period = self.periods.get(shown.split)
         if period is None:
             period = self.periods[shown.split] = Period(
-                Split(shown.split, shown.salt, shown.shares)
+                TrafficSplit(shown.split, shown.salt, shown.shares)
             )
         period.first, period.last = min(period.first, shown.time), max(period.last, shown.time)
         return period
 
-    def _converts(self, shown: Shown, echoes: Iterable[Echo], period: Period) -> bool:
+    def _converts(self, shown: Impression, echoes: Iterable[Echo], period: Period) -> bool:
         """An event that knows the id came after the list, whatever its sender's clock says."""
         converted, items = False, None if self.question.any_item else shown.items
         for echo in echoes:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -14,21 +14,11 @@ from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_contract.recommender.pipeline import FROM_MODEL
 from rankline_contract.recommender.query import Answer, Query
-from rankline_server.loading.queries import QueryMaker
+from rankline_server.loading.release import LoadedRelease
 
+from ..queries import query_of
 from ..schemas import ListRequest
 from .items import described, shown_history
-
-
-@dataclass(frozen=True)
-class Source:
-    """A release that is ready to be asked."""
-
-    release: Release
-    queries: QueryMaker
-    run: Callable[[Steps[Any]], Awaitable[Any]]
-    engine: str
-    """`triton`, `local`, or `console` for one that was opened on demand."""
 
 
 class Stopwatch:
@@ -60,22 +50,22 @@ class Stopwatch:
 
 
 async def answer(
-    source: Source,
+    loaded: LoadedRelease,
     request: ListRequest,
     stored: Sequence[StoredEvent],
     watch: Stopwatch,
     erased: Erased | None,
 ) -> dict[str, Any]:
     """Without `erased`, it tells nothing of the customer that the read routes would not."""
-    pipeline = source.release.pipeline
+    pipeline = loaded.pipeline
     catalogue, settings = pipeline.catalogue, pipeline.settings
     watch.restart()
-    query = source.queries.for_list(request, stored)
+    query = query_of(loaded, request, stored)
     watch.lap("history")
     fault = None
     try:
-        (ranked,) = await source.run(watch.timing(pipeline.recommend([query])))
-        retrieved, places = await source.run(_retrieval(source.release, query, ranked))
+        (ranked,) = await loaded.engine.run(watch.timing(pipeline.recommend([query])))
+        retrieved, places = await loaded.engine.run(_retrieval(loaded.release, query, ranked))
     except ServingError as error:
         (ranked,), retrieved, places, fault = pipeline.popular([query]), None, {}, str(error)
 
@@ -83,7 +73,7 @@ async def answer(
     if request.user_id is None or erased is not None:
         seen = set(query.history.items.tolist())
     if request.user_id is not None and erased is not None:
-        logged = source.queries.snapshot.find(str(request.user_id), erased)
+        logged = loaded.snapshot.find(str(request.user_id), erased)
         history = shown_history(catalogue, settings, query.history, logged)
 
     def listed(found: Answer) -> list[dict[str, Any]]:
@@ -93,8 +83,8 @@ async def answer(
         ]
 
     return {
-        "release": source.release.name,
-        "engine": source.engine,
+        "release": loaded.name,
+        "engine": loaded.engine.name,
         "source": ranked.source,
         "fault": fault,
         "has_ranker": settings.has_ranker,

@@ -5,12 +5,11 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
+from functools import partial
 from pathlib import Path
 
-from starlette.requests import Request
+from fastapi import APIRouter, Request
 from starlette.responses import Response
-
-from ..json_routes import Gateway
 
 _FOLDER = Path(__file__).parent / "page"
 _MEDIA_TYPES = {
@@ -42,15 +41,17 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 
+router = APIRouter()
 
-def add_files(app: Gateway) -> None:
-    def add(path: str, content: bytes, media_type: str) -> None:
-        async def send(_: Request) -> Response:
-            return Response(content, headers=_HEADERS, media_type=media_type)
 
-        app.add_route(path, send, include_in_schema=False)
+async def _send(content: bytes, media_type: str, _: Request) -> Response:
+    return Response(content, headers=_HEADERS, media_type=media_type)
 
-    for file in _FOLDER.iterdir():
-        if file.suffix in _MEDIA_TYPES:
-            path = "/" if file.name == "index.html" else f"/console/{file.name}"
-            add(path, file.read_bytes(), _MEDIA_TYPES[file.suffix])
+
+for _file in _FOLDER.iterdir():
+    if _file.suffix in _MEDIA_TYPES:
+        router.add_route(
+            "/" if _file.name == "index.html" else f"/console/{_file.name}",
+            partial(_send, _file.read_bytes(), _MEDIA_TYPES[_file.suffix]),
+            include_in_schema=False,
+        )

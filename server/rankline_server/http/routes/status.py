@@ -5,73 +5,68 @@ from __future__ import annotations
 import asyncio
 import time
 from contextlib import suppress
-from datetime import datetime
-from itertools import chain
 from typing import Any
 
 import orjson
-from fastapi import Request
+from fastapi import APIRouter, Request
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import RECOMMENDER, Manifest, Release
-from rankline_server.loading.served import Served
-from rankline_server.telemetry.ledger import Entry, read_ledgers
 from rankline_server.telemetry.metrics import MEDIA_TYPE, exposition
 
-from ..json_routes import Call, Gateway, Route
 from ..problems import RETRY_SOON
 from ..replies import ReleaseList
+from ..routing import ApiCall, Policy, api_router
 from ..runtime import Runtime
 
-
-def add_status_routes(app: Gateway) -> None:
-    runtime = app.runtime
-
-    async def releases(served: Served, _: Call) -> bytes:
-        routes = {key: each.release.name for key, each in runtime.releases.traffic.loaded.items()}
-        listing = await asyncio.to_thread(_listing, served.release, routes)
-        return orjson.dumps(listing | {"refused": runtime.releases.refused})
-
-    summary = "The repository's releases and variants, and which are served"
-    app.add_json_route(Route("GET", "/v1/releases", releases, summary, ReleaseList, kind=None))
-
-    # Some load balancers probe with HEAD.
-    @app.head("/health/live", include_in_schema=False)
-    @app.get("/health/live", summary="Whether the process runs")
-    async def live() -> Response:
-        return _json({"status": "live"})
-
-    @app.head("/health/ready", include_in_schema=False)
-    @app.get("/health/ready", summary="Whether requests get an answer")
-    async def ready() -> Response:
-        served = runtime.served
-        # A recommender falls back on popular items, so it stays in the load balancer.
-        if not served.engine.healthy and served.kind != RECOMMENDER:
-            detail = f"The models of release {served.name} are not ready in Triton."
-            raise HTTPException(503, detail, RETRY_SOON)
-        faults = {"model": not served.engine.healthy, "events": runtime.changes.failing}
-        faults["writes"] = not faults["events"] and runtime.writes_fail
-        degraded = [name for name, is_missing in faults.items() if is_missing]
-        state = {"status": "ready", "release": served.name}
-        return _json(state | {"degraded": degraded} if degraded else state)
-
-    @app.get("/metrics", summary="Prometheus metrics of all workers", response_class=Response)
-    async def metrics(request: Request) -> Response:
-        runtime.keys.check_read(request.scope["headers"])
-        folder = runtime.options.metrics_folder
-        counts = [loaded.state.meter.ledger for loaded in runtime.releases.loaded]
-        own = [ledger for ledger in (*counts, runtime.gauges) if not ledger.is_shared]
-        shared = read_ledgers(folder) if folder else ()
-        entries = chain(_present_state(runtime), shared, *(ledger.entries() for ledger in own))
-        return Response(await asyncio.to_thread(exposition, entries), media_type=MEDIA_TYPE)
+# Probes and scrapes are never shed, counted or logged.
+api, probes = api_router(), APIRouter()
 
 
-def _present_state(runtime: Runtime) -> list[Entry]:
-    """What every worker would say alike."""
-    served, status = runtime.served, runtime.releases.status
+@api.get(
+    "/v1/releases",
+    response_model=ReleaseList,
+    summary="The repository's releases and variants, and which are served",
+)
+@Policy(kind=None)
+async def releases(call: ApiCall) -> bytes:
+    held = call.runtime.releases
+    listing = await asyncio.to_thread(_listing, call.loaded.release, held.names_by_variant)
+    return orjson.dumps(listing | {"refused": held.status.refused})
+
+
+# Some load balancers probe with HEAD.
+@probes.head("/health/live", include_in_schema=False)
+@probes.get("/health/live", summary="Whether the process runs")
+async def live() -> Response:
+    return JSONResponse({"status": "live"})
+
+
+@probes.head("/health/ready", include_in_schema=False)
+@probes.get("/health/ready", summary="Whether requests get an answer")
+async def ready(request: Request) -> Response:
+    runtime: Runtime = request.app.runtime
+    loaded = runtime.releases.current
+    # A recommender falls back on popular items, so it stays in the load balancer.
+    if not loaded.engine.healthy and loaded.kind != RECOMMENDER:
+        detail = f"The models of release {loaded.name} are not ready in Triton."
+        raise HTTPException(503, detail, RETRY_SOON)
+    faults = {"model": not loaded.engine.healthy, "events": runtime.changes.failing}
+    faults["writes"] = not faults["events"] and runtime.writes_fail
+    degraded = [name for name, is_missing in faults.items() if is_missing]
+    state = {"status": "ready", "release": loaded.name}
+    return JSONResponse(state | {"degraded": degraded} if degraded else state)
+
+
+@probes.get("/metrics", summary="Prometheus metrics of all workers", response_class=Response)
+async def metrics(request: Request) -> Response:
+    runtime: Runtime = request.app.runtime
+    runtime.keys.check(request.scope["headers"], writes=False)
+    loaded, status = runtime.releases.current, runtime.releases.status
+    # Every worker would say these alike.
     values = {
         "erasure_pending": bool(runtime.eraser.pending),
         "release_behind": status.behind,
@@ -82,12 +77,13 @@ def _present_state(runtime: Runtime) -> list[Entry]:
         "triton_restarts": status.triton_restarts,
     }
     if status.triton_up is not None:
-        values["triton_up"] = status.triton_up and served.engine.healthy
+        values["triton_up"] = status.triton_up and loaded.engine.healthy
     if runtime.store is not None:
         values["store_up"] = not (runtime.changes.failing or runtime.writes_fail)
-    age = time.time() - datetime.fromisoformat(served.release.manifest.created).timestamp()
-    entries: list[Entry] = [(name, (), [float(value)]) for name, value in values.items()]
-    return [*entries, ("release_age_seconds", (served.name,), [round(age)])]
+    present = [("release_age_seconds", [loaded.name], round(time.time() - loaded.exported))]
+    present += [(name, [], value) for name, value in values.items()]
+    text = await asyncio.to_thread(exposition, runtime.setup.metrics_folder, present)
+    return Response(text, media_type=MEDIA_TYPE)
 
 
 def _listing(serving: Release, routes: dict[str, str]) -> dict[str, Any]:
@@ -115,7 +111,3 @@ def _listing(serving: Release, routes: dict[str, str]) -> dict[str, Any]:
         "releases": releases,
         "variants": [row | {"serving": routes.get(row["variant"])} for row in variants],
     }
-
-
-def _json(content: dict[str, Any]) -> Response:
-    return Response(orjson.dumps(content), media_type="application/json")

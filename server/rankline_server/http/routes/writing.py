@@ -5,140 +5,122 @@ from __future__ import annotations
 import asyncio
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import orjson
+from fastapi import Path
 from starlette.exceptions import HTTPException
 
 from rankline_contract.catalogue.conditions import ItemChange, check_change
 from rankline_contract.errors import RequestError
 from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS
 from rankline_contract.recommender.mapping import unlearned_types
-from rankline_server.loading.served import Served
+from rankline_server.common.times import seconds
 from rankline_server.store.availability import publish_availability
 from rankline_server.store.base import Change, NewEvent, Store, StoreError
 from rankline_server.store.changes import LEASE_SECONDS, item_entries
 
-from ..bodies import read_body
-from ..json_routes import Call, Route
 from ..replies import EventsStored, ItemsChanged, UserErased
-from ..runtime import Runtime
-from ..schemas import EventsRequest, ItemsRequest, PostedEvent, seconds
-from .reading import id_parameter
+from ..routing import ApiCall, Policy, api_router
+from ..schemas import ChangedItem, EventsRequest, ItemsRequest, PostedEvent
 
 MAX_ID_LENGTH = 1_024
 MAX_CHANGED_FIELDS = 100_000
-_EVENTS = "/v1/events"
 _YEAR = 365 * 86_400
+_PENDING: dict[int | str, Any] = {202: {"description": "In force, with something pending"}}
+
+router = api_router()
 
 
-class WriteRoutes:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._received = 0
-
-    def routes(self) -> list[Route]:
-        pending = {"responses": {"202": {"description": "In force, with something pending"}}}
-        erasing = {
-            "parameters": [id_parameter("The user")],
-            **pending,
+@router.post("/v1/events", response_model=EventsStored, summary="Store events")
+@Policy(writes=True)
+async def events(call: ApiCall, body: EventsRequest) -> bytes:
+    runtime, loaded, now = call.runtime, call.loaded, time.time_ns() // 1000
+    # No two events of this worker are received at once, so their order is never in doubt.
+    first = max(now, runtime.last_received + 1)
+    runtime.last_received = first + len(body.events)
+    # An unset date falls in 1970 or before, unless the release's log counts time from zero.
+    earliest = min(_YEAR, int(loaded.catalogue.arrays["moments"][-1]) - 10 * _YEAR)
+    new = await call.run(_new_events, body.events, earliest, now // 1_000_000, first)
+    accepted = await _store(call).add(new) if new else 0
+    changes, known_types = runtime.changes, loaded.pipeline.settings.event_types
+    changes.store_answered()
+    types = dict.fromkeys(event.type for event in new if event.type)
+    if known_types is None:
+        # The events are stored, and their type is noted when it next comes.
+        with suppress(StoreError):
+            await changes.note_types(types)
+    if runtime.impressions is not None:
+        runtime.impressions.add_events(new)
+    unknown = loaded.catalogue.look_up([event.item_id for event in new])[1]
+    loaded.meter.series("events", "accepted").inc(accepted)
+    loaded.meter.series("events", "duplicate").inc(len(new) - accepted)
+    loaded.meter.count_items(call.route, len(new), len(unknown))
+    return orjson.dumps(
+        {
+            "accepted": accepted,
+            "duplicates": len(new) - accepted,
+            "unknown_items": unknown,
+            "unknown_types": unlearned_types(types, known_types, changes.posted_types),
+            "request_id": call.request_id,
         }
+    )
 
-        def route(*fields: Any, **more: Any) -> Route:
-            return Route(*fields, **more, writes=True)  # type: ignore[misc]
 
-        return [
-            route("POST", _EVENTS, self._add, "Store events", EventsStored, EventsRequest),
-            route(
-                "PUT",
-                "/v1/items",
-                self._change,
-                "Change items",
-                ItemsChanged,
-                ItemsRequest,
-                openapi=pending,
-            ),
-            route(
-                "DELETE", "/v1/users/{id}", self._erase, "Erase a user", UserErased, openapi=erasing
-            ),
-        ]
+@router.put("/v1/items", response_model=ItemsChanged, responses=_PENDING, summary="Change items")
+@Policy(writes=True)
+async def items(call: ApiCall, body: ItemsRequest) -> bytes:
+    ids, entries = await call.run(_item_changes, body.items)
+    call.end_turn()
+    pending: list[str] = []
+    if entries and _store(call):
+        changes = call.runtime.changes
+        await changes.put(entries)
+        in_force = asyncio.ensure_future(_until_in_force(call))
+        if any(item.available is not None for item in body.items):
+            pending = await publish_availability(changes, call.loaded.release.repository)
+        await in_force
+    reply = {"updated": len(ids), "unknown_items": call.loaded.catalogue.look_up(ids)[1]}
+    return _with_pending(call, reply, pending)
 
-    @property
-    def _store(self) -> Store:
-        if self._runtime.store is None:
-            raise HTTPException(
-                409, "This gateway has no store. Start it with --store and a file or a Redis URL."
-            )
-        return self._runtime.store
 
-    async def _add(self, served: Served, call: Call) -> bytes:
-        posted = (await call.run(read_body, EventsRequest, call.body)).events
-        now = time.time_ns() // 1000
-        # No two events of this worker are received at once, so their order is never in doubt.
-        first = max(now, self._received + 1)
-        self._received = first + len(posted)
-        # An unset date falls in 1970 or before, unless the release's log counts time from zero.
-        earliest = min(_YEAR, int(served.catalogue.arrays["moments"][-1]) - 10 * _YEAR)
-        events = await call.run(_new_events, posted, earliest, now // 1_000_000, first)
-        accepted = await self._store.add(events) if events else 0
-        changes, known_types = self._runtime.changes, served.release.pipeline.settings.event_types
-        changes.store_answered()
-        types = dict.fromkeys(event.type for event in events if event.type)
-        if known_types is None:
-            # The events are stored, and their type is noted when it next comes.
-            with suppress(StoreError):
-                await changes.note_types(types)
-        if self._runtime.shown is not None:
-            self._runtime.shown.add_events(events)
-        unknown = served.catalogue.look_up([event.item_id for event in events])[1]
-        meter = served.meter
-        meter.count("events", "accepted", amount=accepted)
-        meter.count("events", "duplicate", amount=len(events) - accepted)
-        meter.count("item_ids", _EVENTS, amount=len(events))
-        meter.count("unknown_items", _EVENTS, amount=len(unknown))
-        return orjson.dumps(
-            {
-                "accepted": accepted,
-                "duplicates": len(events) - accepted,
-                "unknown_items": unknown,
-                "unknown_types": unlearned_types(types, known_types, changes.posted_types),
-                "request_id": call.request_id,
-            }
+@router.delete(
+    "/v1/users/{id:path}", response_model=UserErased, responses=_PENDING, summary="Erase a user"
+)
+@Policy(writes=True)
+async def users(
+    call: ApiCall, id: Annotated[str, Path(description="The user, percent-encoded.")]
+) -> bytes:
+    if not id:
+        raise RequestError("The user's id is missing from the path.")
+    until = int(time.time()) + CLOCK_SKEW_SECONDS
+    call.runtime.changes.add_erased(await _store(call).erase(id, until))
+    pending, _ = await asyncio.gather(call.runtime.eraser.finish(), _until_in_force(call))
+    return _with_pending(call, {"erased": True}, pending)
+
+
+def _store(call: ApiCall) -> Store:
+    if call.runtime.store is None:
+        raise HTTPException(
+            409, "This gateway has no store. Start it with --store and a file or a Redis URL."
         )
-
-    async def _change(self, served: Served, call: Call) -> bytes:
-        ids, entries, sets_availability = await call.run(_item_changes, call.body)
-        call.end_turn()
-        pending: list[str] = []
-        if entries and self._store:
-            changes = self._runtime.changes
-            await changes.put(entries)
-            in_force = asyncio.ensure_future(self._until_in_force())
-            if sets_availability:
-                pending = await publish_availability(changes, served.release.repository)
-            await in_force
-        call.status = 202 if pending else 200
-        reply = {"updated": len(ids), "unknown_items": served.catalogue.look_up(ids)[1]}
-        return orjson.dumps(reply | {"pending": pending, "request_id": call.request_id})
-
-    async def _erase(self, served: Served, call: Call) -> bytes:
-        if not call.path_id:
-            raise RequestError("The user's id is missing from the path.")
-        until = int(time.time()) + CLOCK_SKEW_SECONDS
-        self._runtime.changes.add_erased(await self._store.erase(call.path_id, until))
-        pending, _ = await asyncio.gather(self._runtime.eraser.finish(), self._until_in_force())
-        call.status = 202 if pending else 200
-        return orjson.dumps({"erased": True, "pending": pending, "request_id": call.request_id})
-
-    async def _until_in_force(self) -> None:
-        self._runtime.changes.store_answered()
-        # The margin is for the loop's timers, which are coarser than the leases' clock.
-        await asyncio.sleep(LEASE_SECONDS + 0.01)
+    return call.runtime.store
 
 
-def _item_changes(body: bytes) -> tuple[list[str], list[Change], bool]:
-    """The items' ids, the store's entries, and whether any is of availability."""
-    items, ids, entries = read_body(ItemsRequest, body).items, [], []
+async def _until_in_force(call: ApiCall) -> None:
+    call.runtime.changes.store_answered()
+    # The margin is for the loop's timers, which are coarser than the leases' clock.
+    await asyncio.sleep(LEASE_SECONDS + 0.01)
+
+
+def _with_pending(call: ApiCall, reply: dict[str, Any], pending: list[str]) -> bytes:
+    call.status = 202 if pending else 200
+    return orjson.dumps(reply | {"pending": pending, "request_id": call.request_id})
+
+
+def _item_changes(items: list[ChangedItem]) -> tuple[list[str], list[Change]]:
+    """The items' ids, and the store's entries."""
+    ids, entries = [], []
     for place, item in enumerate(items):
         ids.append(_checked_id(item.item_id, f"items[{place}].item_id"))
         change = ItemChange(ids[-1], item.attributes, item.available)
@@ -146,7 +128,7 @@ def _item_changes(body: bytes) -> tuple[list[str], list[Change], bool]:
         entries += item_entries(change)
         if len(entries) > MAX_CHANGED_FIELDS:
             raise RequestError(f"A request may change at most {MAX_CHANGED_FIELDS:,} fields.")
-    return ids, entries, any(item.available is not None for item in items)
+    return ids, entries
 
 
 def _new_events(posted: list[PostedEvent], earliest: int, now: int, first: int) -> list[NewEvent]:

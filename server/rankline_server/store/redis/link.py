@@ -25,7 +25,7 @@ class RefusedError(StoreError):
     """Redis answered, with an error."""
 
 
-class Link:
+class RedisLink:
     def __init__(self, url: str) -> None:
         self._url = url
         self._client = self._new_client()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..base import StoreError
 from . import layout
-from .link import WRITE_SECONDS, Link, RefusedError
+from .link import WRITE_SECONDS, RedisLink, RefusedError
 
 UNDER_WAY = "Redis is still rewriting its append-only file or its snapshot."
 
@@ -57,7 +57,7 @@ class _Round:
 
 
 class RedisPurge:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: RedisLink) -> None:
         self._link = link
         self._round: _Round | None = None
 

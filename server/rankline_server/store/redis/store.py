@@ -10,6 +10,7 @@ import orjson
 
 from rankline_contract.recommender.history import session_digest, user_digest
 from rankline_contract.recommender.mapping import StoredEvent
+from rankline_server.common.coalescing import CoalescingQueue
 
 from ..base import (
     FORMAT_VERSION,
@@ -18,16 +19,16 @@ from ..base import (
     Change,
     NewEvent,
     StoredChange,
+    WriteHealth,
     fingerprint,
     logins,
     new_id,
     tombstone,
     version_1_id,
 )
-from ..grouping import Grouped
-from ..upkeep import Tidying, WriteHealth, purge_time
+from ..upkeep import Tidying, purge_time
 from . import layout
-from .link import READ_SECONDS, SLOW_SECONDS, WRITE_SECONDS, Link
+from .link import READ_SECONDS, SLOW_SECONDS, WRITE_SECONDS, RedisLink
 from .purge import UNDER_WAY, RedisPurge
 
 _Write = tuple[Sequence[NewEvent], Sequence[tuple[str, str]]]
@@ -38,9 +39,10 @@ _SESSIONS_AN_ERASURE = 1_000
 
 class RedisStore:
     def __init__(self, url: str, session_seconds: float) -> None:
-        self._link, self._session_seconds = Link(url), session_seconds
-        self._adds, self._reads = Grouped(self._add_all), Grouped(self._read_all)
-        self._changes = Grouped(self._change_all)
+        self._link, self._session_seconds = RedisLink(url), session_seconds
+        self._adds = CoalescingQueue(self._add_all)
+        self._reads = CoalescingQueue(self._read_all)
+        self._changes = CoalescingQueue(self._change_all)
         purge = RedisPurge(self._link)
         self._tidying = Tidying(purge.run, purge.holds_erased, UNDER_WAY)
         self.health = WriteHealth(self._try_a_write, always=True)

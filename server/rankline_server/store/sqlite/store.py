@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rankline_contract.recommender.mapping import StoredEvent
+from rankline_server.common.coalescing import CoalescingQueue
 
 from ..base import (
     CHANGES_PAGE,
@@ -26,10 +27,10 @@ from ..base import (
     NewEvent,
     StoredChange,
     StoreError,
+    WriteHealth,
     version_1_id,
 )
-from ..grouping import Grouped
-from ..upkeep import Tidying, WriteHealth
+from ..upkeep import Tidying
 from . import writes
 from .file import Writer, connect
 from .layout import ERASURE, session_owner, user_owner
@@ -64,7 +65,7 @@ class SqliteStore:
         self._writer = Writer(path)
         self._thread = ThreadPoolExecutor(1, "store")
         self._closing = threading.Event()
-        self._write = Grouped(self._commit).submit
+        self._write = CoalescingQueue(self._commit).submit
         self._tidying = Tidying(self._purge, self._holds_erased, _UNDER_WAY)
         self.health = WriteHealth(self._try_a_write, always=False)
 

@@ -20,7 +20,6 @@ from rankline_server.engines.shedding import Overloaded
 from rankline_server.http.console import items, routes, search, shelf
 from rankline_server.http.keys import Keys
 from rankline_server.store.changes import Changes
-from rankline_server.telemetry.logs import Log
 
 NO_KEYS, BOTH = Keys([], []), Keys(["r"], ["w"])
 
@@ -39,6 +38,9 @@ NO_KEYS, BOTH = Keys([], []), Keys(["r"], ["w"])
         (NO_KEYS, {"host": "localhost", "sec-fetch-site": "cross-site"}, "own page"),
         (BOTH, {"host": "shop.example", "authorization": "Bearer w"}, None),
         (BOTH, {"host": "localhost", "x-api-key": "r"}, "only read"),
+        (Keys([], [], ["*"]), {"host": "10.0.0.5", "origin": "http://10.0.0.5"}, None),
+        (Keys([], [], ["*"]), {"host": "10.0.0.5", "origin": "http://10.0.0.9"}, "own page"),
+        (Keys([], [], ["http://[::1]"]), {"host": "[::1]:1", "origin": "http://[::1]"}, "own page"),
         (Keys([], ["w"]), {"host": "localhost"}, "none that is known"),
         (Keys(["r"], []), {"host": "localhost", "x-api-key": "r"}, "has none"),
     ],
@@ -68,7 +70,7 @@ def test_search_equals_reading_every_title(titles, repeats, text):
     words = text.casefold().split()
     matches = [id_ for id_ in reversed(lines) if all(word in lines[id_] for word in words)]
     expected = sorted(matches, key=lambda id_: id_ != text.strip())[: search.FOUND]
-    finding = search.Search(Changes(None, Log())).find(catalogue_of(titles), text)
+    finding = search.Search(Changes(None)).find(catalogue_of(titles), text)
     assert asyncio.run(finding) == expected
 
 
@@ -78,7 +80,7 @@ def test_a_long_search_lets_other_requests_run(monkeypatch):
 
     async def turns_taken():
         task, turns = (
-            asyncio.create_task(search.Search(Changes(None, Log())).find(catalogue, "x")),
+            asyncio.create_task(search.Search(Changes(None)).find(catalogue, "x")),
             0,
         )
         while not task.done():
@@ -103,14 +105,15 @@ def test_opened_releases_are_bounded_checked_and_closed(shop, tmp_path, monkeypa
     live, usual = Release.live(repository), sys.getswitchinterval()
 
     async def scenario():
-        opened = shelf.Shelf(Changes(None, Log()))
+        opened = shelf.Shelf(Changes(None))
 
         async def use(number):
-            async with opened.lend(live, number) as source:
+            async with opened.lend(live, number) as loaded:
                 assert len(opened.opened) <= 2
-                return source.release
+                return loaded.release
 
         first, _, again, _ = await asyncio.gather(*map(use, (1, 2, 1, 3)))
+        assert not any(hasattr(loaded, "snapshot") for loaded, _, _ in opened.opened.values())
         assert again is first and list(opened.opened) == [1, 3]
 
         with Release(repository, "recommend", 3).model_file("rank").open("ab") as file:
@@ -137,25 +140,24 @@ def test_a_release_that_is_pruned_while_it_opens_is_not_called_damaged(shop, tmp
         return LocalEngine(release)
 
     async def use():
-        async with shelf.Shelf(Changes(None, Log())).lend(Release.live(repository), 3):
+        async with shelf.Shelf(Changes(None)).lend(Release.live(repository), 3):
             pass
 
-    monkeypatch.setattr(shelf, "LocalEngine", pruned_first)
+    monkeypatch.setattr(shelf, "_EngineInThread", pruned_first)
     with pytest.raises(HTTPException, match=r"404: .* pruned"):
         asyncio.run(use())
 
 
-def test_waiting_requests_cannot_fill_the_gate():
-    console = routes.ConsoleRoutes(SimpleNamespace(changes=Changes(None, Log())))
-    served = SimpleNamespace(apply_changes=lambda: None)
+def test_waiting_requests_cannot_fill_the_queue():
+    console = routes.Console(changes := Changes(None))
+    live = SimpleNamespace(changes=changes, refresh=lambda: None)
 
-    async def slow(*_):
-        await asyncio.sleep(0)
-        return {}
+    async def slow():
+        async with console.admitting(live):
+            await asyncio.sleep(0)
 
     async def burst():
-        calls = (console._handle(slow, served, None) for _ in range(40))
-        return await asyncio.gather(*calls, return_exceptions=True)
+        return await asyncio.gather(*(slow() for _ in range(40)), return_exceptions=True)
 
     for _ in range(2):
         assert [isinstance(each, Overloaded) for each in asyncio.run(burst())].count(False) == 16

@@ -1,0 +1,112 @@
+"""A release that this process can answer from."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from rankline_contract.errors import StorageError
+from rankline_contract.manifest.release import RECOMMENDER, Release
+from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
+from rankline_releases.files.watching import Watch
+
+from ..engines.batcher import RequestBatcher
+from ..engines.engine import Engine
+from ..engines.shedding import LoadShedder
+from ..store.changes import Changes
+from ..telemetry.metrics import Meter
+
+DRAIN_SECONDS = 10
+_DRAIN_POLL_SECONDS = 0.01
+
+
+class LoadedRelease:
+    """With its engine, and for a recommender with what is true now of its items and users.
+
+    It is not closed while a request is inside `with loaded`.
+    """
+
+    meter: Meter
+    batchers: dict[str, RequestBatcher]
+    """Both are set by `take_traffic`."""
+
+    def __init__(self, release: Release, engine: Engine, changes: Changes | None = None) -> None:
+        """Without a gateway's `changes`, it goes by what the repository records."""
+        self.release, self.engine = release, engine
+        self.name, self.kind = release.name, release.kind
+        self.exported = datetime.fromisoformat(release.manifest.created).timestamp()
+        self.changes = changes or Changes(None)
+        self.changes_applied = self._requests = 0
+        if self.kind == RECOMMENDER:
+            self.pipeline, self.catalogue = release.pipeline, release.pipeline.catalogue
+            self.snapshot = release.open_snapshot()
+            self._offer = release.follow_offer(self.changes.has_store)
+            self._erased_file = None if changes else self._read_erased()
+            self.refresh()
+
+    def take_traffic(self, meter: Meter, shedder: LoadShedder) -> None:
+        self.meter, self.engine.on_stage = meter, meter.time_stage
+
+        def batcher(operation: Callable[[list[Any]], Awaitable[Sequence[Any]]]) -> RequestBatcher:
+            waits = meter.series("stage_seconds", "queue")
+            return RequestBatcher(operation, self.engine, shedder, waits.observe)
+
+        def on_engine(steps: Callable[[list[Any]], Any], jobs: list[Any]) -> Awaitable[Any]:
+            return self.engine.run(steps(jobs))
+
+        async def similar(jobs: list[Any]) -> list[Any]:
+            return [self.pipeline.similar(*job) for job in jobs]
+
+        operations: Sequence[Any]
+        if self.kind == RECOMMENDER:
+            operations = self.pipeline.recommend, self.pipeline.retrieve, self.pipeline.rank
+        else:
+            operations = (self.release.scorer.score,)
+        self.batchers = {each.__name__: batcher(partial(on_engine, each)) for each in operations}
+        self.batchers["similar"] = batcher(similar)
+
+    def refresh(self) -> None:
+        """Call it before each request."""
+        if self.kind != RECOMMENDER:
+            return
+        self._offer.refresh()
+        if self._erased_file is not None and self._erased_file.changed():
+            self._erased_file = self._read_erased()
+        if self.changes_applied != self.changes.serial:
+            serial, changes = self.changes.items_after(self.changes_applied)
+            self.catalogue.apply_changes(changes)
+            self.changes_applied = serial
+
+    def logged_history(self, user_id: str | int | None) -> History:
+        if user_id is None:
+            return NO_HISTORY
+        return self.snapshot.find(str(user_id), self.changes.erased)
+
+    def reopen_snapshot(self) -> None:
+        """The system keeps a replaced file, erased users and all, while a process maps it."""
+        if self.kind == RECOMMENDER:
+            with suppress(StorageError):
+                self.snapshot = self.release.open_snapshot()
+
+    def __enter__(self) -> LoadedRelease:
+        self._requests += 1
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._requests -= 1
+
+    async def close(self) -> None:
+        for _ in range(round(DRAIN_SECONDS / _DRAIN_POLL_SECONDS)):
+            if not self._requests:
+                break
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await self.engine.close()
+
+    def _read_erased(self) -> Watch:
+        (watch := Watch()).add([self.release.repository / ERASED_FILE])
+        self.changes.add_erased(read_erased(self.release.repository))
+        return watch
