@@ -21,7 +21,7 @@ class CoalescingQueue(Generic[Job, Result]):
 
     def __init__(
         self,
-        run: Callable[[list[Any]], Awaitable[Sequence[Result]]],
+        run: Callable[[list[Job]], Awaitable[Sequence[Result]]],
         most: int = 250,
         at_once: int = 1,
     ) -> None:

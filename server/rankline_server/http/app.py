@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,8 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rankline_contract.errors import RanklineError
 
 from ..common.options import WorkerSetup
-from .console import files
-from .console import routes as console
+from .console import files, routes
 from .keys import SECURITY_SCHEMES
 from .problems import as_http, problem_reply
 from .routes import reading, status, writing
@@ -31,7 +31,9 @@ class Gateway(FastAPI):
     """Serve it with uvicorn's `http` set to `runtime.connections.protocol`, for their limits."""
 
     def __init__(self, setup: WorkerSetup, supervisor: socket.socket | None = None) -> None:
-        routers = reading.router, writing.router, status.api, status.probes, console.router
+        routers = reading.router, writing.router, status.api, status.probes, routes.router
+        # Otherwise FastAPI looks for OpenTelemetry's providers anew in each request.
+        is_traced = any(name.startswith(("OTEL_", "FASTAPI_OTEL_")) for name in os.environ)
         super().__init__(
             # Routes are tried in order, and `include_router` would match each request twice.
             routes=[route for router in (*routers, files.router) for route in router.routes],
@@ -45,23 +47,28 @@ class Gateway(FastAPI):
             redirect_slashes=False,
             exception_handlers={HTTPException: self._refuse},
             lifespan=Gateway._running,
+            telemetry=None if is_traced else {"tracing": False, "metrics": False, "logs": False},
         )
         self.runtime = Runtime(setup, supervisor)
-        self.state.console = console.Console(self.runtime.changes)
+        self.state.console = routes.Console(self.runtime.changes)
         self.startup_error: RanklineError | None = None
         self.add_route("/docs", _docs, include_in_schema=False)
         self.add_route("/docs/", _to_docs, include_in_schema=False)
         if origins := setup.options.cors_origins:
-            allowed = {"allow_origins": origins, "allow_methods": ["*"], "allow_headers": ["*"]}
-            self.add_middleware(CORSMiddleware, **allowed, expose_headers=["Retry-After"])
+            self.add_middleware(
+                CORSMiddleware,
+                allow_origins=origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
+            )
         if setup.options.path_prefix:
             self.add_middleware(_under_prefix, setup.options.path_prefix)
 
     def openapi(self) -> dict[str, Any]:
         schema, keys = super().openapi(), self.runtime.keys
-        for route in self.routes:
-            is_listed = isinstance(route, ApiRoute) and route.include_in_schema
-            if is_listed and (keys.guard_writes if route.policy.writes else keys.guard_reads):
+        for route in (r for r in self.routes if isinstance(r, ApiRoute) and r.include_in_schema):
+            if keys.guard_writes if route.policy.writes else keys.guard_reads:
                 schema["components"]["securitySchemes"] = SECURITY_SCHEMES
                 for method in map(str.lower, route.methods):
                     operation = schema["paths"][route.path_format][method]

@@ -66,10 +66,15 @@ def _history(loaded: LoadedRelease, request: Any, stored: Sequence[StoredEvent])
 
 
 def _mapped(loaded: LoadedRelease, entries: list[Any]) -> History:
-    kinds, known = set(map(type, entries)), loaded.pipeline.settings.event_types
-    if dict not in kinds:
-        ids = list(map(str, entries)) if int in kinds else entries
-        return map_history(loaded.catalogue, known, ids)
+    known = loaded.pipeline.settings.event_types
+    try:
+        # The quickest way to learn that all are strings.
+        "".join(entries)
+    except TypeError:
+        if dict not in map(type, entries):
+            return map_history(loaded.catalogue, known, list(map(str, entries)))
+    else:
+        return map_history(loaded.catalogue, known, entries)
     events = [entry if isinstance(entry, dict) else {"item_id": entry} for entry in entries]
     return map_history(
         loaded.catalogue,

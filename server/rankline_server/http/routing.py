@@ -102,9 +102,9 @@ class ApiCall(Request):
     def record(self, bug: Exception | None = None) -> None:
         """Count it and log it, once it is answered."""
         meter, seconds, status = self.loaded.meter, monotonic() - self.arrived, self.status
-        meter.series("requests", self.route, str(status)).inc()
+        meter.add("requests", self.route, str(status))
         if status == 200:
-            meter.series("request_seconds", self.route).observe(seconds)
+            meter.add("request_seconds", self.route, amount=seconds)
         if self.wanted != self.variant:
             meter.count_for_variant(self.wanted, "not_loaded")
         elif self.routing is not None and status >= 400:
@@ -211,7 +211,7 @@ class ApiRoute(APIRoute):
             runtime.body_bytes -= size
             if call.is_heavy:
                 call.end_turn()
-                call.loaded.meter.series("heavy_requests", call.route).inc()
+                call.loaded.meter.add("heavy_requests", call.route)
             else:
                 runtime.last_ordinary = call.arrived
 
@@ -244,7 +244,7 @@ async def _refuse(call: ApiCall, error: Exception, send: Send) -> None:
     if call.status != _CLIENT_LEFT:
         await problem_reply(refusal, call.request_id)(call.scope, call.receive, send)
     if isinstance(error, Overloaded):
-        call.loaded.meter.series("shed", call.route).inc()
+        call.loaded.meter.add("shed", call.route)
     # The detail of a client's error may quote personal data, and the client has it anyway.
     if call.status >= 500:
         call.note = (call.note or {}) | {"detail": refusal.detail}

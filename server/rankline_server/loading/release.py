@@ -51,31 +51,35 @@ class LoadedRelease:
     def take_traffic(self, meter: Meter, shedder: LoadShedder) -> None:
         self.meter, self.engine.on_stage = meter, meter.time_stage
 
-        def batcher(operation: Callable[[list[Any]], Awaitable[Sequence[Any]]]) -> RequestBatcher:
-            waits = meter.series("stage_seconds", "queue")
-            return RequestBatcher(operation, self.engine, shedder, waits.observe)
+        def batcher(run: Callable[[list[Any]], Awaitable[Sequence[Any]]]) -> RequestBatcher:
+            return RequestBatcher(run, self.engine, shedder, partial(meter.time_stage, "queue"))
 
-        def on_engine(steps: Callable[[list[Any]], Any], jobs: list[Any]) -> Awaitable[Any]:
-            return self.engine.run(steps(jobs))
+        def on_engine(operation: Callable[[list[Any]], Any], jobs: list[Any]) -> Awaitable[Any]:
+            self.refresh()
+            return self.engine.run(operation(jobs))
 
         async def similar(jobs: list[Any]) -> list[Any]:
+            self.refresh()
             return [self.pipeline.similar(*job) for job in jobs]
 
-        operations: Sequence[Any]
-        if self.kind == RECOMMENDER:
-            operations = self.pipeline.recommend, self.pipeline.retrieve, self.pipeline.rank
-        else:
-            operations = (self.release.scorer.score,)
+        if self.kind != RECOMMENDER:
+            self.batchers = {"score": batcher(partial(on_engine, self.release.scorer.score))}
+            return
+        operations = self.pipeline.recommend, self.pipeline.retrieve, self.pipeline.rank
         self.batchers = {each.__name__: batcher(partial(on_engine, each)) for each in operations}
         self.batchers["similar"] = batcher(similar)
 
     def refresh(self) -> None:
-        """Call it before each request."""
+        """Call it before each answer, or batch of them."""
         if self.kind != RECOMMENDER:
             return
         self._offer.refresh()
         if self._erased_file is not None and self._erased_file.changed():
             self._erased_file = self._read_erased()
+        self.apply_changes()
+
+    def apply_changes(self) -> None:
+        """The part of that which a query needs, since it may name a new attribute."""
         if self.changes_applied != self.changes.serial:
             serial, changes = self.changes.items_after(self.changes_applied)
             self.catalogue.apply_changes(changes)

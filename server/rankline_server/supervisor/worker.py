@@ -18,6 +18,9 @@ from ..common.worker_protocol import WorkerState, encode
 from ..engines.runners import import_runtime
 from ..loading.release import DRAIN_SECONDS
 
+# With the default, the objects of the requests under way would start a collection in each batch.
+_NEW_OBJECTS_A_COLLECTION = 5_000
+
 
 def work(setup: WorkerSetup, listener: socket.socket, supervisor: socket.socket) -> None:
     """Serve until told to stop."""
@@ -59,6 +62,7 @@ def _serve(setup: WorkerSetup, listener: socket.socket, supervisor: socket.socke
     # A full collection over the imported libraries would stall requests for milliseconds. No
     # release is loaded yet: what is frozen is never collected.
     gc.freeze()
+    gc.set_threshold(_NEW_OBJECTS_A_COLLECTION)
     try:
         uvicorn.Server(config).run([listener])
     finally:

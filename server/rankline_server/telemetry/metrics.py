@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import collections
 import logging
 import os
 import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cache, partial
@@ -23,10 +26,18 @@ _MOST_VARIANTS, _OTHER_VARIANTS = 20, "(other)"
 # It holds every route, stage and variant of a release.
 _FILE_BYTES = 256 << 10
 
-_HISTOGRAM, _GAUGE = (
-    partial(Histogram, buckets=_BOUNDS),
-    partial(Gauge, multiprocess_mode="livesum"),
-)
+
+class _Histogram(Histogram):
+    def observe_all(self, amounts: list[float]) -> None:
+        """One write for each bucket, where `observe` takes two for each amount."""
+        self._sum.inc(sum(amounts))
+        for bucket, count in collections.Counter(map(_bucket_of, amounts)).items():
+            self._buckets[bucket].inc(count)
+
+
+_bucket_of = partial(bisect_left, _BOUNDS)
+_HISTOGRAM = partial(_Histogram, buckets=_BOUNDS)
+_GAUGE = partial(Gauge, multiprocess_mode="livesum")
 # Without the prefix, and for a counter without `_total`.
 METRICS: dict[str, tuple[Any, str, str]] = {
     "requests": (Counter, "release route status", "Requests answered."),
@@ -75,6 +86,7 @@ class Meter:
     def __init__(self, folder: Path, worker: int, release: str = "") -> None:
         self._folder, self._release = folder, [release] if release else []
         self._variants: set[str] = set()
+        self._gathered: dict[tuple[str, ...], list[float]] = {}
         self.series = cache(self._make_series)
         """The counter, histogram or gauge of this name and these labels, less `release`."""
         name = f"{worker}-{release}" if release else str(worker)
@@ -93,24 +105,32 @@ class Meter:
             for stage in ("parse", "store", "queue"):
                 self.series("stage_seconds", stage)
 
-    def time_stage(self, stage: str, seconds: float) -> None:
-        self.series("stage_seconds", stage).observe(seconds)
+    def add(self, *series: str, amount: float = 1) -> None:
+        """To a counter or a histogram, on the event loop. A batch's requests share the writes."""
+        if not self._gathered:
+            asyncio.get_running_loop().call_soon(self._write_gathered)
+        self._gathered.setdefault(series, []).append(amount)
 
-    def count_items(self, route: str, ids: int, unknown: int) -> None:
-        self.series("item_ids", route).inc(ids)
-        unknown_items = self.series("unknown_items", route)
-        if unknown:
-            unknown_items.inc(unknown)
+    def time_stage(self, stage: str, seconds: float) -> None:
+        self.add("stage_seconds", stage, amount=seconds)
 
     def count_for_variant(self, variant: str, result: str, seconds: float | None = None) -> None:
         if variant not in self._variants:
             variant = variant if len(self._variants) < _MOST_VARIANTS else _OTHER_VARIANTS
             self._variants.add(variant)
             self.series("variant_requests", variant, "failed")
-        self.series("variant_requests", variant, result).inc()
-        histogram = self.series("variant_request_seconds", variant)
+            self.series("variant_request_seconds", variant)
+        self.add("variant_requests", variant, result)
         if seconds is not None:
-            histogram.observe(seconds)
+            self.add("variant_request_seconds", variant, amount=seconds)
+
+    def _write_gathered(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for key, amounts in gathered.items():
+            if isinstance(series := self.series(*key), _Histogram):
+                series.observe_all(amounts)
+            else:
+                series.inc(sum(amounts))
 
     def _make_series(self, name: str, *labels: str) -> Any:
         kind, label_names, meaning = METRICS[name]

@@ -9,7 +9,7 @@ import pytest
 
 from rankline_contract.recommender.history import erased_to_json, user_digest
 from rankline_server.experiments.impression_log import FORMAT_VERSION, event_line
-from rankline_server.experiments.report import report
+from rankline_server.experiments.report.report import compare
 from rankline_server.experiments.report.tally import Question
 from rankline_server.store.base import NewEvent
 
@@ -160,9 +160,9 @@ def test_only_stored_events_that_a_list_may_have_led_to_are_held(
         for request_id, received, kind in [("0", T - 9_000, "old"), ("1", T - 2, "new")]
     ]
     scan = SimpleNamespace(pages=lambda _: [stored], erased={})
-    monkeypatch.setattr(comparing, "open_scan", lambda *_: scan)
+    monkeypatch.setattr(f"{compare.__module__}.open_scan", lambda *_: scan)
     (tmp_path / "log").write_bytes(line("2", "b", "ann", time=T + 9_000) + line("1", "b", "ann"))
-    events = report.compare(unpack() / "repository", [tmp_path / "log"], None, question)["events"]
+    events = compare(unpack() / "repository", [tmp_path / "log"], None, question)["events"]
     assert (events["credited"], events["types_seen"]) == (1, ["new"])
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankline_contract.manifest.live import Live
-from rankline_releases import variants as edits
+from rankline_releases import variants
 from rankline_server.common.worker_protocol import Routing
 from rankline_server.experiments.assignment import slot_of, variant_of
 from rankline_server.telemetry.metrics import Meter, exposition
@@ -51,9 +51,9 @@ def test_the_user_decides_then_the_session():
 def test_a_change_of_share_moves_users_only_between_that_variant_and_live(changes):
     live, before = Live("recommend", 1, []), ["live"] * 200
     for name, percent in changes:
-        live = edits.pointed(live, name, None)
+        live = variants.pointed(live, name, None)
         rises = percent / 100 >= live.variants[name].share
-        live = edits.salted(edits.with_share(live, name, percent / 100), "salt")
+        live = variants.salted(variants.with_share(live, name, percent / 100), "salt")
         traffic = Routing(live.salt, {key: v.slots for key, v in live.variants.items()})
         after = [variant_of(traffic, user, None) for user in range(200)]
         moves = {pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]}
@@ -132,7 +132,12 @@ def test_a_caller_cannot_choose_the_request_id_and_rows_keep_their_checks(gatewa
 
 def test_labels_are_bounded_however_many_variants_come_and_go(tmp_path):
     meter = Meter(tmp_path, 0, "1")
-    for number in range(1_000):
-        for result in ("ok", "degraded", "refused", "failed", "not_loaded"):
-            meter.count_for_variant(f"{number:032}", result, 0.001)
+
+    async def count():
+        for number in range(1_000):
+            for result in ("ok", "degraded", "refused", "failed", "not_loaded"):
+                meter.count_for_variant(f"{number:032}", result, 0.001)
+        await asyncio.sleep(0)
+
+    asyncio.run(count())
     assert 'result="ok",variant="(other)"} 980.0' in exposition(tmp_path).decode()

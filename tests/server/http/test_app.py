@@ -77,6 +77,7 @@ def test_opentelemetry_gets_a_span_for_the_route(in_process, unpack, monkeypatch
         async with in_process(unpack()) as (_, http):
             (await http.get("/v1/items/i1/similar")).raise_for_status()
 
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "rankline")
     monkeypatch.setattr(trace, "get_tracer_provider", Provider)
     asyncio.run(ask())
     assert "GET /v1/items/{id}/similar" in names

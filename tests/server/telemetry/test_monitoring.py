@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from prometheus_client import Counter
 
 from rankline_server.common.options import WorkerSetup
@@ -69,6 +71,26 @@ def test_the_series_of_old_releases_leave_the_disk_even_if_nobody_scrapes(tmp_pa
     assert set(re.findall(r'release="(\d)"', text)) == set("26789")
     assert 'le="0.0025",release="2",route="/"} 0.0' in text
     assert 'le="0.005",release="2",route="/"} 1.0' in text
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.lists(st.sampled_from([0, 0.0001, 0.005, 5, 6]) | st.floats(0, 10), min_size=1))
+def test_gathered_times_give_the_library_s_own_histogram(tmp_path_factory, times):
+    ours, theirs = folders = [tmp_path_factory.mktemp("metrics") for _ in range(2)]
+
+    async def observe():
+        gathering, direct = Meter(ours, 0, "1"), Meter(theirs, 0, "1")
+        for seconds in times:
+            gathering.time_stage("queue", seconds)
+            direct.series("stage_seconds", "queue").observe(seconds)
+        await asyncio.sleep(0)
+
+    asyncio.run(observe())
+    found, expected = (
+        [float(line.split()[-1]) for line in exposition(f).splitlines() if b"queue" in line]
+        for f in folders
+    )
+    assert found == pytest.approx(expected) and found[-1] == len(times)
 
 
 def test_restarts_add_no_files_and_closed_releases_keep_none_open(tmp_path):

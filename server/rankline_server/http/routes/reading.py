@@ -111,7 +111,7 @@ async def similar(
     await loaded.changes.catch_up()
     degraded: list[str] = []
     stored = await _stored_events(call, degraded)
-    loaded.refresh()
+    loaded.apply_changes()
     query = await call.run(query_of, loaded, call.asked, stored)
     answer = await loaded.batchers["similar"].submit(((id, query), call.arrived))
     if answer is None:
@@ -147,7 +147,7 @@ async def score(call: ApiCall, body: ScoreRequest) -> bytes:
         scores = await loaded.batchers["score"].submit((encoded, call.arrived))
     except Exception as error:
         raise _engine_failure(call, error) from None
-    loaded.meter.series("rows_scored").inc(len(scores))
+    loaded.meter.add("rows_scored", amount=len(scores))
     column = np.ascontiguousarray(scores)
     reply = {"scores": column, "release": loaded.name, "variant": call.variant}
     return _finished(call, reply, [], {"rows": len(scores)})
@@ -167,7 +167,7 @@ async def _list(call: ApiCall, stage: str, k: int) -> bytes:
         loaded.meter.time_stage("store", waited := monotonic() - started)
     if (values := len(stored) + _values_of_reply(call, k)) > HEAVY_VALUES:
         await call.take_turn(values)
-    loaded.refresh()
+    loaded.apply_changes()
     query = await call.run(query_of, loaded, request, stored)
     loaded.meter.time_stage("parse", monotonic() - call.arrived - waited - call.waited_for_turn)
     try:
@@ -176,8 +176,9 @@ async def _list(call: ApiCall, stage: str, k: int) -> bytes:
         failure = _engine_failure(call, error)
         if stage != "recommend" or (isinstance(error, Overloaded) and loaded.engine.healthy):
             raise failure from None
+        loaded.refresh()
         (answer,) = loaded.pipeline.popular([query])
-        loaded.meter.series("fallbacks").inc()
+        loaded.meter.add("fallbacks")
         call.note = {"detail": str(failure)} | (call.note or {})
         degraded.append("model")
     ids = len(request.history or stored) + len(query.exclude) + len(query.candidates)
@@ -207,8 +208,9 @@ async def _stored_events(call: ApiCall, degraded: list[str]) -> list[StoredEvent
 
 def _list_reply(call: ApiCall, answer: Answer, ids_sent: int, degraded: list[str]) -> bytes:
     loaded, attributes = call.loaded, call.asked.attributes
-    loaded.meter.series("answers", call.route, answer.source).inc()
-    loaded.meter.count_items(call.route, ids_sent, len(answer.unknown_items))
+    loaded.meter.add("answers", call.route, answer.source)
+    loaded.meter.add("item_ids", call.route, amount=ids_sent)
+    loaded.meter.add("unknown_items", call.route, amount=len(answer.unknown_items))
     pairs = zip(answer.item_ids, answer.scores, strict=True)
     items: list[dict[str, Any]] = [{"id": item_id, "score": score} for item_id, score in pairs]
     if attributes:
@@ -236,12 +238,12 @@ def _finished(
     if degraded:
         reply["degraded"], call.note = degraded, {"degraded": degraded} | (call.note or {})
         for missing in degraded:
-            call.loaded.meter.series("degraded", missing).inc()
+            call.loaded.meter.add("degraded", missing)
     content = orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
     if (log := call.runtime.impressions) is not None:
         choice = call.asked, call.variant, call.wanted, log.split_of(call.routing)
-        where = call.request_id, call.route, call.loaded.name
-        log.add(now := time.time(), list_line(now, *where, *choice, impression))
+        now, release = time.time(), call.loaded.name
+        log.add(now, list_line(now, call.request_id, call.route, release, *choice, impression))
     return content
 
 
