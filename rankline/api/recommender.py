@@ -37,8 +37,7 @@ class Recommender:
 
     def __init__(self, repository: str | Path) -> None:
         release = Release.live(Path(repository))
-        self.release = release.name
-        self._pipeline = release.pipeline
+        self.release, self._pipeline = release.name, release.pipeline
         # A fixed count would also bind any later training in this process.
         self._engine = LocalEngine(release, threads=0)
         self._loaded = LoadedRelease(release, self._engine)

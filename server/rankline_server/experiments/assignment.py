@@ -14,12 +14,9 @@ from ..common.worker_protocol import Routing
 class Visitor(Protocol):
     """What a request says about whose it is. An empty id is none."""
 
-    @property
-    def user_id(self) -> str | int | None: ...
-    @property
-    def session_id(self) -> str | int | None: ...
-    @property
-    def variant(self) -> str | None: ...
+    user_id: str | int | None
+    session_id: str | int | None
+    variant: str | None
 
 
 def text_of(id_: str | int | None) -> str:

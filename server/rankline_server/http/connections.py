@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import resource
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
@@ -86,8 +85,7 @@ class LimitedProtocol(HttpToolsProtocol):
     _unsent_since = 0.0
 
     def connection_made(self, transport: Any) -> None:
-        self._wire = _OneWrite(transport)
-        super().connection_made(self._wire)  # type: ignore[arg-type]
+        super().connection_made(transport)
         self.since = monotonic()
         self.group.add(self)
 
@@ -109,8 +107,8 @@ class LimitedProtocol(HttpToolsProtocol):
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, _HeadTooLarge):
                 return self._refuse_head()
-            self._wire.write(_raw_reply(_MALFORMED))
-            return self._wire.close()
+            self.transport.write(_raw_reply(_MALFORMED))
+            return self.transport.close()
         # The parser keeps a header or a trailer to itself until it ends, which may be never.
         if self.receiving and max(self._bodiless_bytes, len(self.url)) > MAX_HEAD_BYTES:
             self._refuse_head()
@@ -128,8 +126,10 @@ class LimitedProtocol(HttpToolsProtocol):
         if not self._may_reply():
             return self.drop("headers")
         self.group.on_drop("headers")
-        self._wire.write(_raw_reply(_LONG_URL if len(self.url) >= MAX_HEAD_BYTES else _LARGE_HEAD))
-        self._wire.write_eof()
+        self.transport.write(
+            _raw_reply(_LONG_URL if len(self.url) >= MAX_HEAD_BYTES else _LARGE_HEAD)
+        )
+        self.transport.write_eof()
         if self.unanswered:
             self.cycle.disconnected = True
             self.cycle.message_event.set()
@@ -181,13 +181,12 @@ class LimitedProtocol(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        self._wire.flush()
         self.unanswered -= 1
         if not self.receiving:
             self.since = monotonic()
         if self.unanswered:
             super().on_response_complete()
-        elif not self._wire.is_closing():
+        elif not self.transport.is_closing():
             # uvicorn would also set a timer for idleness, which the sweep makes needless.
             self.flow.resume_reading()
 
@@ -200,7 +199,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def check(self, now: float) -> None:
         options, waited = self.group.options, now - self.since
-        unsent = self._wire.get_write_buffer_size()
+        unsent = self.transport.get_write_buffer_size()
         self._unsent_since = (self._unsent_since or now) if unsent else 0.0
         if unsent and now - self._unsent_since > options.client_seconds:
             self.drop("slow")
@@ -210,46 +209,19 @@ class LimitedProtocol(HttpToolsProtocol):
         elif not (self.receiving or self.unanswered or unsent):
             patience = options.client_seconds if self._refused else options.idle_seconds
             if waited > (_LAST_CALL_SECONDS if self.group.stopping else patience):
-                self._wire.close()
+                self.transport.close()
 
     def drop(self, reason: str, refusal: HTTPException | None = None) -> None:
         """Close at once, with the `refusal` as a reply unless it could be taken for another's."""
         self.group.open.discard(self)
         self.group.on_drop(reason)
         if refusal is not None and self._may_reply():
-            self._wire.write(_raw_reply(refusal))
-        self._wire.abort()
+            self.transport.write(_raw_reply(refusal))
+        self.transport.abort()
 
     def _may_reply(self) -> bool:
         in_body = self.receiving and not self._in_head
-        return self.unanswered == in_body and not self._wire.is_closing()
-
-
-class _OneWrite:
-    """A transport that sends a reply's head with its body: one system call and one packet."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._head = transport, b""
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if not self._head and data.startswith(b"HTTP/1.1 200"):
-            self._head = data
-            return
-        data, self._head = self._head + data, b""
-        if not self.is_closing():
-            self._transport.write(data)
-
-    def flush(self) -> None:
-        if self._head:
-            self.write(b"")
-
-    def close(self) -> None:
-        self.flush()
-        self._transport.close()
+        return self.unanswered == in_body and not self.transport.is_closing()
 
 
 def _raw_reply(refusal: HTTPException) -> bytes:

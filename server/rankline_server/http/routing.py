@@ -211,7 +211,7 @@ class ApiRoute(APIRoute):
             runtime.body_bytes -= size
             if call.is_heavy:
                 call.end_turn()
-                call.loaded.meter.add("heavy_requests", call.route)
+                call.loaded.meter.series("heavy_requests", call.route).inc()
             else:
                 runtime.last_ordinary = call.arrived
 
@@ -244,7 +244,7 @@ async def _refuse(call: ApiCall, error: Exception, send: Send) -> None:
     if call.status != _CLIENT_LEFT:
         await problem_reply(refusal, call.request_id)(call.scope, call.receive, send)
     if isinstance(error, Overloaded):
-        call.loaded.meter.add("shed", call.route)
+        call.loaded.meter.series("shed", call.route).inc()
     # The detail of a client's error may quote personal data, and the client has it anyway.
     if call.status >= 500:
         call.note = (call.note or {}) | {"detail": refusal.detail}

@@ -6,12 +6,13 @@ import asyncio
 import math
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.mapping import StoredEvent
 
 from ..common.options import WorkerSetup
 from ..engines.engine import Engine
@@ -22,6 +23,7 @@ from ..loading.release import LoadedRelease
 from ..loading.switching import Releases
 from ..store import open_store
 from ..store.availability import keep_publishing
+from ..store.base import StoreError
 from ..store.changes import Changes
 from ..store.erasure import Eraser
 from ..telemetry.logs import JsonLog
@@ -78,6 +80,17 @@ class Runtime:
             raise Overloaded("it holds too many large requests")
         self.body_bytes += size
         return size
+
+    async def read_events(
+        self, user_id: str, session_id: str = ""
+    ) -> tuple[list[StoredEvent], list[StoredEvent]] | None:
+        """Those of the user and of the session, or None if the store fails."""
+        if self.store is None or not (user_id or session_id):
+            return [], []
+        with suppress(StoreError):
+            if not self.changes.failing:
+                return await self.store.read(user_id, session_id)
+        return None
 
     @property
     def writes_fail(self) -> bool:

@@ -106,7 +106,7 @@ class Meter:
                 self.series("stage_seconds", stage)
 
     def add(self, *series: str, amount: float = 1) -> None:
-        """To a counter or a histogram, on the event loop. A batch's requests share the writes."""
+        """For what every request counts. All that one turn of the event loop adds share a write."""
         if not self._gathered:
             asyncio.get_running_loop().call_soon(self._write_gathered)
         self._gathered.setdefault(series, []).append(amount)

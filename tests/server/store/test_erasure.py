@@ -11,7 +11,7 @@ import rankline
 from rankline_client import Event
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import Snapshot, user_digest
-from rankline_releases.erasure import repository as scrubbing
+from rankline_releases.erasure.repository import scrub
 from rankline_server.store import erasure
 from rankline_server.store.changes import Changes
 
@@ -97,7 +97,7 @@ def test_scrubbing_takes_just_the_user_s_sample_and_copes_with_debris(unpack):
     (repository / "r0.history").write_bytes(b"damaged")
     (repository / "r1.history").chmod(0o640)
     with pytest.raises(StorageError, match=r"r0\.history"):
-        scrubbing.scrub(repository, {user_digest("u5"): 2**40})
+        scrub(repository, {user_digest("u5"): 2**40})
     assert samples_in(repository) == [s for s in before if s["history"]["content"] != own] != before
     assert "u5" not in users_in(repository) and not list(repository.glob(".*.history"))
     assert (repository / "r1.history").stat().st_mode & 0o777 == 0o640
@@ -105,7 +105,7 @@ def test_scrubbing_takes_just_the_user_s_sample_and_copes_with_debris(unpack):
 
 def test_a_slow_rewrite_goes_on_after_the_reply(unpack, monkeypatch):
     repository, go_on = unpack(), threading.Event()
-    monkeypatch.setattr(erasure, "scrub", lambda *what: go_on.wait(60) and scrubbing.scrub(*what))
+    monkeypatch.setattr(erasure, "scrub", lambda *what: go_on.wait(60) and scrub(*what))
 
     async def erase():
         changes = Changes(None)
@@ -125,7 +125,7 @@ def test_a_slow_rewrite_goes_on_after_the_reply(unpack, monkeypatch):
 def test_with_no_gateway_running_an_export_leaves_the_erased_out(unpack, command, tmp_path):
     repository = unpack()
     others = users_in(repository) - {"u5"}
-    scrubbing.scrub(repository, {user_digest("u5"): 2**40})
+    scrub(repository, {user_digest("u5"): 2**40})
     samples = samples_in(repository)
     known = "".join(f"i{number},red mug\n" for number in range(20))
     (tmp_path / "items.csv").write_text(f"item,title\n{known}new,red jug\n")
@@ -141,7 +141,7 @@ def test_with_no_gateway_running_an_export_leaves_the_erased_out(unpack, command
 
 def test_every_user_can_be_erased(unpack):
     repository = unpack()
-    scrubbing.scrub(repository, dict.fromkeys(map(user_digest, users_in(repository)), 2**40))
+    scrub(repository, dict.fromkeys(map(user_digest, users_in(repository)), 2**40))
     assert (users_in(repository), samples_in(repository)) == (set(), [])
     assert rankline.load(repository).recommend("u1").source == "popular"
     assert rankline.export(repository.parent / "run", repository, quiet=True) == 2

@@ -14,11 +14,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
 from rankline_contract.manifest.release import GATE_FILE, RECOMMENDER, Release
-from rankline_contract.recommender.mapping import StoredEvent
 from rankline_server.common.background import in_thread
 from rankline_server.engines.shedding import ALWAYS_ROOM_FOR, Overloaded
 from rankline_server.loading.release import LoadedRelease
-from rankline_server.store.base import StoreError
 from rankline_server.store.changes import Changes
 
 from ..routing import ApiCall, Policy, api_router
@@ -119,27 +117,13 @@ async def lists(call: ApiCall, body: _Question) -> bytes:
             lending = console.shelf.lend(call.loaded.release, int(body.release))
             loaded = await stack.enter_async_context(lending)
         watch = Stopwatch()
-        stored = await _stored_events(call, body.user_id, watch)
+        stored = await call.runtime.read_events(body.user_id or "")
+        if stored and body.user_id and changes.has_store:
+            watch.lap("store")
         erased = changes.erased if locked is None and changes.ever_read else None
-        found = await answer(loaded, request, stored or (), watch, erased)
+        found = await answer(loaded, request, stored[0] if stored else (), watch, erased)
         found["gate"] = None if locked else await in_thread(_gate_findings, loaded.release)
     return orjson.dumps(found | {"store_failed": stored is None or not changes.ever_read})
-
-
-async def _stored_events(
-    call: ApiCall, user_id: str | None, watch: Stopwatch
-) -> list[StoredEvent] | None:
-    """None if the store fails."""
-    if call.runtime.store is None or not user_id:
-        return []
-    if call.runtime.changes.failing:
-        return None
-    try:
-        events, _ = await call.runtime.store.read(user_id, "")
-    except StoreError:
-        return None
-    watch.lap("store")
-    return events
 
 
 def _gate_findings(release: Release) -> str | None:

@@ -23,7 +23,6 @@ from rankline_server.engines.heavy import HEAVY_VALUES, values_in
 from rankline_server.engines.shedding import Overloaded
 from rankline_server.experiments.assignment import text_of
 from rankline_server.experiments.impression_log import list_line
-from rankline_server.store.base import StoreError
 from rankline_server.telemetry.logs import trace_of
 
 from ..bodies import check_shape, parse
@@ -147,7 +146,7 @@ async def score(call: ApiCall, body: ScoreRequest) -> bytes:
         scores = await loaded.batchers["score"].submit((encoded, call.arrived))
     except Exception as error:
         raise _engine_failure(call, error) from None
-    loaded.meter.add("rows_scored", amount=len(scores))
+    loaded.meter.series("rows_scored").inc(len(scores))
     column = np.ascontiguousarray(scores)
     reply = {"scores": column, "release": loaded.name, "variant": call.variant}
     return _finished(call, reply, [], {"rows": len(scores)})
@@ -178,7 +177,7 @@ async def _list(call: ApiCall, stage: str, k: int) -> bytes:
             raise failure from None
         loaded.refresh()
         (answer,) = loaded.pipeline.popular([query])
-        loaded.meter.add("fallbacks")
+        loaded.meter.series("fallbacks").inc()
         call.note = {"detail": str(failure)} | (call.note or {})
         degraded.append("model")
     ids = len(request.history or stored) + len(query.exclude) + len(query.candidates)
@@ -189,16 +188,10 @@ async def _stored_events(call: ApiCall, degraded: list[str]) -> list[StoredEvent
     """Also for a request with its own history, or for similar items: dislikes still hold."""
     runtime = call.runtime
     user, session = text_of(call.asked.user_id), text_of(call.asked.session_id)
-    if runtime.store is None or not (user or session):
-        return []
-    try:
-        if runtime.changes.failing:
-            raise StoreError
-        of_user, of_session = await runtime.store.read(user, session)
-    except StoreError:
+    if (found := await runtime.read_events(user, session)) is None:
         degraded.append("events")
-        return []
-    if user and of_session and runtime.keys.may_write(call.scope["headers"]):
+    of_user, of_session = found or ([], [])
+    if user and of_session and runtime.store and runtime.keys.may_write(call.scope["headers"]):
         # The answer is right either way, and the next request with both ids tries again.
         merging = asyncio.ensure_future(runtime.store.merge(session, user))
         merging.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -238,7 +231,7 @@ def _finished(
     if degraded:
         reply["degraded"], call.note = degraded, {"degraded": degraded} | (call.note or {})
         for missing in degraded:
-            call.loaded.meter.add("degraded", missing)
+            call.loaded.meter.series("degraded", missing).inc()
     content = orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
     if (log := call.runtime.impressions) is not None:
         choice = call.asked, call.variant, call.wanted, log.split_of(call.routing)

@@ -82,6 +82,8 @@ async def metrics(request: Request) -> Response:
         values["store_up"] = not (runtime.changes.failing or runtime.writes_fail)
     present = [("release_age_seconds", [loaded.name], round(time.time() - loaded.exported))]
     present += [(name, [], value) for name, value in values.items()]
+    # What this turn of the loop has counted is written in the next.
+    await asyncio.sleep(0)
     text = await asyncio.to_thread(exposition, runtime.setup.metrics_folder, present)
     return Response(text, media_type=MEDIA_TYPE)
 

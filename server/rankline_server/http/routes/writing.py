@@ -53,10 +53,10 @@ async def events(call: ApiCall, body: EventsRequest) -> bytes:
     if runtime.impressions is not None:
         runtime.impressions.add_events(new)
     unknown = loaded.catalogue.look_up([event.item_id for event in new])[1]
-    loaded.meter.add("events", "accepted", amount=accepted)
-    loaded.meter.add("events", "duplicate", amount=len(new) - accepted)
-    loaded.meter.add("item_ids", call.route, amount=len(new))
-    loaded.meter.add("unknown_items", call.route, amount=len(unknown))
+    loaded.meter.series("events", "accepted").inc(accepted)
+    loaded.meter.series("events", "duplicate").inc(len(new) - accepted)
+    loaded.meter.series("item_ids", call.route).inc(len(new))
+    loaded.meter.series("unknown_items", call.route).inc(len(unknown))
     return orjson.dumps(
         {
             "accepted": accepted,
