@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from functools import wraps
 from time import sleep
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, cast
 
 import httpx
 
 from .protocol import calls, messages
+from .protocol.calls import Result, RouteCall
 from .protocol.messages import (
     Attributes,
     Event,
@@ -24,6 +26,8 @@ from .protocol.messages import (
     UserErased,
 )
 from .protocol.urls import DEFAULT_URL
+
+Arguments = ParamSpec("Arguments")
 
 
 class Client:
@@ -188,9 +192,21 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make(self, call: calls.Call[calls.Result]) -> calls.Result:
+    def _make(self, call: RouteCall[Result]) -> Result:
         with calls.reaching(self._http.base_url):
             return call.read(self._http.request(call.method, call.path, json=call.body))
+
+
+def _awaited(
+    method: Callable[Concatenate[Client, Arguments], Result],
+) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
+    """A method that only returns `self._make(...)` suits both clients."""
+
+    @wraps(method)
+    async def awaited(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return await cast(Awaitable[Result], method(self, *args, **kwargs))
+
+    return awaited
 
 
 class AsyncClient:
@@ -207,111 +223,14 @@ class AsyncClient:
         self._retries = calls.check_retries(retries)
         self._http = httpx.AsyncClient(**calls.http_settings(url, timeout, api_key))
 
-    async def recommend(
-        self,
-        user_id: Id | None = None,
-        *,
-        session_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
-        body = messages.list_body(
-            user_id,
-            history,
-            k,
-            exclude,
-            exclude_seen,
-            time,
-            filter,
-            attributes,
-            session_id,
-            variant,
-        )
-        return await self._make(calls.listing("recommend", body))
-
-    async def retrieve(
-        self,
-        user_id: Id | None = None,
-        *,
-        session_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """Like `recommend`, with the first stage only."""
-        body = messages.list_body(
-            user_id,
-            history,
-            k,
-            exclude,
-            exclude_seen,
-            time,
-            filter,
-            attributes,
-            session_id,
-            variant,
-        )
-        return await self._make(calls.listing("retrieve", body))
-
-    async def rank(
-        self,
-        candidates: Iterable[Id],
-        *,
-        user_id: Id | None = None,
-        session_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """Order the eligible `candidates`. Unknown ones come last, with no score."""
-        rules = exclude, exclude_seen, filter, attributes
-        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id, variant)
-        return await self._make(calls.listing("rank", body))
-
-    async def similar(
-        self,
-        item_id: Id,
-        *,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        user_id: Id | None = None,
-        session_id: Id | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """The items most like this one. An unknown item is an `ApiError` with status 404."""
-        body = messages.similar_body(k, exclude, filter, attributes)
-        body |= messages.who(user_id, session_id, variant)
-        return await self._make(calls.similar(item_id, body))
-
-    async def score(
-        self,
-        rows: Iterable[Mapping[str, Any]],
-        *,
-        user_id: Id | None = None,
-        session_id: Id | None = None,
-        variant: str | None = None,
-    ) -> Scores:
-        """A click model's probabilities for rows of raw values. None and NaN are missing."""
-        body = messages.score_body(rows) | messages.who(user_id, session_id, variant)
-        return await self._make(calls.score(body))
+    recommend = _awaited(Client.recommend)
+    retrieve = _awaited(Client.retrieve)
+    rank = _awaited(Client.rank)
+    similar = _awaited(Client.similar)
+    score = _awaited(Client.score)
+    change_items = _awaited(Client.change_items)
+    erase_user = _awaited(Client.erase_user)
+    releases = _awaited(Client.releases)
 
     async def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
@@ -321,18 +240,6 @@ class AsyncClient:
                     return await self._make(call)
                 await asyncio.sleep(pause)
             return await self._make(call)
-
-    async def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
-        """Set attributes and availability, for this release and later ones."""
-        return await self._make(calls.change_items(messages.items_body(changes)))
-
-    async def erase_user(self, user_id: Id) -> UserErased:
-        """Remove the user from the store and from every release's histories."""
-        return await self._make(calls.erase_user(user_id))
-
-    async def releases(self) -> dict[str, Any]:
-        """The JSON of `/v1/releases`: `serving`, `live`, `releases`, `variants` and more."""
-        return await self._make(calls.releases())
 
     async def ready(self) -> bool:
         """Whether the gateway is up and has a release loaded."""
@@ -350,6 +257,6 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _make(self, call: calls.Call[calls.Result]) -> calls.Result:
+    async def _make(self, call: RouteCall[Result]) -> Result:
         with calls.reaching(self._http.base_url):
             return call.read(await self._http.request(call.method, call.path, json=call.body))

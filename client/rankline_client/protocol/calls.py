@@ -37,7 +37,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
 
 
 @dataclass(frozen=True)
-class Call(Generic[Result]):
+class RouteCall(Generic[Result]):
     method: str
     path: str
     parse: Callable[[Any], Result]
@@ -55,34 +55,36 @@ class Call(Generic[Result]):
             ) from error
 
 
-def listing(route: str, body: dict[str, Any]) -> Call[Recommendations]:
-    return Call("POST", f"/v1/{route}", parse_recommendations, body)
+def listing(route: str, body: dict[str, Any]) -> RouteCall[Recommendations]:
+    return RouteCall("POST", f"/v1/{route}", parse_recommendations, body)
 
 
-def similar(item_id: Id, body: dict[str, Any]) -> Call[Recommendations]:
+def similar(item_id: Id, body: dict[str, Any]) -> RouteCall[Recommendations]:
     query = {
         name: part if isinstance(part, list | str) else json.dumps(part)
         for name, part in body.items()
     }
     path = f"/v1/items/{_in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
-    return Call("GET", path, parse_recommendations)
+    return RouteCall("GET", path, parse_recommendations)
 
 
-def score(body: dict[str, Any]) -> Call[Scores]:
-    return Call("POST", "/v1/score", _parser(Scores), body)
+def score(body: dict[str, Any]) -> RouteCall[Scores]:
+    return RouteCall("POST", "/v1/score", _parser(Scores), body)
 
 
 @contextmanager
-def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[Call[EventsStored]]:
+def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[RouteCall[EventsStored]]:
     """A call in which every event has an id, so that it is safe to repeat."""
     posted = posted_events(events)
-    unnamed = [(tickets, event) for tickets, event in posted if "event_id" not in event]
+    unnamed = [(source, event) for source, event in posted if "event_id" not in event]
     address = str(url)
-    contents = [(tickets, (address, repr(event))) for tickets, event in unnamed]
+    contents = [(source, (address, repr(event))) for source, event in unnamed]
     with IN_DOUBT.sending(contents) as ids:
         for (_, event), id_ in zip(unnamed, ids, strict=True):
             event["event_id"] = id_
-        yield Call("POST", "/v1/events", _parser(EventsStored), {"events": [e for _, e in posted]})
+        yield RouteCall(
+            "POST", "/v1/events", _parser(EventsStored), {"events": [e for _, e in posted]}
+        )
 
 
 def check_retries(retries: int) -> int:
@@ -112,16 +114,16 @@ def unless_passing() -> Iterator[None]:
             raise
 
 
-def change_items(body: dict[str, Any]) -> Call[ItemsChanged]:
-    return Call("PUT", "/v1/items", _parser(ItemsChanged), body)
+def change_items(body: dict[str, Any]) -> RouteCall[ItemsChanged]:
+    return RouteCall("PUT", "/v1/items", _parser(ItemsChanged), body)
 
 
-def erase_user(user_id: Id) -> Call[UserErased]:
-    return Call("DELETE", f"/v1/users/{_in_path(user_id)}", _parser(UserErased))
+def erase_user(user_id: Id) -> RouteCall[UserErased]:
+    return RouteCall("DELETE", f"/v1/users/{_in_path(user_id)}", _parser(UserErased))
 
 
-def releases() -> Call[dict[str, Any]]:
-    return Call("GET", "/v1/releases", lambda reply: {"serving": reply["serving"], **reply})
+def releases() -> RouteCall[dict[str, Any]]:
+    return RouteCall("GET", "/v1/releases", lambda reply: {"serving": reply["serving"], **reply})
 
 
 def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[
 
 def _parser(kind: Any) -> Callable[[Any], Any]:
     def parse(reply: Any) -> Any:
-        # An older gateway leaves out the fields that have defaults.
+        # The gateway leaves out some empty fields, such as `degraded`.
         values = (
             reply[each.name] if each.default is MISSING else reply.get(each.name, each.default)
             for each in fields(kind)

@@ -15,20 +15,20 @@ _MOST_REMEMBERED = 100_000
 
 
 @dataclass(eq=False)
-class Ticket:
+class IssuedId:
     id: str
     sent: bool = False
 
 
-class Tickets:
-    """Those of one `Event` object, which a call may list several times."""
+class IdSource:
+    """The ids of one `Event` object, which a call may list several times."""
 
     def __init__(self) -> None:
         self._stem = secrets.token_hex(16)
-        self._made: dict[int, Ticket] = {}
+        self._made: dict[int, IssuedId] = {}
 
-    def nth(self, copy: int) -> Ticket:
-        return self._made.setdefault(copy, Ticket(f"{self._stem}-{copy}"))
+    def nth(self, copy: int) -> IssuedId:
+        return self._made.setdefault(copy, IssuedId(f"{self._stem}-{copy}"))
 
 
 class InDoubt:
@@ -39,53 +39,53 @@ class InDoubt:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_age: OrderedDict[Ticket, tuple[Hashable, float]] = OrderedDict()
-        self._by_content: dict[Hashable, OrderedDict[Ticket, None]] = {}
+        self._by_age: OrderedDict[IssuedId, tuple[Hashable, float]] = OrderedDict()
+        self._by_content: dict[Hashable, OrderedDict[IssuedId, None]] = {}
 
     @contextmanager
-    def sending(self, events: Sequence[tuple[Tickets, Hashable]]) -> Iterator[list[str]]:
-        """Yield an id for each event, which is given as its tickets and its content."""
-        copies: Counter[Tickets] = Counter()
-        tickets = []
+    def sending(self, events: Sequence[tuple[IdSource, Hashable]]) -> Iterator[list[str]]:
+        """Yield an id for each event, which is given as its source of ids and its content."""
+        copies: Counter[IdSource] = Counter()
+        batch = []
         with self._lock:
             self._expire()
-            for own, content in events:
-                tickets.append((own.nth(copies[own]), content))
-                copies[own] += 1
-                self._forget(tickets[-1][0])
-            for ticket, content in tickets:
-                if not ticket.sent and content in self._by_content:
+            for source, content in events:
+                batch.append((source.nth(copies[source]), content))
+                copies[source] += 1
+                self._forget(batch[-1][0])
+            for issued, content in batch:
+                if not issued.sent and content in self._by_content:
                     earlier = next(iter(self._by_content[content]))
                     self._forget(earlier)
                     # If the earlier object comes again too, there were two events, with two ids.
-                    ticket.id, earlier.id = earlier.id, ticket.id
-                ticket.sent = True
-            ids = [ticket.id for ticket, _ in tickets]
+                    issued.id, earlier.id = earlier.id, issued.id
+                issued.sent = True
+            ids = [issued.id for issued, _ in batch]
         try:
             yield ids
         except BaseException:
             # A caller's own time limit arrives as a cancellation.
             with self._lock:
-                for ticket, content in tickets:
-                    self._forget(ticket)
-                    self._by_age[ticket] = content, time.monotonic()
-                    self._by_content.setdefault(content, OrderedDict())[ticket] = None
+                for issued, content in batch:
+                    self._forget(issued)
+                    self._by_age[issued] = content, time.monotonic()
+                    self._by_content.setdefault(content, OrderedDict())[issued] = None
             raise
 
-    def _forget(self, ticket: Ticket) -> None:
-        if ticket in self._by_age:
-            content, _ = self._by_age.pop(ticket)
-            del self._by_content[content][ticket]
+    def _forget(self, issued: IssuedId) -> None:
+        if issued in self._by_age:
+            content, _ = self._by_age.pop(issued)
+            del self._by_content[content][issued]
             if not self._by_content[content]:
                 del self._by_content[content]
 
     def _expire(self) -> None:
         earliest = time.monotonic() - RETRY_SECONDS
         while self._by_age:
-            ticket, (_, failed) = next(iter(self._by_age.items()))
+            issued, (_, failed) = next(iter(self._by_age.items()))
             if failed > earliest and len(self._by_age) <= _MOST_REMEMBERED:
                 return
-            self._forget(ticket)
+            self._forget(issued)
 
 
 # One for the process, since a retry may open a new client too.

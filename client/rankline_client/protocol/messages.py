@@ -11,7 +11,7 @@ from typing import Any
 
 from rankline_contract.errors import RanklineError, RequestError
 
-from .event_ids import Tickets
+from .event_ids import IdSource
 
 Id = str | int
 Time = float | str | datetime
@@ -44,7 +44,7 @@ class Event:
 
     def __post_init__(self) -> None:
         # No field, so that pickling keeps it, and `replace` or `asdict` makes another event.
-        vars(self)["_tickets"] = Tickets()
+        vars(self)["_ids"] = IdSource()
 
 
 @dataclass(frozen=True)
@@ -200,14 +200,14 @@ def score_body(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {"rows": [_plain(row) for row in _each(rows, Mapping, "rows")]}
 
 
-def posted_events(events: Iterable[Event]) -> list[tuple[Tickets, dict[str, Any]]]:
+def posted_events(events: Iterable[Event]) -> list[tuple[IdSource, dict[str, Any]]]:
     def posted(event: Event) -> dict[str, Any]:
         ids = {name: getattr(event, name) for name in _POSTED_IDS}
         return _described(event) | {
             name: as_id(id_) for name, id_ in ids.items() if id_ is not None
         }
 
-    return [(vars(event)["_tickets"], posted(event)) for event in _each(events, Event, "events")]
+    return [(vars(event)["_ids"], posted(event)) for event in _each(events, Event, "events")]
 
 
 def items_body(changes: Iterable[ItemChange]) -> dict[str, Any]:
