@@ -10,7 +10,6 @@ turns, round after round. The libraries pass bytes through, and keep no deadline
 from __future__ import annotations
 
 import argparse
-import asyncio
 import os
 import statistics
 import sys
@@ -27,20 +26,17 @@ import grpc
 import grpclib.client
 import grpclib.config
 import numpy as np
-from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from rankline.cli import main as rankline
 from rankline_client.bench import GrpcTarget, HttpTarget, Method, read_bodies, read_samples, sweep
+from rankline_client.rpc.channel import MODEL_INFER, GrpcChannel
 from rankline_contract.manifest.release import Release
 from rankline_server.common.ports import free_port
-from rankline_server.engines.triton import client
-from rankline_server.engines.triton.datatypes import DATATYPES, DTYPES
 
-from .servers import _running, rankline_server
+from .servers import Server, _running, rankline_server
 
 _VARIABLE = "GRPC_CLIENT"
-_INFER = "/inference.GRPCInferenceService/ModelInfer"
-_METHOD = Method(warmup_ms=150, measurement_interval_ms=900, max_trials=1)
+_METHOD = Method(warmup_ms=150, measurement_interval_ms=500, max_trials=1)
 
 Ask = Callable[[bytes], Awaitable[bytes]]
 
@@ -49,7 +45,7 @@ def grpc_aio(address: str) -> tuple[Ask, Any]:
     options = {"grpc.minimal_stack": 1, "grpc.enable_retries": 0, "grpc.http2.bdp_probe": 0}
     options["grpc.http2.lookahead_bytes"] = 1 << 24
     channel = grpc.aio.insecure_channel(address, list(options.items()))
-    return channel.unary_unary(_INFER, _registered_method=True), channel
+    return channel.unary_unary(MODEL_INFER, _registered_method=True), channel
 
 
 class _Bytes:
@@ -62,41 +58,20 @@ def grpc_lib(address: str) -> tuple[Ask, Any]:
     windows = {f"http2_{kind}_window_size": 1 << 30 for kind in ("connection", "stream")}
     config = grpclib.config.Configuration(**windows)
     channel = grpclib.client.Channel(host, int(port), codec=_Bytes(), config=config)
-    return grpclib.client.UnaryUnaryMethod(channel, _INFER, bytes, bytes), channel
+    return grpclib.client.UnaryUnaryMethod(channel, MODEL_INFER, bytes, bytes), channel
 
 
 LIBRARIES = {"grpc.aio": grpc_aio, "grpclib": grpc_lib}
 STACKS = ("ours", *LIBRARIES)
 
 
-def plain_request(model, inputs):
-    request = ModelInferRequest(model_name=model)
-    for name, array in inputs.items():
-        request.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        request.raw_input_contents.append(array.tobytes())
-    return request.SerializeToString()
-
-
-def plain_read(_, message):
-    response = ModelInferResponse.FromString(message)
-    return {
-        output.name: np.ndarray(tuple(output.shape), DTYPES[output.datatype], content)
-        for output, content in zip(response.outputs, response.raw_output_contents, strict=True)
-    }
-
-
 def swap_client(name: str) -> None:
-    stack, messages = name.split(", ")
-    if messages == "plain":
-        client.encode_request, client.ResponseReader.read = plain_request, plain_read
-    if stack in LIBRARIES:
-        connect = cache(LIBRARIES[stack])
+    connect = cache(LIBRARIES[name])
 
-        async def infer(self, model, inputs, timeout=None):
-            ask, _ = connect(self._channel.address)
-            return self._reader.read(await ask(client.encode_request(model, inputs)))
+    async def call(self: GrpcChannel, message: bytes, timeout: float | None) -> bytes:
+        return await connect(self._address.netloc)[0](message)
 
-        client.TensorClient.infer = infer
+    GrpcChannel.call = call
 
 
 class LibraryTarget(GrpcTarget):
@@ -106,13 +81,9 @@ class LibraryTarget(GrpcTarget):
     async def _connect(self, timeout: float) -> AsyncIterator[Any]:
         ask, channel = LIBRARIES[self.library](self._address)
 
-        async def call(request, done):
-            done(await ask(messages[request]))
-
-        async with super()._connect(timeout) as link, channel:
-            messages = [m[5:] for m in link._messages]
-            link.send = lambda request, done: asyncio.ensure_future(call(request, done))
-            yield link
+        async with super()._connect(timeout) as sender, channel:
+            sender._channel.call = lambda message, _: ask(message)
+            yield sender
 
 
 def model_samples(repository: Path) -> dict[str, Any]:
@@ -128,6 +99,10 @@ def model_samples(repository: Path) -> dict[str, Any]:
     }
 
 
+def cpu_seconds(server: Server) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in server.family())
+
+
 def measure(target: Any, concurrency: int, cpu: Callable[[], float]) -> tuple[float, float]:
     """Requests a second, and the client's microseconds of CPU for each."""
     before = cpu()
@@ -140,26 +115,23 @@ def measure(target: Any, concurrency: int, cpu: Callable[[], float]) -> tuple[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--repository", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--gateway", type=int, nargs="*", default=[32, 1])
-    parser.add_argument("--tester", type=int, nargs="*", default=[16])
+    parser.add_argument("--gateway", type=int, nargs="*", default=[32, 1], metavar="CONNECTIONS")
+    parser.add_argument("--tester", type=int, nargs="*", default=[16], metavar="IN_FLIGHT")
     options = parser.parse_args()
     repository, trials = options.repository, defaultdict(dict)
     bodies, samples = read_bodies(repository), model_samples(repository)
     with ExitStack() as stack:
         triton = stack.enter_context(rankline_server(repository, "triton")).triton_url
-        for name in ("ours, spliced", "ours, plain", "grpc.aio, spliced", "grpclib, spliced"):
+        for name in STACKS:
             command = [__spec__.name, "serve", "--repository", repository, "--triton-url", triton]
             command += ["--port", port := free_port(), "--workers", options.workers]
             server = stack.enter_context(
                 _running(command, port, "/health/ready", {_VARIABLE: name})
             )
             target = HttpTarget(f"{server.url}/v1/recommend", bodies)
-
-            def cpu(family=server.family()):
-                return sum(sum(process.cpu_times()[:2]) for process in family)
-
+            cpu = partial(cpu_seconds, server)
             for count in options.gateway:
                 trials[f"Gateway, {count} connections"][name] = partial(measure, target, count, cpu)
         for (model, sent), name, count in product(samples.items(), STACKS, options.tester):
@@ -192,7 +164,7 @@ def compare(title: str, clients: dict[str, Callable[[], Any]], rounds: int) -> N
 
 
 # A gateway's workers import this module too.
-if _VARIABLE in os.environ:
+if os.environ.get(_VARIABLE) in LIBRARIES:
     swap_client(os.environ[_VARIABLE])
 if __name__ == "__main__":
     sys.exit(rankline() if _VARIABLE in os.environ else main())

@@ -116,7 +116,7 @@ def bench(
     as_json: Annotated[bool, _output("--json", text="Print JSON only.")] = False,
 ) -> None:
     """Measure the throughput and latency of the gateway, or of any Triton model."""
-    from rankline_client.bench.command import Run, choose_target
+    from rankline_client.bench.command import BenchCommand, choose_target
     from rankline_client.bench.limits import Limits
     from rankline_client.bench.method import Method
     from rankline_client.bench.samples import read_expected
@@ -124,7 +124,7 @@ def bench(
     data = input_data or repository
     if data is None or (input_data and repository):
         raise ConfigError("Say what to send, with either --repository DIR or --input-data FILE.")
-    run = Run(
+    run = BenchCommand(
         target=choose_target(
             data,
             url=url,

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from rich.console import Console
+from rich.table import Table
+
 from rankline_contract.base.files import write_text
 from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, RECOMMENDER
@@ -17,13 +20,13 @@ from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, RECOMMENDER
 from ..protocol.urls import DEFAULT_GRPC_URL, DEFAULT_URL, split_http_url
 from .gateway import HttpTarget
 from .limits import Limits
-from .link import Outputs, Target
 from .method import Method
 from .plotting import check_plot_path, plot
-from .reports import table_head, table_rows, to_csv
+from .reports import level_table, to_csv, triton_table
 from .results import Measurement
 from .running import answers, check_levels, highest_rate, sweep
 from .samples import in_batches, read_bodies, read_samples, score_columns
+from .target import Outputs, Target
 from .triton import GrpcTarget
 
 FORMAT_VERSION = 1
@@ -111,7 +114,7 @@ def _numbers(text: str, separator: str) -> list[float]:
 
 
 @dataclass(kw_only=True)
-class Run:
+class BenchCommand:
     """One use of the command: measures, shows and saves the results, and gives the exit code."""
 
     target: Target
@@ -199,14 +202,15 @@ class Run:
     def _show(self, result: Measurement) -> None:
         if not self.results:
             self._print(f"{self.target.name}, {self.target.size:,} samples")
-            self._print(table_head(result.request_rate is not None))
+        self._print(level_table(result, with_head=not self.results), triton_table(result))
         self.results.append(result)
-        self._print(table_rows(result))
         for warning in result.warnings:
             _note(f"Warning at {result.label}: {warning}")
 
-    def _print(self, text: str) -> None:
-        print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
+    def _print(self, *parts: str | Table) -> None:
+        # So wide that no figure is cut to fit a narrow terminal.
+        console = Console(stderr=self.as_json, width=10_000, markup=False, emoji=False)
+        console.print(*parts, highlight=False)
 
     def _report(self, missed: list[str]) -> None:
         for miss in missed:

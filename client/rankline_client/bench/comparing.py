@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .link import Outputs
+from .target import Outputs
 
 TOLERANCE = 1e-4
 # Outputs that `scores` puts in order: the entry model's, and the retrieval model's.

@@ -18,23 +18,23 @@ import orjson
 from rankline_contract.errors import ConfigError, DataError
 
 from ..protocol.urls import split_grpc_url, split_http_url
-from .link import (
-    CLOSED,
+from ..rpc.connection import LOST, TIMED_OUT, UNREACHABLE
+from .method import check_range
+from .target import (
     PAUSE_AFTER_REFUSAL,
-    TIMED_OUT,
-    TIMEOUT_CHECKS_APART,
     Done,
-    Failure,
-    Link,
     Outputs,
     Reading,
+    RequestFailure,
+    Sender,
+    TritonAccess,
     check_headers,
 )
-from .method import check_range
-from .triton import Statistics
 
 # Well under uvicorn's five seconds, so that no request crosses the server's hanging up.
 _LONGEST_IDLE = 2.0
+# One periodic check costs less than a timer for each request.
+_TIMEOUT_CHECKS_APART = 0.05
 
 
 class HttpTarget:
@@ -67,18 +67,15 @@ class HttpTarget:
         self.name = self._url._replace(netloc=host).geturl()
         self.size = len(encoded)
         self.varied = len(set(encoded)) > 1
-        self._triton_url = split_grpc_url(triton_url) if triton_url else None
+        self._triton: TritonAccess | None = (split_grpc_url(triton_url), {}) if triton_url else None
 
     @asynccontextmanager
-    async def _connect(self, timeout: float) -> AsyncIterator[Link]:
-        pool = _Pool(self._url, self._requests, self._batch_size, timeout)
+    async def _connect(self, timeout: float) -> AsyncIterator[Sender]:
+        pool = _HttpSender(self._url, self._requests, self._batch_size, timeout)
         try:
             yield pool
         finally:
             await pool.close()
-
-    def _statistics(self, timeout: float) -> Statistics | None:
-        return Statistics(self._triton_url, {}, timeout) if self._triton_url else None
 
 
 def _head(url: SplitResult, host: str, extra: dict[str, str]) -> bytes:
@@ -95,7 +92,7 @@ def _head(url: SplitResult, host: str, extra: dict[str, str]) -> bytes:
     return "".join(f"{line}\r\n" for line in lines).encode()
 
 
-class _Pool:
+class _HttpSender:
     """One request on a connection at a time. A connection is opened when none is idle."""
 
     def __init__(
@@ -103,9 +100,9 @@ class _Pool:
     ) -> None:
         self.batch_size = batch_size
         self.samples: Sequence[Sequence[int]] = [(number,) for number in range(len(requests))]
-        self.connections: set[_Connection] = set()
+        self.connections: set[_HttpConnection] = set()
         # Taken in turn, which spreads a light load over all of a server's workers.
-        self.idle: deque[_Connection] = deque()
+        self.idle: deque[_HttpConnection] = deque()
         self._requests = requests
         self._timeout = timeout
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
@@ -131,7 +128,7 @@ class _Pool:
             fallback = isinstance(answer, dict) and answer.get("source", "model") != "model"
             return fallback, [_outputs(answer)] if decode else ()
         except (orjson.JSONDecodeError, KeyError, TypeError):
-            return Failure("unreadable reply", reply[:300].decode(errors="replace"))
+            return RequestFailure("unreadable reply", reply[:300].decode(errors="replace"))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -144,31 +141,31 @@ class _Pool:
 
     async def _open_and_send(self, request: int, done: Done, asked: float) -> None:
         opening = self._loop.create_connection(
-            lambda: _Connection(self), *self._address, ssl=self._tls
+            lambda: _HttpConnection(self), *self._address, ssl=self._tls
         )
         try:
             _, connection = await asyncio.wait_for(opening, self._timeout)
         except (OSError, asyncio.TimeoutError) as error:
             await asyncio.sleep(PAUSE_AFTER_REFUSAL)
-            done(Failure("cannot connect", str(error) or "timed out"))
+            done(RequestFailure(UNREACHABLE, str(error) or "timed out"))
             return
         if connection.transport.is_closing():
-            done(CLOSED)
+            done(RequestFailure(LOST))
         else:
             connection.send(self._requests[request], done, asked)
 
     async def _expire(self) -> None:
         while True:
-            await asyncio.sleep(TIMEOUT_CHECKS_APART)
+            await asyncio.sleep(_TIMEOUT_CHECKS_APART)
             oldest = monotonic() - self._timeout
             for connection in [c for c in self.connections if c.done and c.used < oldest]:
-                connection.fail(TIMED_OUT)
+                connection.fail(RequestFailure(TIMED_OUT))
 
 
-class _Connection(asyncio.Protocol):
+class _HttpConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, pool: _Pool) -> None:
+    def __init__(self, pool: _HttpSender) -> None:
         self.done: Done | None = None
         self.used = 0.0
         self._pool = pool
@@ -181,7 +178,7 @@ class _Connection(asyncio.Protocol):
         self.done, self.used = done, now
         self.transport.write(request)
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: RequestFailure) -> None:
         self.transport.abort()
         done, self.done = self.done, None
         if done:
@@ -193,13 +190,13 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.connections.discard(self)
-        self.fail(CLOSED)
+        self.fail(RequestFailure(LOST))
 
     def data_received(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.fail(Failure("not an HTTP reply", "for Triton's gRPC port, write grpc://"))
+            self.fail(RequestFailure("not an HTTP reply", "for Triton's gRPC port, write grpc://"))
             return
         if self._status:
             self._finish()
@@ -223,12 +220,12 @@ class _Connection(asyncio.Protocol):
             done(body if status < 300 else _refusal(status, body))
 
 
-def _refusal(status: int, body: bytes) -> Failure:
+def _refusal(status: int, body: bytes) -> RequestFailure:
     try:
         detail = str(orjson.loads(body)["detail"])
     except (orjson.JSONDecodeError, KeyError, TypeError):
         detail = body[:300].decode(errors="replace")
-    return Failure(f"HTTP {status}", detail)
+    return RequestFailure(f"HTTP {status}", detail)
 
 
 def _outputs(answer: Any) -> Outputs:

@@ -11,32 +11,33 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from time import monotonic
 
+from ..rpc.connection import NEVER_SENT
 from .alarm import Alarm
 from .comparing import difference
-from .link import Failure, Link, Outputs
 from .method import Method
+from .target import Outputs, RequestFailure, Sender
 
 LATE_SECONDS = 0.001
 # Sending yields to reading after this many, even when it is behind the schedule.
 _LONGEST_BURST = 64
-_NEVER_SENT = Failure("never sent", "it waited out the timeout behind the requests in flight")
+_WAITED_OUT = RequestFailure(NEVER_SENT, "it waited out the timeout behind the requests in flight")
 
 
 class Load:
-    """Sends a link's requests in turn, and records each outcome."""
+    """Sends a sender's requests in turn, and records each outcome."""
 
-    def __init__(self, link: Link, expected: Sequence[Outputs] | None) -> None:
+    def __init__(self, sender: Sender, expected: Sequence[Outputs] | None) -> None:
         # For each right answer from the model: when it was due, and when it came.
         self.due = array("d")
         self.answered = array("d")
         self.finished = self.fallbacks = self.wrong = 0
         self.scheduled = self.late = self.held_back = 0
         self.errors: Counter[str] = Counter()
-        self.examples: dict[str, Failure] = {}
+        self.examples: dict[str, RequestFailure] = {}
         self.first_difference = ""
-        self._link = link
+        self._sender = sender
         self._expected = expected
-        self._turns = itertools.cycle(range(len(link.samples)))
+        self._turns = itertools.cycle(range(len(sender.samples)))
         self._in_flight = 0
         self._running = True
         self._drained = asyncio.Event()
@@ -58,9 +59,9 @@ class Load:
     def _send(self, due: float) -> None:
         request = next(self._turns)
         self._in_flight += 1
-        self._link.send(request, partial(self._receive, request, due))
+        self._sender.send(request, partial(self._receive, request, due))
 
-    def _receive(self, request: int, due: float, reply: bytes | Failure) -> None:
+    def _receive(self, request: int, due: float, reply: bytes | RequestFailure) -> None:
         now = monotonic()
         self._in_flight -= 1
         self._after_reply(now)
@@ -69,8 +70,8 @@ class Load:
         if not isinstance(reply, bytes):
             self._fail(reply)
             return
-        reading = self._link.read(reply, self._expected is not None)
-        if isinstance(reading, Failure):
+        reading = self._sender.read(reply, self._expected is not None)
+        if isinstance(reading, RequestFailure):
             self._fail(reading)
             return
         self.finished += 1
@@ -83,13 +84,13 @@ class Load:
             self.due.append(due)
             self.answered.append(now)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: RequestFailure) -> None:
         self.finished += 1
         self.errors[failure.reason] += 1
         self.examples.setdefault(failure.reason, failure)
 
     def _differs(self, request: int, rows: Sequence[Outputs], expected: Sequence[Outputs]) -> bool:
-        for sample, outputs in zip(self._link.samples[request], rows, strict=True):
+        for sample, outputs in zip(self._sender.samples[request], rows, strict=True):
             if found := difference(expected[sample], outputs):
                 self.first_difference = self.first_difference or f"sample {sample + 1}: {found}"
                 return True
@@ -99,8 +100,10 @@ class Load:
 class ClosedLoop(Load):
     """Keeps `concurrency` requests in flight."""
 
-    def __init__(self, link: Link, expected: Sequence[Outputs] | None, concurrency: int) -> None:
-        super().__init__(link, expected)
+    def __init__(
+        self, sender: Sender, expected: Sequence[Outputs] | None, concurrency: int
+    ) -> None:
+        super().__init__(sender, expected)
         self._concurrency = concurrency
 
     def start(self) -> None:
@@ -116,9 +119,9 @@ class OpenLoop(Load):
     """Follows a schedule whatever the server does. Latency counts from the scheduled time."""
 
     def __init__(
-        self, link: Link, expected: Sequence[Outputs] | None, rate: float, method: Method
+        self, sender: Sender, expected: Sequence[Outputs] | None, rate: float, method: Method
     ) -> None:
-        super().__init__(link, expected)
+        super().__init__(sender, expected)
         self._schedule = schedule(rate, method.request_distribution, method.seed)
         self._max_in_flight = method.max_in_flight
         self._timeout = method.timeout_ms / 1000
@@ -156,7 +159,7 @@ class OpenLoop(Load):
             if now - due < self._timeout:
                 self._send(due)
                 return
-            self._fail(_NEVER_SENT)
+            self._fail(_WAITED_OUT)
 
 
 def schedule(rate: float, distribution: str, seed: int) -> Iterator[float]:

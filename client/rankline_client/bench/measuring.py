@@ -5,23 +5,25 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from .link import printable
 from .load import Load
 from .method import Method
 from .results import Measurement
-from .triton import Statistics, Totals, times_between
+from .target import printable
+from .triton import Totals, times_between
 
 AGREEING_WINDOWS = 3
 _BUSY_GENERATOR = 0.85
 _TOO_MANY_LATE = 0.01
 _ENOUGH_FOR_P99 = 100
+
+Statistics = Callable[[], Awaitable[Totals | None]]
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ async def _mark(load: Load, statistics: Statistics | None) -> Mark:
         late=load.late,
         busy=time.thread_time() + _waited_for_a_core(),
     )
-    return replace(mark, triton=await statistics.totals()) if statistics else mark
+    return replace(mark, triton=await statistics()) if statistics else mark
 
 
 def _waited_for_a_core() -> float:

@@ -8,10 +8,13 @@ import math
 import re
 from collections.abc import Sequence
 
+from rich.table import Column, Table
+from rich.text import Text
+
 from rankline_contract.manifest.release import ENTRY_MODELS
 
-from .link import printable
 from .results import Measurement
+from .target import printable
 
 _LATENCIES = ("p50", "p90", "p95", "p99")
 _TENSOR_MODEL = re.compile(r"(^|_)r[0-9]+_[a-z]+$")
@@ -23,28 +26,34 @@ _TRITON_COLUMNS = {
 }
 
 
-def table_head(by_rate: bool) -> str:
-    first = "Rate/s" if by_rate else "Concurrency"
-    latencies = [f"{name} ms" for name in (*_LATENCIES, "max")]
-    return _line(first, "Answers/s", latencies, ["Errors", "Fallbacks", "Wrong"])
+def level_table(result: Measurement, with_head: bool) -> Table:
+    """One level's row. Levels are shown as they end, so each column has a least width."""
+    latencies = {name: getattr(result, f"{name}_ms") for name in (*_LATENCIES, "max")}
+    cells = {
+        "Concurrency" if result.request_rate is None else "Rate/s": f"{_level(result):g}",
+        "Answers/s": f"{result.throughput:,.1f}",
+        **{f"{name} ms": f"{ms:,.2f}" if ms < math.inf else "-" for name, ms in latencies.items()},
+        "Errors": f"{result.errors:,}",
+        "Fallbacks": f"{result.fallbacks:,}",
+        "Wrong": f"{result.wrong:,}",
+    }
+    columns = (Column(head, justify="right", min_width=max(len(head), 8)) for head in cells)
+    table = Table(*columns, box=None, padding=(0, 0, 0, 1), show_header=with_head)
+    table.add_row(*cells.values())
+    return table
 
 
-def table_rows(result: Measurement) -> str:
-    """One level's figures, then Triton's breakdown for each model that worked."""
-    latencies = [getattr(result, f"{name}_ms") for name in (*_LATENCIES, "max")]
-    figures = _line(
-        f"{_level(result):g}",
-        f"{result.throughput:,.1f}",
-        [f"{ms:,.2f}" if ms < math.inf else "-" for ms in latencies],
-        [f"{count:,}" for count in (result.errors, result.fallbacks, result.wrong)],
-    )
-    breakdown = [
-        f"{'':13}{printable(model)}: queue {times.queue_ms:.2f}, input "
-        f"{times.compute_input_ms:.2f}, infer {times.compute_infer_ms:.2f}, output "
-        f"{times.compute_output_ms:.2f} ms; batch {times.batch_size:.1f}"
-        for model, times in result.triton.items()
-    ]
-    return "\n".join([figures, *breakdown])
+def triton_table(result: Measurement) -> Table:
+    """Triton's breakdown for each model that worked."""
+    table = Table.grid(padding=(0, 0, 0, 4), pad_edge=True)
+    for model, times in result.triton.items():
+        table.add_row(
+            Text(printable(model)),
+            f"queue {times.queue_ms:.2f}, input {times.compute_input_ms:.2f}, infer "
+            f"{times.compute_infer_ms:.2f}, output {times.compute_output_ms:.2f} ms; "
+            f"batch {times.batch_size:.1f}",
+        )
+    return table
 
 
 def to_csv(results: Sequence[Measurement], model: str | None) -> str:
@@ -98,9 +107,3 @@ def _microseconds(ms: float) -> int | None:
 
 def _level(result: Measurement) -> float:
     return result.request_rate or result.concurrency or 0
-
-
-def _line(level: str, throughput: str, latencies: list[str], counts: list[str]) -> str:
-    cells = [f"{level:>11}", f"{throughput:>10}", *(f"{cell:>8}" for cell in latencies)]
-    cells += [f"{cell:>{width}}" for cell, width in zip(counts, (7, 9, 6), strict=True)]
-    return " ".join(cells)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import uvloop
 
 from rankline_contract.errors import ConfigError, DataError, ServingError
 
+from ..rpc.control import ControlClient
 from .comparing import without_padding
 from .limits import Limits, RateSearch
-from .link import Failure, Link, Outputs, Target
 from .load import ClosedLoop, OpenLoop
-from .measuring import measure
+from .measuring import Statistics, measure
 from .method import Method, check_range
 from .results import Measurement
-from .triton import Statistics
+from .target import Outputs, RequestFailure, Sender, Target
+from .triton import read_totals
 
 MAX_CONCURRENCY = 10_000
 MIN_RATE, MAX_RATE = 0.01, 1_000_000
@@ -87,9 +89,9 @@ def answers(target: Target, *, method: Method | None = None) -> list[Outputs]:
 
     async def work(session: _Session) -> list[Outputs]:
         found: dict[int, Outputs] = {}
-        for request, samples in enumerate(session.link.samples):
-            rows = await _ask(session.link, request, decode=True)
-            if isinstance(rows, Failure):
+        for request, samples in enumerate(session.sender.samples):
+            rows = await _ask(session.sender, request, decode=True)
+            if isinstance(rows, RequestFailure):
                 raise ServingError(
                     f"{target.name} gave no answer to check against for sample {samples[0] + 1} "
                     f"({rows}). Correct that sample, or do without the check."
@@ -113,7 +115,7 @@ def check_levels(counts: Sequence[float], speeds: Sequence[float]) -> None:
 
 @dataclass
 class _Session:
-    link: Link
+    sender: Sender
     statistics: Statistics | None
     method: Method
     expected: Sequence[Outputs] | None
@@ -123,9 +125,9 @@ class _Session:
         self, *, concurrency: int | None = None, rate: float | None = None, quietly: bool = False
     ) -> Measurement:
         load = (
-            ClosedLoop(self.link, self.expected, concurrency or 1)
+            ClosedLoop(self.sender, self.expected, concurrency or 1)
             if rate is None
-            else OpenLoop(self.link, self.expected, rate, self.method)
+            else OpenLoop(self.sender, self.expected, rate, self.method)
         )
         result = await measure(
             load,
@@ -133,7 +135,7 @@ class _Session:
             self.statistics,
             concurrency=concurrency,
             rate=rate,
-            batch_size=self.link.batch_size,
+            batch_size=self.sender.batch_size,
         )
         if self.progress and not quietly:
             self.progress(result)
@@ -156,8 +158,16 @@ def _run(
         expected = [without_padding(outputs) for outputs in expected]
 
     async def main() -> T:
-        async with _connected(target, method.timeout_ms / 1000) as (link, statistics):
-            return await work(_Session(link, statistics, method, expected, progress))
+        timeout, statistics = method.timeout_ms / 1000, None
+        async with AsyncExitStack() as stack:
+            sender = await stack.enter_async_context(target._connect(timeout))
+            await _check_it_answers(target, sender)
+            if target._triton:
+                control = await stack.enter_async_context(aclosing(ControlClient(*target._triton)))
+                statistics = partial(read_totals, control, timeout)
+                # The first call sets gRPC up, which under load would count as latency.
+                await statistics()
+            return await work(_Session(sender, statistics, method, expected, progress))
 
     # A collection of the caller's whole heap would pause the generator and count as latency.
     gc.freeze()
@@ -167,23 +177,10 @@ def _run(
         gc.unfreeze()
 
 
-@asynccontextmanager
-async def _connected(
-    target: Target, timeout: float
-) -> AsyncIterator[tuple[Link, Statistics | None]]:
-    async with AsyncExitStack() as stack:
-        link = await stack.enter_async_context(target._connect(timeout))
-        await _check_it_answers(target, link)
-        statistics = target._statistics(timeout)
-        if statistics:
-            stack.push_async_callback(statistics.close)
-        yield link, statistics
-
-
-async def _check_it_answers(target: Target, link: Link) -> None:
+async def _check_it_answers(target: Target, sender: Sender) -> None:
     for attempt in range(_FIRST_TRIES):
-        outcome = await _ask(link, attempt % len(link.samples), decode=False)
-        if not isinstance(outcome, Failure):
+        outcome = await _ask(sender, attempt % len(sender.samples), decode=False)
+        if not isinstance(outcome, RequestFailure):
             return
     raise ServingError(
         f"{target.name} answered none of the first requests ({outcome}). Check that the server "
@@ -191,9 +188,9 @@ async def _check_it_answers(target: Target, link: Link) -> None:
     )
 
 
-async def _ask(link: Link, request: int, decode: bool) -> Sequence[Outputs] | Failure:
-    replies: asyncio.Queue[bytes | Failure] = asyncio.Queue()
-    link.send(request, replies.put_nowait)
+async def _ask(sender: Sender, request: int, decode: bool) -> Sequence[Outputs] | RequestFailure:
+    replies: asyncio.Queue[bytes | RequestFailure] = asyncio.Queue()
+    sender.send(request, replies.put_nowait)
     reply = await replies.get()
-    reading = link.read(reply, decode) if isinstance(reply, bytes) else reply
-    return reading if isinstance(reading, Failure) else reading[1]
+    reading = sender.read(reply, decode) if isinstance(reply, bytes) else reply
+    return reading if isinstance(reading, RequestFailure) else reading[1]

@@ -13,8 +13,8 @@ import orjson
 from rankline_contract.errors import DataError
 from rankline_contract.manifest.release import REQUESTS_FILE
 
-from .link import Outputs
 from .method import check_range
+from .target import Outputs
 
 Sample = Mapping[str, Any]
 """Each input's name and a flat list, {"content", "shape"} or {"b64", "shape"}."""

@@ -20,8 +20,8 @@ from tritonclient.utils import (
 from rankline_contract.errors import ConfigError, DataError
 
 from .comparing import without_padding
-from .link import Failure, Outputs, Reading
 from .samples import Sample, content
+from .target import Outputs, Reading, RequestFailure
 
 _FROM_MODEL = serialize_byte_tensor(np.array([b"model"], object)).item()
 _WHO_ANSWERED = ("release", "source")
@@ -71,7 +71,7 @@ class Signature:
             left_out = _WHO_ANSWERED if self.is_entry_model else ()
             return fallback, _rows(response, rows, left_out) if decode else ()
         except (DecodeError, ValueError, struct.error) as error:
-            return Failure("unreadable reply", str(error))
+            return RequestFailure("unreadable reply", str(error))
 
     def _tensors(self, sample: Sample, number: int) -> dict[str, np.ndarray]:
         try:

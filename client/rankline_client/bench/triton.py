@@ -5,23 +5,34 @@ tritonclient is slow to import, so that waits until its messages are needed.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from rankline_contract.errors import DataError, ServingError
 
 from ..protocol.urls import split_grpc_url
-from .channel import Channel, frame_message
-from .link import Done, Failure, Link, Reading, check_headers
+from ..rpc.channel import MODEL_INFER, GrpcChannel
+from ..rpc.connection import NEVER_SENT, UNREACHABLE, CallError
+from ..rpc.control import ControlClient
 from .method import check_range
 from .results import TritonTimes
 from .samples import Sample
+from .target import (
+    PAUSE_AFTER_REFUSAL,
+    Done,
+    Reading,
+    RequestFailure,
+    Sender,
+    TritonAccess,
+    check_headers,
+)
 
 if TYPE_CHECKING:
     from .tensors import Signature
 
-_SERVICE = "/inference.GRPCInferenceService"
+_LEAST_DRAIN_SECONDS = 5.0
 _STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
 
 Totals = dict[tuple[str, str], list[int]]
@@ -48,84 +59,97 @@ class GrpcTarget:
         self._address = split_grpc_url(url)
         self.model, self._version, self._batch_size = model, version, batch_size
         self._headers = check_headers(headers)
+        self._triton: TritonAccess | None = self._address, self._headers
         self.name = f"grpc://{self._address}/{model}"
         self.size = len(self._samples)
         self.varied = any(sample != self._samples[0] for sample in self._samples)
 
     @asynccontextmanager
-    async def _connect(self, timeout: float) -> AsyncIterator[Link]:
-        channel = Channel(self._address, self._headers, timeout)
-        try:
-            signature = await self._signature(channel)
-            batches = signature.batches(self.size, self._batch_size)
-            requests = [signature.encode(self._samples, batch) for batch in batches]
-            yield _Calls(channel, requests, batches, signature)
-        finally:
-            await channel.close()
+    async def _connect(self, timeout: float) -> AsyncIterator[Sender]:
+        signature = await self._signature(timeout)
+        batches = signature.batches(self.size, self._batch_size)
+        requests = [signature.encode(self._samples, batch) for batch in batches]
+        channel = GrpcChannel(self._address, MODEL_INFER, self._headers)
+        async with aclosing(_GrpcSender(channel, requests, batches, signature, timeout)) as sender:
+            yield sender
 
-    def _statistics(self, timeout: float) -> Statistics | None:
-        return Statistics(self._address, self._headers, timeout)
-
-    async def _signature(self, channel: Channel) -> Signature:
-        from tritonclient.grpc import service_pb2
-
+    async def _signature(self, timeout: float) -> Signature:
         from .tensors import Signature
 
-        request = service_pb2.ModelConfigRequest(name=self.model, version=self._version)
-        reply = await channel.ask(f"{_SERVICE}/ModelConfig", request.SerializeToString())
-        if isinstance(reply, Failure):
+        try:
+            async with aclosing(ControlClient(self._address, self._headers)) as control:
+                answer = await control.call(
+                    "get_model_config", self.model, self._version, seconds=timeout
+                )
+        except CallError as error:
             raise ServingError(
-                f"Cannot use {self.name} ({reply}). Check that this is Triton's gRPC port, and "
-                "that the model is loaded."
-            )
-        return Signature(service_pb2.ModelConfigResponse.FromString(reply).config, self._version)
+                f"Cannot use {self.name} ({_failure(error)}). Check that this is Triton's gRPC "
+                "port, and that the model is loaded."
+            ) from None
+        return Signature(answer.config, self._version)
 
 
-class _Calls:
+class _GrpcSender:
     def __init__(
         self,
-        channel: Channel,
+        channel: GrpcChannel,
         requests: Sequence[bytes],
         samples: Sequence[Sequence[int]],
         signature: Signature,
+        timeout: float,
     ) -> None:
         self.samples, self.batch_size = samples, len(samples[0])
-        self._channel, self._signature = channel, signature
-        self._head = channel.head(f"{_SERVICE}/ModelInfer")
-        self._messages = [frame_message(request) for request in requests]
+        self._channel, self._requests, self._signature = channel, requests, signature
+        self._timeout = timeout
+        self._calls: set[asyncio.Task[None]] = set()
 
     def send(self, request: int, done: Done) -> None:
-        self._channel.call(self._head, self._messages[request], done)
+        call = asyncio.create_task(self._call(request, done))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
 
     def read(self, reply: bytes, decode: bool) -> Reading:
-        return self._signature.read(reply, len(self.samples[0]), decode)
+        return self._signature.read(reply, self.batch_size, decode)
+
+    async def aclose(self) -> None:
+        """Hanging up cancels the running calls, so wait for as long as they keep ending."""
+        for call in self._calls:
+            call.cancel()
+        try:
+            before, seconds = 0, max(self._timeout, _LEAST_DRAIN_SECONDS)
+            while (left := await self._channel.drain(seconds)) not in (0, before):
+                before = left
+        finally:
+            await self._channel.close()
+
+    async def _call(self, request: int, done: Done) -> None:
+        try:
+            done(await self._channel.call(self._requests[request], self._timeout))
+        except CallError as error:
+            if error.reason in (UNREACHABLE, NEVER_SENT):
+                await asyncio.sleep(PAUSE_AFTER_REFUSAL)
+            done(_failure(error))
 
 
-class Statistics:
-    """Reads Triton's running totals for all of its models."""
+def _failure(error: CallError) -> RequestFailure:
+    return RequestFailure(error.reason, error.detail.removeprefix(f"{error.reason}: "))
 
-    def __init__(self, address: str, headers: Mapping[str, str], timeout: float) -> None:
-        from tritonclient.grpc import service_pb2
 
-        self._channel = Channel(address, headers, timeout)
-        self._parse = service_pb2.ModelStatisticsResponse.FromString
-
-    async def totals(self) -> Totals | None:
-        reply = await self._channel.ask(f"{_SERVICE}/ModelStatistics", b"")
-        if isinstance(reply, Failure):
-            return None
-        return {
-            (model.name, model.version): [
-                model.inference_stats.success.count,
-                model.inference_count,
-                model.execution_count,
-                *(getattr(model.inference_stats, stage).ns for stage in _STAGES),
-            ]
-            for model in self._parse(reply).model_stats
-        }
-
-    async def close(self) -> None:
-        await self._channel.close()
+async def read_totals(control: ControlClient, timeout: float) -> Totals | None:
+    """Triton's running totals for all of its models."""
+    try:
+        answer = await control.call("get_inference_statistics", seconds=timeout)
+    except CallError:
+        return None
+    return {
+        (model.name, model.version): [
+            model.inference_stats.success.count,
+            model.inference_count,
+            model.execution_count,
+            *(getattr(model.inference_stats, stage).ns for stage in _STAGES),
+        ]
+        for model in answer.model_stats
+    }
 
 
 def times_between(before: Totals, after: Totals) -> dict[str, TritonTimes]:

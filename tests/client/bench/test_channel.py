@@ -9,8 +9,9 @@ import grpc
 import pytest
 import uvloop
 
-from rankline_client.bench.channel import Channel
-from rankline_client.bench.link import Failure
+from rankline_client.bench.target import RequestFailure
+from rankline_client.bench.triton import _GrpcSender
+from rankline_client.rpc.channel import GrpcChannel
 
 
 class Echo:
@@ -52,11 +53,19 @@ def echo():
 
 def converse(address, conversation, timeout=60):
     async def run():
-        channel = Channel(address, {"x-key": "k"}, timeout)
+        channel, messages = GrpcChannel(address, "/t/Echo", {"x-key": "k"}), []
+        sender = _GrpcSender(channel, messages, [[0]], None, timeout)
+
+        def ask(message):
+            messages.append(message)
+            reply = asyncio.Future()
+            sender.send(len(messages) - 1, reply.set_result)
+            return reply
+
         try:
-            return await conversation(lambda message: channel.ask("/t/Echo", message))
+            return await conversation(ask)
         finally:
-            await channel.close()
+            await sender.aclose()
 
     return uvloop.run(run())
 
@@ -78,7 +87,7 @@ def test_statuses_stay_apart_when_they_alternate(echo):
     async def conversation(ask):
         return [await ask(message) for message in [b"key", b"key", b"refuse"] * 20]
 
-    refusal = Failure("gRPC RESOURCE_EXHAUSTED", "100% full, désolé")
+    refusal = RequestFailure("gRPC RESOURCE_EXHAUSTED", "100% full, désolé")
     assert converse(echo().address, conversation) == [b"k", b"k", refusal] * 20
 
 
@@ -98,7 +107,7 @@ def test_calls_beyond_the_servers_limit_wait_and_time_out(echo):
         service.released.set()
         return replies
 
-    assert converse(service.address, conversation, 0.5) == [Failure("timeout")] * 2
+    assert [each.reason for each in converse(service.address, conversation, 0.5)] == ["timeout"] * 2
 
 
 def test_an_overdue_call_is_not_cancelled_even_by_the_end_of_the_run(echo, eventually):
@@ -106,7 +115,7 @@ def test_an_overdue_call_is_not_cancelled_even_by_the_end_of_the_run(echo, event
 
     async def conversation(ask):
         while not service.entered.is_set():
-            assert await ask(b"hang") == Failure("timeout")
+            assert (await ask(b"hang")).reason == "timeout"
         threading.Timer(0.3, service.released.set).start()
 
     converse(service.address, conversation, 0.2)
@@ -127,9 +136,9 @@ def test_a_server_that_shuts_down_finishes_its_calls_and_then_refuses(echo):
         return reply, await ask(b"late")
 
     reply, late = converse(service.address, conversation)
-    assert reply == b"hang" and isinstance(late, Failure)
+    assert reply == b"hang" and isinstance(late, RequestFailure)
 
 
 def test_an_http_port_is_told_from_a_grpc_one(server):
     reply = converse(server.url.removeprefix("http://"), lambda ask: ask(b""))
-    assert reply.reason in ("not a gRPC reply", "connection closed before the reply")
+    assert reply == RequestFailure("cannot connect", "it does not speak gRPC")

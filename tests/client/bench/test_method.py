@@ -121,8 +121,8 @@ def test_requests_follow_the_schedule_and_never_go_early(monkeypatch, platform):
             if len(sent) == 50:
                 enough.set()
 
-        link = SimpleNamespace(samples=[(0,)], send=send, read=lambda *_: (False, ()))
-        load = OpenLoop(link, None, 2_000, Method(max_in_flight=10**6))
+        sender = SimpleNamespace(samples=[(0,)], send=send, read=lambda *_: (False, ()))
+        load = OpenLoop(sender, None, 2_000, Method(max_in_flight=10**6))
         load.start()
         await asyncio.wait_for(enough.wait(), 30)
         load.stop()

@@ -98,8 +98,8 @@ class Health:
             try:
                 if not await self._answers(control.ping()):
                     return "Triton does not answer"
-                for model, request in self._hosting.probes.items():
-                    if not await self._answers(control.try_out(request), model):
+                for model, inputs in self._hosting.probes.items():
+                    if not await self._answers(control.try_out(model, inputs), model):
                         return f"Triton does not answer for '{model}'"
                 failures = 0
             except UnavailableError as error:

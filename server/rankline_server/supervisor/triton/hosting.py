@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tritonclient.grpc.service_pb2 import ModelInferRequest
-
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.files import verify
 from rankline_contract.base.tensor_calls import drive_async
@@ -23,10 +21,9 @@ from rankline_releases.files.watching import release_stamp
 from rankline_server.common.background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from rankline_server.engines.triton.client import TensorClient
 from rankline_server.engines.triton.errors import ControlClosedError, UnavailableError
-from rankline_server.engines.triton.messages import encode_request
 
 from . import ENTRY_BACKEND, FATAL_PARAMETER, KEY_VARIABLE, SOCKET_VARIABLE
-from .control import Control, blank_request, read_config
+from .control import Control, blank_inputs, read_config
 from .process import TritonProcess
 
 # A release whose own code lacks this would recommend withdrawn and unavailable items.
@@ -46,8 +43,8 @@ class Hosted:
     stamp: str
     entry_config: Any
     """With this release as its only version. The file follows live.json, even to a refused one."""
-    probes: dict[str, Any]
-    """A ModelInferRequest for each model."""
+    probes: dict[str, Arrays]
+    """The inputs of a request for each model."""
 
     @property
     def tensor_models(self) -> list[str]:
@@ -87,7 +84,7 @@ class Hosting:
         self._wake = asyncio.Event()
 
     @property
-    def probes(self) -> dict[str, Any]:
+    def probes(self) -> dict[str, Arrays]:
         """A request for each model that is believed to be loaded."""
         if self.served is None or not self.restored:
             return {}
@@ -125,11 +122,11 @@ class Hosting:
 
         async def call(stage: str, inputs: Arrays) -> Arrays:
             model = manifest.tensor_models[stage]
-            probes[model] = ModelInferRequest.FromString(encode_request(model, inputs))
+            probes[model] = inputs
             return await self._client.infer(model, inputs, _TRIAL_SECONDS)
 
         await drive_async(release.warm_up(), call)
-        probes[manifest.entry_model] = blank_request(manifest.entry_model, config)
+        probes[manifest.entry_model] = blank_inputs(config)
         return Hosted(release, stamp, config, probes)
 
     async def serve(self, hosted: Hosted) -> None:

@@ -15,6 +15,7 @@ from rankline_server.supervisor.triton.backends.batching import run_batch
 from rankline_server.supervisor.triton.backends.config import ModelConfig, TensorConfig
 from rankline_server.supervisor.triton.backends.onnx_backend import OnnxBackend
 from rankline_server.supervisor.triton.backends.torch_backend import TorchBackend
+from rankline_server.supervisor.triton.control import Control
 
 
 @pytest.mark.parametrize("model", ["onnx_sums", "torch_sums"])
@@ -24,7 +25,9 @@ def test_ragged_requests_share_one_call_and_get_their_own_rows(server, models, m
 
     async def call():
         client = TensorClient(server.grpc_url)
-        assert await client.is_ready(model)
+        control = Control(server.grpc_url)
+        assert await control.is_ready(model)
+        await control.close()
         alone = await client.infer(model, requests[1])
         together = await asyncio.gather(*(client.infer(model, each) for each in requests))
         await client.close()

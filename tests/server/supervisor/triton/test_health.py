@@ -4,10 +4,8 @@ import asyncio
 from types import SimpleNamespace
 
 import numpy as np
-from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from rankline_server.common.background import first_of
-from rankline_server.engines.triton.messages import encode_request
 from rankline_server.supervisor.triton import health
 from rankline_server.supervisor.triton.control import Control
 from rankline_server.supervisor.triton.process import TritonProcess
@@ -29,8 +27,7 @@ class TritonPythonModel:
 
 
 def request(computing, sleeping):
-    message = encode_request("echo", {"x": np.float32([computing, sleeping])})
-    return ModelInferRequest.FromString(message)
+    return {"x": np.float32([computing, sleeping])}
 
 
 def test_only_a_hang_is_a_fault(models, tmp_path, monkeypatch):
@@ -45,7 +42,7 @@ def test_only_a_hang_is_a_fault(models, tmp_path, monkeypatch):
         hosting = SimpleNamespace(control=control, served=served, probes={"echo": request(0, 0)})
 
         async def fault_during(*requests):
-            calls = asyncio.gather(*map(control.try_out, requests))
+            calls = asyncio.gather(*(control.try_out("echo", inputs) for inputs in requests))
             return await first_of(health.Health(triton, hosting).fault(), calls)
 
         # Each keeps the probe waiting for twice as long as an idle Triton may.

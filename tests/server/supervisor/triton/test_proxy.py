@@ -8,8 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from rankline_client.bench.channel import Channel
-from rankline_client.bench.link import Failure
+from rankline_client.rpc import connection
+from rankline_client.rpc.channel import GrpcChannel
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import History
@@ -17,7 +17,6 @@ from rankline_contract.recommender.query import Query
 from rankline_server.common.ports import free_port
 from rankline_server.engines import engine as engines
 from rankline_server.engines.engine import LocalEngine, TritonEngine
-from rankline_server.engines.triton import connection
 from rankline_server.engines.triton.errors import UnavailableError
 from rankline_server.supervisor.triton.control import Control
 from rankline_server.supervisor.triton.process import TritonProcess
@@ -122,7 +121,7 @@ def test_a_status_fails_the_call_and_only_a_lost_upstream_is_an_outage(
 
     async def scenario():
         async with engine_at(release, url) as engine:
-            with pytest.raises(ServingError, match=f"HTTP status {status}"):
+            with pytest.raises(ServingError, match=f"HTTP {status}"):
                 await engine.run(release.pipeline.recommend(queries(2)))
             assert engine.healthy == (status < 502)
 
@@ -169,7 +168,7 @@ async def relay(targets):
 def test_a_ping_finds_a_frozen_server_and_the_next_call_its_successor(
     release, triton, nginx, monkeypatch
 ):
-    monkeypatch.setattr(connection, "_PING_SECONDS", 0.3, raising=False)
+    monkeypatch.setattr(connection, "_PING_SECONDS", 0.3)
     monkeypatch.setattr(engines, "_TRIAL_SECONDS", 600)
     # By default nginx would end the idle connection itself.
     targets = [nginx("keepalive_timeout 600;")]
@@ -199,38 +198,52 @@ def test_a_failed_trial_gives_up_its_connection(release, triton, nginx):
 
 
 def test_a_server_that_answers_only_pings_is_left_too(release, triton, nginx, monkeypatch):
-    monkeypatch.setattr(connection, "_PING_SECONDS", 0.3, raising=False)
+    monkeypatch.setattr(connection, "_PING_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         hung = f"location /inference {{ grpc_pass 127.0.0.1:{mute.getsockname()[1]}; }}"
         targets = [nginx(hung)]
 
         async def scenario():
             async with relay(targets) as url:
-                channel = Control(url)._channel
+                channel = GrpcChannel(url, LIVE)
                 for _ in range(50):
                     with contextlib.suppress(connection.CallError):
-                        await channel.call(channel.method(LIVE), b"", 0.2)
-                        return await channel.close(patient=False)
+                        await channel.call(b"", 0.2)
+                        return await channel.close()
                     targets.insert(0, triton)
             pytest.fail("It kept to the old connection.")
 
         run(scenario())
 
 
-def bench(url, calls):
+def call_many(url, calls):
     async def scenario():
-        channel = Channel(url, {}, 60)
+        channel = GrpcChannel(url, LIVE)
         try:
-            return await asyncio.gather(*(channel.ask(LIVE, b"") for _ in range(calls)))
+            asked = (channel.call(b"", 60) for _ in range(calls))
+            return await asyncio.gather(*asked, return_exceptions=True)
         finally:
             await channel.close()
 
     return run(scenario())
 
 
-def test_bench_repeats_the_calls_that_a_goaway_left_unstarted(nginx):
-    assert set(bench(nginx("keepalive_requests 20;"), 300)) == {b"\x08\x01"}
+def test_the_calls_that_a_goaway_left_unstarted_are_repeated(nginx):
+    assert set(call_many(nginx("keepalive_requests 20;"), 300)) == {b"\x08\x01"}
 
 
-def test_bench_names_a_proxys_status(nginx):
-    assert bench(nginx("return 429;"), 2) == [Failure("HTTP 429")] * 2
+def test_a_proxys_status_is_the_reason(nginx):
+    assert [error.reason for error in call_many(nginx("return 429;"), 2)] == ["HTTP 429"] * 2
+
+
+def test_control_calls_pass_a_proxy_that_retires_connections(release, nginx):
+    model = next(iter(release.manifest.tensor_models.values()))
+    passing, refusing = Control(nginx("keepalive_requests 3;")), Control(nginx("return 403;"))
+
+    async def scenario():
+        assert [await passing.is_ready(model) for _ in range(20)] == [True] * 20
+        with pytest.raises(UnavailableError, match="403"):
+            await refusing.is_ready(model)
+        await passing.close()
+
+    run(scenario())

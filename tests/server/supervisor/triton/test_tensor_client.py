@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from rankline_client.rpc import connection
 from rankline_contract.errors import ServingError
 from rankline_server.common.ports import free_port
-from rankline_server.engines.triton import connection
-from rankline_server.engines.triton.client import TensorClient
+from rankline_server.engines.triton.client import TensorClient, encode_request, read_response
 from rankline_server.engines.triton.datatypes import DTYPES
-from rankline_server.engines.triton.messages import ResponseReader, encode_request
+from rankline_server.engines.triton.errors import UnavailableError
+from rankline_server.supervisor.triton.control import Control
 from rankline_server.supervisor.triton.process import TritonProcess
 
 
@@ -33,6 +34,15 @@ async def connect(url):
         yield client
     finally:
         await client.close()
+
+
+@contextlib.asynccontextmanager
+async def controlling(url):
+    control = Control(url)
+    try:
+        yield control
+    finally:
+        await control.close()
 
 
 async def echo(client, *values, timeout=None):
@@ -57,18 +67,17 @@ def mirror(request):
 ARRAYS = numpy_st.arrays(
     st.sampled_from(list(DTYPES.values())), numpy_st.array_shapes(min_dims=0, min_side=0)
 )
-READER = ResponseReader()
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.dictionaries(st.text(min_size=1, max_size=3), ARRAYS, max_size=3))
-def test_arrays_survive_protobuf_whether_or_not_their_layout_is_known(arrays):
+def test_arrays_survive_protobuf_in_any_memory_order(arrays):
     flipped = {name: np.asarray(np.flip(array)) for name, array in arrays.items()}
     transposed = {name: array.T for name, array in arrays.items()}
     for inputs in (arrays, flipped, transposed):
         request = service_pb2.ModelInferRequest.FromString(encode_request("m", inputs))
         assert request.model_name == "m"
-        outputs = READER.read(mirror(request).SerializeToString())
+        outputs = read_response(mirror(request).SerializeToString())
         assert list(outputs) == list(inputs)
         for name, array in inputs.items():
             np.testing.assert_array_equal(outputs[name], array, strict=True)
@@ -97,7 +106,8 @@ def test_errors_carry_tritons_words_and_spare_other_calls(server, run):
                 await client.infer("echo", {"x": np.zeros(1)})
             with pytest.raises(ServingError, match="not a number"):
                 await client.infer("echo", {"x": np.array(["text"])})
-            assert [await client.is_ready(name) for name in ("echo", "unwanted")] == [True, False]
+        async with controlling(server.grpc_url) as control:
+            assert [await control.is_ready(name) for name in ("echo", "unwanted")] == [True, False]
 
     run(scenario())
 
@@ -119,12 +129,14 @@ def test_it_reconnects_to_a_restarted_triton(repository):
     triton = TritonProcess(repository, ["echo"], grpc_port=(port := free_port()))
 
     async def scenario():
-        async with connect(f"127.0.0.1:{port}") as client:
+        async with connect(url := f"127.0.0.1:{port}") as client, controlling(url) as control:
             for _ in range(2):
-                assert not await client.is_ready("echo")
+                with pytest.raises(UnavailableError, match="Connection refused"):
+                    await control.is_ready("echo")
                 with pytest.raises(ServingError, match="cannot connect: Connection refused"):
                     await echo(client, 0)
                 with triton:
+                    assert await control.is_ready("echo")
                     assert await echo(client, 0, 1) == [0, 1]
 
     uvloop.run(scenario())
@@ -167,6 +179,14 @@ class Echo(service_pb2_grpc.GRPCInferenceServiceServicer):
         self.peers, self.cancelled = set(), 0
         self.open = asyncio.Event()
         self.open.set()
+
+    async def ModelReady(self, request, context):
+        self.peers.add(context.peer())
+        await self.open.wait()
+        return service_pb2.ModelReadyResponse(ready=True)
+
+    async def RepositoryModelLoad(self, request, context):
+        await asyncio.Event().wait()
 
     async def ModelInfer(self, request, context):
         self.peers.add(context.peer())
@@ -250,21 +270,57 @@ def test_overdue_calls_are_not_cancelled_and_shed_further_load(monkeypatch):
     uvloop.run(asyncio.wait_for(scenario(), 60))
 
 
+def test_control_keeps_a_connection_until_it_goes_silent_and_then_gives_up_a_load(monkeypatch):
+    async def scenario():
+        async with stand_in() as (service, _, url), controlling(url) as control:
+            assert await control.is_ready("echo") and await control.is_ready("echo")
+            assert len(service.peers) == 1
+            service.open.clear()
+            with monkeypatch.context() as patch:
+                patch.setattr("rankline_server.supervisor.triton.control._QUICK_SECONDS", 0.05)
+                with pytest.raises(UnavailableError, match="Deadline Exceeded"):
+                    await control.load("echo")
+            service.open.set()
+            earlier = set(service.peers)
+            assert await control.is_ready("echo") and service.peers > earlier
+
+    uvloop.run(asyncio.wait_for(scenario(), 60))
+
+
+def test_proxy_variables_are_ignored(server, monkeypatch):
+    for name in ("no_proxy", "no_grpc_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{free_port()}")
+
+    async def scenario():
+        async with controlling(server.grpc_url) as control:
+            assert await control.is_ready("echo")
+
+    uvloop.run(scenario())
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls_checks_the_certificate(tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "SSL_CERT_DIR"])
+def test_tls_checks_the_certificate(tmp_path, monkeypatch, variable):
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1 -keyout key -out certificate"
+        "-addext subjectAltName=IP:127.0.0.1 -keyout key -out certificate.pem"
     )
     subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    pair = [(tmp_path / name).read_bytes() for name in ("key", "certificate")]
+    subprocess.run(["openssl", "rehash", tmp_path], check=True, capture_output=True)
+    trusted = tmp_path / "certificate.pem" if variable == "SSL_CERT_FILE" else tmp_path
+    pair = [(tmp_path / name).read_bytes() for name in ("key", "certificate.pem")]
 
     async def scenario():
         async with stand_in(credentials=grpc.ssl_server_credentials([pair])) as (_, client, url):
             with pytest.raises(ServingError, match="CERTIFICATE_VERIFY_FAILED"):
                 await echo(client, 0)
-            monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate"))
-            async with connect(url) as trusting:
+            async with controlling(url) as control:
+                with pytest.raises(UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+                    await control.is_ready("echo")
+            monkeypatch.setenv(variable, str(trusted))
+            async with connect(url) as trusting, controlling(url) as control:
+                assert await control.is_ready("echo")
                 await echo_many(trusting, [1, 100_000])
 
     uvloop.run(scenario())

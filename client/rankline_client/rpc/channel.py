@@ -6,19 +6,22 @@ import asyncio
 import os
 import socket
 import ssl
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from rankline_contract.errors import ServingError
-from rankline_server.common.ports import bracketed
+from .connection import (
+    TIMED_OUT,
+    UNREACHABLE,
+    CallError,
+    Http2Connection,
+    NotProcessedError,
+    request_headers,
+)
 
-from .connection import CallError, Connection, NotProcessedError, request_headers
-
-_SCHEMES = {"grpc": "http", "http": "http", "grpcs": "https", "https": "https"}
-_DEFAULT_PORTS = {"http": 8001, "https": 443}
-_CONNECT_SECONDS = 5.0
-_CLOSE_SECONDS = 2.0
-# A gRPC server at its limit of streams refuses new ones until its handlers have returned.
-_RETRY_PAUSES = (0.0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
+MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
+CONNECT_SECONDS = 5.0
+# Before a call that the server never began goes again: seconds, and a share of its wait so far.
+_RETRY_PAUSE, _RETRY_SHARE = 0.001, 0.1
 # Given-up connections stay open for their overdue calls, but a hung server would collect them.
 _MOST_GIVEN_UP = 8
 _CLOSED = "the client is closed"
@@ -26,80 +29,70 @@ _CLOSED = "the client is closed"
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 30_000}
 
 
-class Channel:
-    """It connects at the first call, and from then on belongs to that event loop."""
+class GrpcChannel:
+    """For one method at `host:port`. It belongs to the event loop of its first call."""
 
-    def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"grpc://{url}")
-            self._scheme = _SCHEMES[parts.scheme]
-            self._port = _DEFAULT_PORTS[self._scheme] if parts.port is None else parts.port
-            self._host = (parts.hostname or "").encode("idna").decode()
-            if not self._host or parts.username or parts.path.strip("/") or parts.query:
-                raise ValueError(url)
-        except (KeyError, ValueError):
-            raise ServingError(
-                f"{url!r} is not a gRPC address. Write HOST:PORT, or grpcs://HOST:PORT for TLS."
-            ) from None
-        self.address = f"{bracketed(self._host)}:{self._port}"
-        self._tls = None
-        if self._scheme == "https":
-            self._tls = ssl.create_default_context()
+    def __init__(
+        self, address: str, path: str, headers: Mapping[str, str] | None = None, tls: bool = False
+    ) -> None:
+        self._address = urlsplit(f"//{address}")
+        self._headers = request_headers("https" if tls else "http", address, path, headers or {})
+        self._tls = ssl.create_default_context() if tls else None
+        if self._tls:
             self._tls.set_alpn_protocols(["h2"])
-        self._connections: list[Connection] = []
+        self._connections: list[Http2Connection] = []
         """The newest last. Older ones are finishing their calls."""
-        self._connecting: asyncio.Task[Connection | str] | None = None
+        self._connecting: asyncio.Task[Http2Connection | str] | None = None
         self._closed = False
 
-    def method(self, path: str, headers: dict[str, str] | None = None) -> bytes:
-        """What `call` takes to name a method."""
-        return request_headers(self._scheme, self.address, path, headers or {})
-
-    async def call(self, method: bytes, message: bytes, timeout: float | None) -> bytes:
+    async def call(self, message: bytes, timeout: float | None) -> bytes:
         """Make a unary call, or raise CallError. `timeout` is in seconds and covers connecting."""
-        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-        retries = 0
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        deadline = None if timeout is None else started + timeout
         while True:
             try:
                 if self._connections and self._connections[-1].accepting:
                     connection = self._connections[-1]
                 else:
                     connection = await self._connect(deadline)
-                return await connection.call(method, message, deadline)
+                return await connection.call(self._headers, message, deadline)
             except asyncio.TimeoutError:
-                raise CallError(f"no answer within {timeout:g} seconds") from None
-            except NotProcessedError:
-                if retries == len(_RETRY_PAUSES):
-                    raise
-                pause = _RETRY_PAUSES[retries]
-                if deadline is not None and asyncio.get_running_loop().time() + pause > deadline:
-                    raise
+                raise CallError(TIMED_OUT, f"no answer within {timeout:g} seconds") from None
+            except NotProcessedError as error:
+                pause = _RETRY_PAUSE + _RETRY_SHARE * (clock() - started)
+                if deadline is not None and clock() + pause > deadline:
+                    raise CallError(TIMED_OUT, str(error)) from None
                 await asyncio.sleep(pause)
-                retries += 1
 
     def reconnect(self) -> None:
         """Make later calls on a new connection, as the address may lead to another server now."""
         for connection in self._connections:
             if connection.accepting:
-                connection.wind_down("the connection is being replaced")
+                connection.wind_down()
 
-    async def close(self, patient: bool = True) -> None:
+    async def drain(self, seconds: float) -> int:
+        """Refuse new calls, and wait for the running ones. Returns how many are left."""
         self._closed = True
         if self._connecting is not None:
             self._connecting.cancel()
             await asyncio.wait([self._connecting])
-        for connection in self._connections:
-            connection.wind_down(_CLOSED)
+        self.reconnect()
         if closing := [connection.closed for connection in self._connections]:
-            await asyncio.wait(closing, timeout=_CLOSE_SECONDS * patient)
+            await asyncio.wait(closing, timeout=seconds)
+        return sum(connection.running for connection in self._connections)
+
+    async def close(self) -> None:
+        """Hang up, which cancels whatever `drain` has left running."""
+        await self.drain(0)
         for connection in self._connections:
             connection.abort(_CLOSED)
             await asyncio.shield(connection.closed)
 
-    async def _connect(self, deadline: float | None) -> Connection:
+    async def _connect(self, deadline: float | None) -> Http2Connection:
         """Wait for the one attempt that all callers share."""
         if self._closed:
-            raise CallError(_CLOSED)
+            raise CallError(UNREACHABLE, _CLOSED)
         loop = asyncio.get_running_loop()
         if self._connecting is None or self._connecting.done():
             self._connecting = loop.create_task(self._attempt())
@@ -109,23 +102,23 @@ class Channel:
             raise asyncio.TimeoutError
         outcome = _CLOSED if attempt.cancelled() else attempt.result()
         if isinstance(outcome, str):
-            raise CallError(f"cannot connect: {outcome}")
+            raise CallError(UNREACHABLE, f"{UNREACHABLE}: {outcome}")
         return outcome
 
-    async def _attempt(self) -> Connection | str:
+    async def _attempt(self) -> Http2Connection | str:
         """A connection or why there is none. It never raises, as every caller may have left."""
         try:
-            return await asyncio.wait_for(self._open(), _CONNECT_SECONDS)
+            return await asyncio.wait_for(self._open(), CONNECT_SECONDS)
         except asyncio.TimeoutError:
-            return f"no answer within {_CONNECT_SECONDS:g} seconds"
+            return f"no answer within {CONNECT_SECONDS:g} seconds"
         except ConnectionError as error:
             return os.strerror(error.errno) if error.errno else "the server hung up"
         except OSError as error:
             return str(error)
 
-    async def _open(self) -> Connection | str:
+    async def _open(self) -> Http2Connection | str:
         transport, connection = await asyncio.get_running_loop().create_connection(
-            Connection, self._host, self._port, ssl=self._tls
+            Http2Connection, self._address.hostname or "", self._address.port or 0, ssl=self._tls
         )
         self._connections = [old for old in self._connections if not old.closed.done()]
         for old in [old for old in self._connections if not old.awaited][:-_MOST_GIVEN_UP]:

@@ -1,7 +1,7 @@
 """Unary gRPC calls on one HTTP/2 connection (RFC 9113), run directly on the event loop.
 
-`grpc.aio` passes every call through a polling thread, which costs more CPU than a small model
-does. Here a call is one write, and its answer one read.
+gRPC libraries take several times the CPU for each call: see `benchmarks/grpc_clients.py`.
+Here a call is one write, and its answer one read.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections import deque
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import cast
 from urllib.parse import unquote
@@ -21,11 +22,6 @@ _END_STREAM = _ACK = 0x1
 _END_HEADERS, _PADDED, _PRIORITY = 0x4, 0x8, 0x20
 _TABLE_SIZE, _ENABLE_PUSH, _MAX_STREAMS, _INITIAL_WINDOW, _MAX_FRAME = 1, 2, 3, 4, 5
 _REFUSED_STREAM, _CANCEL = 7, 8
-# gRPC's CANCELLED, DEADLINE_EXCEEDED, NOT_FOUND and UNAVAILABLE.
-_SERVER_FAULTS = ("1", "4", "5", "14")
-# With these, a proxy says that the server behind it is away. Any other status is about the call.
-_UPSTREAM_FAULTS = ("502", "503", "504")
-_CONTENT_TOO_LARGE, _MESSAGE_TOO_LARGE = "413", "message larger than max"
 
 _LARGEST = 2**31 - 1
 """The limit of both stream ids and flow-control windows."""
@@ -44,26 +40,27 @@ _MESSAGE_HEAD = struct.Struct(">BI")  # compressed, length
 _SETTING = struct.Struct(">HI")
 _WORD = struct.Struct(">I")
 
-_Problem = tuple[type["CallError"], str]
+LOST, NOT_GRPC = "connection closed before the reply", "not a gRPC reply"
+TIMED_OUT, NEVER_SENT, UNREACHABLE = "timeout", "never sent", "cannot connect"
+_NO_STATUS = NOT_GRPC, "the answer has no gRPC status"
 
 
 class CallError(Exception):
-    """A call failed. The message is the server's, where it gave one."""
+    """`reason` is one of the above, or a status such as "gRPC INTERNAL" or "HTTP 429".
+
+    `detail` is the server's own message, where it gave one.
+    """
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(detail or reason)
+        self.reason, self.detail = reason, detail
 
 
-class NotProcessedError(CallError):
+class NotProcessedError(Exception):
     """The server never began the call, so it is safe to repeat."""
 
 
-class RejectedError(CallError):
-    """The server works, and has found fault with this call."""
-
-
-class OversizedError(RejectedError):
-    """A smaller call may pass."""
-
-
-def request_headers(scheme: str, authority: str, method: str, extra: dict[str, str]) -> bytes:
+def request_headers(scheme: str, authority: str, method: str, extra: Mapping[str, str]) -> bytes:
     """The header block for all calls of one gRPC method."""
     encoder = hpack.Encoder()
     encoder.header_table_size = 0
@@ -80,7 +77,7 @@ def request_headers(scheme: str, authority: str, method: str, extra: dict[str, s
     return encoder.encode(literals, huffman=False)
 
 
-class _Call:
+class _Stream:
     __slots__ = ("answer", "headers", "received", "stream", "unsent", "window")
 
     def __init__(self, headers: bytes, body: bytes, answer: asyncio.Future[bytes]) -> None:
@@ -91,7 +88,7 @@ class _Call:
         self.stream = self.window = 0
 
 
-class Connection(asyncio.Protocol):
+class Http2Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.greeted: asyncio.Future[str | None] = self._loop.create_future()
@@ -99,10 +96,10 @@ class Connection(asyncio.Protocol):
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.accepting = False
         """Whether new calls may start. Running ones can outlast this."""
-        self._active: dict[int, _Call] = {}
-        self._waiting: deque[_Call] = deque()  # for a stream
-        self._sending: deque[_Call] = deque()  # for room in a window
-        self._abandoned: set[_Call] = set()  # active, with nobody waiting for the answer
+        self._active: dict[int, _Stream] = {}
+        self._waiting: deque[_Stream] = deque()  # for a stream
+        self._sending: deque[_Stream] = deque()  # for room in a window
+        self._abandoned: set[_Stream] = set()  # active, with nobody waiting for the answer
         self._next_stream = 1
         self._max_streams = _LARGEST
         self._max_frame = _DEFAULT_FRAME
@@ -115,9 +112,13 @@ class Connection(asyncio.Protocol):
         self._ping_timer: asyncio.TimerHandle | None = None
 
     @property
+    def running(self) -> int:
+        return len(self._active)
+
+    @property
     def awaited(self) -> bool:
         """Whether anyone still waits for an answer here."""
-        return len(self._active) > len(self._abandoned)
+        return self.running > len(self._abandoned)
 
     async def call(self, headers: bytes, message: bytes, deadline: float | None) -> bytes:
         """Send a message and return the answer. `deadline` is on the event loop's clock.
@@ -128,11 +129,13 @@ class Connection(asyncio.Protocol):
         if not self.accepting:
             raise NotProcessedError("the connection is closing")
         if len(self._abandoned) >= _MOST_ABANDONED:
-            raise CallError(f"it is overloaded, with {len(self._abandoned)} calls overdue")
+            raise CallError(
+                NEVER_SENT, f"it is overloaded, with {len(self._abandoned)} calls overdue"
+            )
         body = _MESSAGE_HEAD.pack(0, len(message)) + message
-        call = _Call(headers, body, self._loop.create_future())
+        call = _Stream(headers, body, self._loop.create_future())
         self._start(call)
-        timer = None if deadline is None else self._loop.call_at(deadline, _expire, call.answer)
+        timer = None if deadline is None else self._loop.call_at(deadline, _expire, call)
         try:
             return await call.answer
         except asyncio.TimeoutError:
@@ -144,22 +147,23 @@ class Connection(asyncio.Protocol):
             if call.stream in self._active:
                 self._abandoned.add(call)
 
-    def wind_down(self, reason: str) -> None:
+    def wind_down(self) -> None:
         """Take no more calls, and close once the running ones end."""
-        self._stop_accepting(NotProcessedError, reason)
+        self.accepting = False
+        while self._waiting:
+            _fail(self._waiting.popleft(), NotProcessedError("the connection is closing"))
         if not self._active:
             self._transport.abort()
 
-    def abort(self, reason: str) -> None:
+    def abort(self, detail: str, reason: str = LOST) -> None:
         """Fail every call and drop the connection."""
         if not self.greeted.done():
-            self.greeted.set_result(reason)
-        for call in self._active.values():
-            _fail(call, CallError(reason))
+            self.greeted.set_result(detail)
+        for call in (*self._active.values(), *self._waiting):
+            _fail(call, CallError(reason, detail))
         self._active.clear()
         self._sending.clear()
-        self._stop_accepting(CallError, reason)
-        self._transport.abort()
+        self.wind_down()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -193,7 +197,7 @@ class Connection(asyncio.Protocol):
                 self._receive(length_and_type & 0xFF, flags, stream & _LARGEST, payload)
                 start = end
         except (ValueError, IndexError, struct.error, hpack.HPACKError):
-            self.abort("it does not speak gRPC")
+            self.abort("it does not speak gRPC", NOT_GRPC)
         self._unread = data[start:]
 
     def _doubt(self) -> None:
@@ -207,14 +211,13 @@ class Connection(asyncio.Protocol):
                 self._write(_frame(_PING, 0, 0, bytes(8)))
                 self._ping_timer = self._loop.call_later(_PING_SECONDS, self._give_up)
         elif self._loop.time() - self._pinged > _PING_SECONDS:
-            self.wind_down("the server has stopped answering")
+            self.wind_down()
 
     def _give_up(self) -> None:
         """The socket stays open, since closing it would cancel the calls if the server woke up."""
-        reason = f"no answer to a PING within {_PING_SECONDS:g} seconds"
-        self.wind_down(reason)
+        self.wind_down()
         for call in self._active.values():
-            _fail(call, CallError(reason))
+            _fail(call, CallError(TIMED_OUT, f"no answer to a PING within {_PING_SECONDS:g} s"))
 
     def _receive(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         if kind == _DATA:
@@ -222,7 +225,7 @@ class Connection(asyncio.Protocol):
             if call := self._active.get(stream):
                 call.received.append(_unpadded(payload) if flags & _PADDED else payload)
                 if flags & _END_STREAM:
-                    self._finish(call, (CallError, "the answer has no gRPC status"))
+                    self._finish(call, _NO_STATUS)
         elif kind in (_HEADERS, _CONTINUATION):
             self._receive_headers(kind, flags, stream, payload)
         elif kind == _WINDOW_UPDATE:
@@ -242,8 +245,8 @@ class Connection(asyncio.Protocol):
             self._apply(dict(_SETTING.iter_unpack(payload)))
         elif kind == _RST_STREAM and (call := self._active.get(stream)):
             (code,) = _WORD.unpack(payload)
-            error = NotProcessedError if code == _REFUSED_STREAM else CallError
-            _fail(call, error(f"the server reset the call (HTTP/2 error {code})"))
+            reset = CallError("stream reset", f"the server reset the call (HTTP/2 error {code})")
+            _fail(call, NotProcessedError(reset) if code == _REFUSED_STREAM else reset)
             self._release(call)
         elif kind == _GOAWAY:
             self._retire(_WORD.unpack_from(payload)[0] & _LARGEST)
@@ -261,22 +264,22 @@ class Connection(asyncio.Protocol):
             if self._block_ends_stream:
                 self._finish(call, problem)
             elif problem:
-                _fail(call, problem[0](problem[1]))
+                _fail(call, CallError(*problem))
 
-    def _finish(self, call: _Call, problem: _Problem | None) -> None:
+    def _finish(self, call: _Stream, problem: tuple[str, str] | None) -> None:
         self._pinged = None
         body = b"".join(call.received)
         head, message = body[: _MESSAGE_HEAD.size], body[_MESSAGE_HEAD.size :]
         if problem or head != _MESSAGE_HEAD.pack(0, len(message)):
-            error, reason = problem or (CallError, "the answer is not one uncompressed message")
-            _fail(call, error(reason))
+            problem = problem or (NOT_GRPC, "the answer is not one uncompressed message")
+            _fail(call, CallError(*problem))
         elif not call.answer.done():
             call.answer.set_result(message)
         if call.unsent:
             self._write(_frame(_RST_STREAM, 0, call.stream, _WORD.pack(_CANCEL)))
         self._release(call)
 
-    def _release(self, call: _Call) -> None:
+    def _release(self, call: _Stream) -> None:
         del self._active[call.stream]
         self._abandoned.discard(call)
         call.unsent = b""
@@ -285,7 +288,7 @@ class Connection(asyncio.Protocol):
         if not (self.accepting or self._active):
             self._transport.abort()
 
-    def _start(self, call: _Call) -> None:
+    def _start(self, call: _Stream) -> None:
         size = len(call.unsent)
         if (
             self._waiting
@@ -300,13 +303,13 @@ class Connection(asyncio.Protocol):
         self._window -= size
         call.unsent = b""
 
-    def _open(self, call: _Call) -> bytes:
+    def _open(self, call: _Stream) -> bytes:
         """Give a call its stream, and return the frame that announces it."""
         call.stream, call.window = self._next_stream, self._stream_window
         self._active[call.stream] = call
         self._next_stream += 2
         if self._next_stream > _LARGEST:
-            self._stop_accepting(NotProcessedError, "the connection has no stream ids left")
+            self.wind_down()
         return _frame(_HEADERS, _END_HEADERS, call.stream, call.headers)
 
     def _send(self) -> None:
@@ -357,16 +360,10 @@ class Connection(asyncio.Protocol):
 
     def _retire(self, last_stream: int) -> None:
         """The server will finish the calls up to `last_stream`, and no others."""
-        reason = "the server is closing the connection"
-        self.wind_down(reason)
+        self.wind_down()
         for call in [call for call in self._active.values() if call.stream > last_stream]:
-            _fail(call, NotProcessedError(reason))
+            _fail(call, NotProcessedError("the server is closing the connection"))
             self._release(call)
-
-    def _stop_accepting(self, error: type[CallError], reason: str) -> None:
-        self.accepting = False
-        while self._waiting:
-            _fail(self._waiting.popleft(), error(reason))
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview) -> bytes:
@@ -377,30 +374,26 @@ def _unpadded(payload: bytes) -> bytes:
     return payload[1 : len(payload) - payload[0]]
 
 
-def _fail(call: _Call, error: CallError) -> None:
+def _fail(call: _Stream, error: Exception) -> None:
     if not call.answer.done():
         call.answer.set_exception(error)
 
 
-def _expire(answer: asyncio.Future[bytes]) -> None:
-    if not answer.done():
-        answer.set_exception(asyncio.TimeoutError())
+def _expire(call: _Stream) -> None:
+    _fail(call, asyncio.TimeoutError())
 
 
 @lru_cache(maxsize=32)
-def _problem(header_block: bytes, is_last: bool) -> _Problem | None:
-    """What an answer's headers or trailers say went wrong, if anything."""
+def _problem(header_block: bytes, is_last: bool) -> tuple[str, str] | None:
+    """The reason and the detail of what an answer's headers or trailers say went wrong."""
     pairs = hpack.Decoder().decode(header_block, raw=True)
     fields = {bytes(name): bytes(value).decode(errors="replace") for name, value in pairs}
     status = fields.get(b"grpc-status")
-    if status is not None and status != "0":
-        reason = unquote(fields.get(b"grpc-message", "")) or f"gRPC status {status}"
-        if _MESSAGE_TOO_LARGE in reason:
-            return OversizedError, reason
-        return CallError if status in _SERVER_FAULTS else RejectedError, reason
-    if (http_status := fields.get(b":status", "200")) == _CONTENT_TOO_LARGE:
-        return OversizedError, "HTTP status 413: raise the proxy's limit on the size of a request"
-    if http_status != "200":
-        error = CallError if http_status in _UPSTREAM_FAULTS else RejectedError
-        return error, f"HTTP status {http_status}"
-    return (CallError, "the answer has no gRPC status") if is_last and status is None else None
+    if status not in (None, "0"):
+        from grpc import StatusCode
+
+        names = {str(code.value[0]): code.name for code in StatusCode}
+        return f"gRPC {names.get(status, 'UNKNOWN')}", unquote(fields.get(b"grpc-message", ""))
+    if (http_status := fields.get(b":status", "200")) != "200":
+        return f"HTTP {http_status}", ""
+    return _NO_STATUS if is_last and status is None else None

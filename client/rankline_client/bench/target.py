@@ -5,21 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rankline_contract.errors import ConfigError
 
-if TYPE_CHECKING:
-    from .triton import Statistics
-
 Outputs = Mapping[str, Sequence[Any]]
 """One sample's answer: each output's name and its values, flat."""
+TritonAccess = tuple[str, Mapping[str, str]]
+"""The address and the headers with which to ask for Triton's statistics."""
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
 _HEADER_VALUE = re.compile(r"[ -~]*")
 
 
-class Failure(NamedTuple):
+class RequestFailure(NamedTuple):
     """Failures are counted by `reason`, so it holds nothing peculiar to one request."""
 
     reason: str
@@ -30,17 +29,13 @@ class Failure(NamedTuple):
         return printable(text)
 
 
-CLOSED = Failure("connection closed before the reply")
-TIMED_OUT = Failure("timeout")
 # Without a pause, a closed loop would spin on a server that has died.
 PAUSE_AFTER_REFUSAL = 0.01
-# One periodic check costs less than a timer for each request.
-TIMEOUT_CHECKS_APART = 0.05
-Done = Callable[[bytes | Failure], None]
-Reading = tuple[bool, Sequence[Outputs]] | Failure
+Done = Callable[[bytes | RequestFailure], None]
+Reading = tuple[bool, Sequence[Outputs]] | RequestFailure
 
 
-class Link(Protocol):
+class Sender(Protocol):
     """An open way to a server, with every request already encoded."""
 
     samples: Sequence[Sequence[int]]
@@ -60,10 +55,9 @@ class Target(Protocol):
     size: int
     """The number of samples."""
     varied: bool
+    _triton: TritonAccess | None
 
-    def _connect(self, timeout: float) -> AbstractAsyncContextManager[Link]: ...
-
-    def _statistics(self, timeout: float) -> Statistics | None: ...
+    def _connect(self, timeout: float) -> AbstractAsyncContextManager[Sender]: ...
 
 
 def check_headers(headers: Mapping[str, str] | None) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""gRPC calls to Triton, for the gateway and the load tester."""
