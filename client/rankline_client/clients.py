@@ -76,7 +76,7 @@ class Client:
             session_id,
             variant,
         )
-        return self._make(calls.listing("recommend", body))
+        return self._make(RouteCall("POST", "/v1/recommend", Recommendations, body))
 
     def retrieve(
         self,
@@ -105,7 +105,7 @@ class Client:
             session_id,
             variant,
         )
-        return self._make(calls.listing("retrieve", body))
+        return self._make(RouteCall("POST", "/v1/retrieve", Recommendations, body))
 
     def rank(
         self,
@@ -124,7 +124,7 @@ class Client:
         """Order the eligible `candidates`. Unknown ones come last, with no score."""
         rules = exclude, exclude_seen, filter, attributes
         body = messages.rank_body(candidates, user_id, history, time, *rules, session_id, variant)
-        return self._make(calls.listing("rank", body))
+        return self._make(RouteCall("POST", "/v1/rank", Recommendations, body))
 
     def similar(
         self,
@@ -153,7 +153,7 @@ class Client:
     ) -> Scores:
         """A click model's probabilities for rows of raw values. None and NaN are missing."""
         body = messages.score_body(rows) | messages.who(user_id, session_id, variant)
-        return self._make(calls.score(body))
+        return self._make(RouteCall("POST", "/v1/score", Scores, body))
 
     def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
@@ -166,15 +166,15 @@ class Client:
 
     def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
         """Set attributes and availability, for this release and later ones."""
-        return self._make(calls.change_items(messages.items_body(changes)))
+        return self._make(RouteCall("PUT", "/v1/items", ItemsChanged, messages.items_body(changes)))
 
     def erase_user(self, user_id: Id) -> UserErased:
         """Remove the user from the store and from every release's histories."""
-        return self._make(calls.erase_user(user_id))
+        return self._make(RouteCall("DELETE", f"/v1/users/{calls.in_path(user_id)}", UserErased))
 
     def releases(self) -> dict[str, Any]:
         """The JSON of `/v1/releases`: `serving`, `live`, `releases`, `variants` and more."""
-        return self._make(calls.releases())
+        return self._make(RouteCall("GET", "/v1/releases", dict))
 
     def ready(self) -> bool:
         """Whether the gateway is up and has a release loaded."""

@@ -1,12 +1,12 @@
-"""Each route as a request to send and a way to read its reply, for both clients."""
+"""What both clients do around a call: retries, errors and reading the reply."""
 
 from __future__ import annotations
 
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -20,12 +20,9 @@ from .messages import (
     Event,
     EventsStored,
     Id,
-    ItemsChanged,
     Recommendations,
-    Scores,
-    UserErased,
     as_id,
-    parse_recommendations,
+    parse_reply,
     posted_events,
 )
 from .urls import split_http_url
@@ -40,14 +37,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
 class RouteCall(Generic[Result]):
     method: str
     path: str
-    parse: Callable[[Any], Result]
+    reply_type: type[Result]
     body: dict[str, Any] | None = None
 
     def read(self, response: httpx.Response) -> Result:
         if not response.is_success:
             raise _problem(response)
         try:
-            return self.parse(response.json())
+            return parse_reply(self.reply_type, response.json())
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ServingError(
                 f"{_shown(response.url)} did not give the reply of that route. "
@@ -55,21 +52,13 @@ class RouteCall(Generic[Result]):
             ) from error
 
 
-def listing(route: str, body: dict[str, Any]) -> RouteCall[Recommendations]:
-    return RouteCall("POST", f"/v1/{route}", parse_recommendations, body)
-
-
 def similar(item_id: Id, body: dict[str, Any]) -> RouteCall[Recommendations]:
     query = {
         name: part if isinstance(part, list | str) else json.dumps(part)
         for name, part in body.items()
     }
-    path = f"/v1/items/{_in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
-    return RouteCall("GET", path, parse_recommendations)
-
-
-def score(body: dict[str, Any]) -> RouteCall[Scores]:
-    return RouteCall("POST", "/v1/score", _parser(Scores), body)
+    path = f"/v1/items/{in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
+    return RouteCall("GET", path, Recommendations)
 
 
 @contextmanager
@@ -82,9 +71,7 @@ def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[RouteCall
     with IN_DOUBT.sending(contents) as ids:
         for (_, event), id_ in zip(unnamed, ids, strict=True):
             event["event_id"] = id_
-        yield RouteCall(
-            "POST", "/v1/events", _parser(EventsStored), {"events": [e for _, e in posted]}
-        )
+        yield RouteCall("POST", "/v1/events", EventsStored, {"events": [e for _, e in posted]})
 
 
 def check_retries(retries: int) -> int:
@@ -114,18 +101,6 @@ def unless_passing() -> Iterator[None]:
             raise
 
 
-def change_items(body: dict[str, Any]) -> RouteCall[ItemsChanged]:
-    return RouteCall("PUT", "/v1/items", _parser(ItemsChanged), body)
-
-
-def erase_user(user_id: Id) -> RouteCall[UserErased]:
-    return RouteCall("DELETE", f"/v1/users/{_in_path(user_id)}", _parser(UserErased))
-
-
-def releases() -> RouteCall[dict[str, Any]]:
-    return RouteCall("GET", "/v1/releases", lambda reply: {"serving": reply["serving"], **reply})
-
-
 def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[str, Any]:
     headers = {}
     if api_key:
@@ -136,19 +111,7 @@ def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[
     return {"base_url": split_http_url(url).geturl(), "timeout": timeout, "headers": headers}
 
 
-def _parser(kind: Any) -> Callable[[Any], Any]:
-    def parse(reply: Any) -> Any:
-        # The gateway leaves out some empty fields, such as `degraded`.
-        values = (
-            reply[each.name] if each.default is MISSING else reply.get(each.name, each.default)
-            for each in fields(kind)
-        )
-        return kind(*(tuple(value) if isinstance(value, list) else value for value in values))
-
-    return parse
-
-
-def _in_path(value: Id) -> str:
+def in_path(value: Id) -> str:
     if not (text := as_id(value)):
         raise RequestError("An id cannot be empty.")
     # A segment of dots would be read as a step in the path.

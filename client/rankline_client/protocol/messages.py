@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from numbers import Integral, Real
 from typing import Any
@@ -212,23 +212,21 @@ def posted_events(events: Iterable[Event]) -> list[tuple[IdSource, dict[str, Any
 
 def items_body(changes: Iterable[ItemChange]) -> dict[str, Any]:
     def changed(change: ItemChange) -> dict[str, Any]:
-        fields = {"attributes": change.attributes, "available": change.available}
-        return {"item_id": as_id(change.item_id)} | _plain(_without_nones(fields))
+        given = {"attributes": change.attributes, "available": change.available}
+        return {"item_id": as_id(change.item_id)} | _plain(_without_nones(given))
 
     return {"items": [changed(change) for change in _each(changes, ItemChange, "changes")]}
 
 
-def parse_recommendations(reply: Any) -> Recommendations:
-    """Fields added by a newer gateway are ignored."""
-    return Recommendations(
-        items=tuple(ScoredItem(i["id"], i["score"], i.get("attributes")) for i in reply["items"]),
-        release=reply["release"],
-        source=reply["source"],
-        unknown_items=tuple(reply["unknown_items"]),
-        request_id=reply["request_id"],
-        degraded=tuple(reply.get("degraded", ())),
-        variant=reply.get("variant", _LIVE),
-    )
+def parse_reply(kind: Any, reply: Any) -> Any:
+    """Unknown fields are ignored. The gateway leaves out some empty ones, such as `degraded`."""
+    if kind is dict:  # The list of releases.
+        return {"serving": reply["serving"], **reply}
+    if kind is Recommendations:
+        items = [ScoredItem(i["id"], i["score"], i.get("attributes")) for i in reply["items"]]
+        reply = reply | {"items": items}
+    given = {each.name: reply[each.name] for each in fields(kind) if each.name in reply}
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
 
 
 def as_id(value: object) -> str:
@@ -256,8 +254,8 @@ def _rules(exclude: Iterable[Id], filter: Filter | None, attributes: Attributes)
     return {name: rule for name, rule in rules.items() if rule}
 
 
-def _without_nones(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _without_nones(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _many(values: Iterable[Any], name: str) -> Iterable[Any]:

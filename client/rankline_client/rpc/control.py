@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
+import os
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rankline_contract.errors import ConfigError
+
 from .channel import CONNECT_SECONDS
-from .connection import CallError
+from .connection import TIMED_OUT, CallError
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -25,11 +29,14 @@ class ControlClient:
     """After a failure it connects anew, and so finds a restarted or replaced Triton at once."""
 
     def __init__(self, address: str, headers: Mapping[str, str], tls: bool = False) -> None:
+        # Otherwise gRPC prints each failed handshake and each connection that a proxy retires.
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         # Slow to import, and a load test over HTTP does without.
         import grpc
         import tritonclient.grpc.aio
 
-        self._triton, self._address, self._headers = tritonclient.grpc.aio, address, dict(headers)
+        self._triton, self._address = tritonclient.grpc.aio, address
+        self._headers = {name: _metadata(name, value) for name, value in headers.items()}
         self._credentials = grpc.ssl_channel_credentials(_trusted()) if tls else None
         # Each call has a client to itself, since closing one cancels all of its calls.
         self._idle: list[Any] = []
@@ -44,10 +51,12 @@ class ControlClient:
         except BaseException as error:
             self._idle.append(client)
             await self.aclose()
-            if isinstance(error, self._triton.InferenceServerException):
-                status = error.status().removeprefix("StatusCode.")
-                raise CallError(f"gRPC {status}", error.message()) from None
-            raise
+            if not isinstance(error, self._triton.InferenceServerException):
+                raise
+            status = error.status().removeprefix("StatusCode.")
+            if seconds and status == "DEADLINE_EXCEEDED":
+                raise CallError(TIMED_OUT, f"no answer within {seconds:g} seconds") from None
+            raise CallError(f"gRPC {status}", error.message()) from None
         self._idle.append(client)
         return answer
 
@@ -59,6 +68,14 @@ class ControlClient:
         return self._triton.InferenceServerClient(
             f"dns:///{self._address}", creds=self._credentials, channel_args=_OPTIONS
         )
+
+
+def _metadata(name: str, value: str) -> str | bytes:
+    """Under a name that ends in -bin, gRPC takes bytes, which it writes in base64."""
+    try:
+        return base64.b64decode(f"{value}==") if name.endswith("-bin") else value
+    except ValueError:
+        raise ConfigError(f"The value of the header {name!r} must be in base64.") from None
 
 
 def _trusted() -> bytes:

@@ -11,6 +11,7 @@ import pytest
 
 from rankline_client.bench import HttpTarget, plot, sweep
 from rankline_client.bench.command import choose_target
+from rankline_client.bench.results import TritonTimes
 from rankline_contract.errors import ConfigError, DataError
 
 PERF_ANALYZER_COLUMNS = (
@@ -159,6 +160,25 @@ def test_the_address_and_the_model_choose_the_target(
     url = url.format(refusing_address)
     target = choose_target(data, url=url, protocol=protocol, model=model, **others)
     assert target.name == name.format(refusing_address)
+
+
+def test_the_table_keeps_its_columns_and_names_stay_text(server, run_bench, data, monkeypatch):
+    times = {"[bold]m[/x]:cat:\x1b[2J": TritonTimes(1, 2, 3, 4, 5, 6)}
+
+    def sweep_with_times(target, progress, **options):
+        for result in sweep(target, **options):
+            progress(replace(result, throughput=1234.5, triton=times))
+
+    monkeypatch.setattr("rankline_client.bench.command.sweep", sweep_with_times)
+    monkeypatch.setenv("COLUMNS", "40")
+    url = f"{server.url}/[red]:cat:"
+    run = run_bench(url, "--input-data", data, "--concurrency-range", "1,2")
+    title, head, first, breakdown, second, _ = run.stdout.splitlines()
+    assert title == f"{url}, 2 samples"
+    assert head.split()[:2] == ["Concurrency", "Answers/s"] and head.endswith("Wrong")
+    assert [row.split()[:2] for row in (first, second)] == [["1", "1,234.5"], ["2", "1,234.5"]]
+    assert len(head) == len(first) == len(second)
+    assert breakdown.split()[:4] == ["[bold]m[/x]:cat:", "[2J", "queue", "3.00,"]
 
 
 def test_plot_labels_stay_text(server, quick, tmp_path):

@@ -84,6 +84,12 @@ def test_any_model_takes_every_form_of_input_data(url):
     assert answers(target) == [{"y": [0, 2, 4, 6]}] * 3
 
 
+def test_a_binary_header_is_written_in_base64(url):
+    assert answers(GrpcTarget(url, "recommend", SAMPLES, headers={"X-Trace-Bin": "AAA"})) == ECHOES
+    with pytest.raises(ConfigError, match="base64"):
+        answers(GrpcTarget(url, "recommend", SAMPLES, headers={"x-trace-bin": "A"}))
+
+
 def test_the_breakdown_and_the_batch_size_reach_the_reports(url, run_bench, input_data, tmp_path):
     options = ["--input-data", input_data(SAMPLES, validation_data=ECHOES), "-p", "300"]
     options += ["--concurrency-range", "4", "--json", "-f", tmp_path / "out.csv"]

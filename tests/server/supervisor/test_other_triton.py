@@ -1,5 +1,6 @@
 """`--triton-url`, against a Triton that was started apart, in each of its control modes."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -15,12 +16,28 @@ import tritonclient.grpc as triton
 
 from rankline_server.common.ports import free_port
 from rankline_server.supervisor.triton import install, keeper
+from rankline_server.supervisor.triton.control import Control
 
 START_SCRIPT = Path(__file__).parents[3] / "docker" / "start-triton.sh"
 KEY = "only-for-the-gateway"
 UNLOAD_AT_ONCE = (
     "from rankline_server.supervisor.triton import hosting\nhosting._LINGER_SECONDS[False] = 0\n"
 )
+SLOW_CONFIG = """
+backend: "python"
+input { name: "x" data_type: TYPE_FP32 dims: [1] }
+output { name: "y" data_type: TYPE_FP32 dims: [1] }
+"""
+# It loads once its file is gone.
+SLOW_MODEL = """
+import os, time
+open({0!r}, "w").close()
+while os.path.exists({0!r}):
+    time.sleep(0.01)
+
+class TritonPythonModel:
+    def execute(self, requests): ...
+"""
 
 
 @pytest.fixture
@@ -130,6 +147,28 @@ def test_with_the_key_the_gateway_loads_the_models_also_after_a_restart(
             eventually(lambda: site.serves(2) and site.metric("rankline_triton_up"))
             eventually(lambda: site.ask(variant="old") == "1")
         assert KEY not in site.log()
+
+
+def test_a_model_can_be_checked_while_it_loads_over_grpc(start_triton, tmp_path):
+    folder, loading = tmp_path / "models" / "slow", tmp_path / "loading"
+    folder.mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(SLOW_CONFIG)
+
+    async def scenario(control):
+        for version in (1, 2):
+            (folder / str(version)).mkdir()
+            (folder / str(version) / "model.py").write_text(SLOW_MODEL.format(str(loading)))
+            load = asyncio.ensure_future(control.load("slow"))
+            while not (loading.exists() or load.done()):
+                await asyncio.sleep(0.01)
+            assert await control.is_ready("slow") == (version == 2) and not load.done()
+            loading.unlink()
+            await load
+            assert await control.is_ready("slow", version)
+        await control.close()
+
+    with start_triton(folder.parent) as (_, url):
+        asyncio.run(asyncio.wait_for(scenario(Control(url, KEY)), 120))
 
 
 def test_without_control_the_gateway_waits_until_triton_has_the_models(

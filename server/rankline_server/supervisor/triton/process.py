@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import http.client
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -28,8 +26,7 @@ _POLL_SECONDS = 0.01
 _PORT_ATTEMPTS = 3
 _LOG_BYTES = 1 << 16
 
-# Triton puts model names and paths into a shell command unquoted.
-_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+# Triton puts paths into a shell command unquoted.
 # The whole path of a Unix socket has at most 107 bytes.
 _PLAIN_PATH = re.compile(r"[\w./-]{1,75}", re.ASCII)
 
@@ -104,11 +101,10 @@ class TritonProcess:
         self.stop()
 
     def start(self) -> None:
-        """Return once every model is ready. A failure leaves nothing running."""
+        """Return once the models have loaded and it listens. A failure leaves nothing running."""
         if self.running:
             raise ServingError("This Triton server is running already.")
         self._clear_up()
-        self._check_models()
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             self._choose_ports()
             try:
@@ -148,16 +144,6 @@ class TritonProcess:
             time.sleep(_POLL_SECONDS)
         # Triton reports empty queues without counting a batch that is being computed.
         time.sleep(_LAST_BATCH_SECONDS)
-
-    def _check_models(self) -> None:
-        for model in self._models:
-            if not _PLAIN_NAME.fullmatch(model):
-                raise ServingError(
-                    f"Triton cannot serve a model named {model!r}. Use only letters, digits, "
-                    "'_', '-' and '.'."
-                )
-            if not (self._repository / model / "config.pbtxt").is_file():
-                raise ServingError(f"{self._repository / model / 'config.pbtxt'} is missing.")
 
     def _choose_ports(self) -> None:
         require_free(self._host, self._wanted_port or 0, "--triton-grpc-port")
@@ -220,22 +206,6 @@ class TritonProcess:
             if time.monotonic() > deadline:
                 raise self._failure(f"Triton was not ready after {_START_SECONDS:.0f} seconds")
             time.sleep(_POLL_SECONDS)
-        for model in self._models:
-            if not self._is_ready(model):
-                raise self._failure(f"Triton found no version of the model '{model}' to serve")
-
-    def _is_ready(self, model: str) -> bool:
-        connection = http.client.HTTPConnection("triton")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        try:
-            connection.sock.settimeout(30)
-            connection.sock.connect(str(self.http_socket))
-            connection.request("GET", f"/v2/models/{model}/ready")
-            return connection.getresponse().status == http.client.OK
-        except (OSError, http.client.HTTPException) as error:
-            raise self._failure(f"Triton does not answer ({error})") from error
-        finally:
-            connection.close()
 
     def _failure(self, summary: str) -> ServingError:
         log = self._read_log()

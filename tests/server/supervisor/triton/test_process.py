@@ -1,7 +1,6 @@
 import asyncio
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -207,21 +206,6 @@ def test_a_crash_at_start_names_its_signal(models, tmp_path, scratch):
     models.add_echo(tmp_path, source="import os\nos.kill(os.getppid(), 9)\n")
     with pytest.raises(ServingError, match=r"could not start \(Killed\)"):
         TritonProcess(tmp_path, ["echo"]).start()
-
-
-def test_a_model_with_no_version(models, tmp_path, scratch):
-    models.add_echo(tmp_path)
-    shutil.rmtree(tmp_path / "echo" / "1")
-    with pytest.raises(ServingError, match="version"):
-        TritonProcess(tmp_path, ["echo"]).start()
-
-
-@pytest.mark.parametrize(
-    ("name", "message"), [("absent", "config.pbtxt is missing"), ("my model", "only letters")]
-)
-def test_bad_model_names(repository, name, message):
-    with pytest.raises(ServingError, match=message):
-        TritonProcess(repository, [name]).start()
 
 
 def test_a_taken_port_is_an_error_if_it_was_chosen_and_otherwise_avoided(repository, monkeypatch):

@@ -278,7 +278,7 @@ def test_control_keeps_a_connection_until_it_goes_silent_and_then_gives_up_a_loa
             service.open.clear()
             with monkeypatch.context() as patch:
                 patch.setattr("rankline_server.supervisor.triton.control._QUICK_SECONDS", 0.05)
-                with pytest.raises(UnavailableError, match="Deadline Exceeded"):
+                with pytest.raises(UnavailableError, match=r"no answer within 0\.05 seconds"):
                     await control.load("echo")
             service.open.set()
             earlier = set(service.peers)
