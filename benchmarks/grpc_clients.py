@@ -80,7 +80,6 @@ class LibraryTarget(GrpcTarget):
     @asynccontextmanager
     async def _connect(self, timeout: float) -> AsyncIterator[Any]:
         ask, channel = LIBRARIES[self.library](self._address)
-
         async with super()._connect(timeout) as sender, channel:
             sender._channel.call = lambda message, _: ask(message)
             yield sender
@@ -133,7 +132,7 @@ def main() -> None:
             target = HttpTarget(f"{server.url}/v1/recommend", bodies)
             cpu = partial(cpu_seconds, server)
             for count in options.gateway:
-                trials[f"Gateway, {count} connections"][name] = partial(measure, target, count, cpu)
+                trials[f"Gateway, {count} in flight"][name] = partial(measure, target, count, cpu)
         for (model, sent), name, count in product(samples.items(), STACKS, options.tester):
             target = (GrpcTarget if name == "ours" else LibraryTarget)(triton, model, sent)
             target.library = name

@@ -24,7 +24,7 @@ _WAITED_OUT = RequestFailure(NEVER_SENT, "it waited out the timeout behind the r
 
 
 class Load:
-    """Sends a sender's requests in turn, and records each outcome."""
+    """Sends the requests in turn, and records each outcome."""
 
     def __init__(self, sender: Sender, expected: Sequence[Outputs] | None) -> None:
         # For each right answer from the model: when it was due, and when it came.

@@ -116,7 +116,7 @@ class _GrpcSender:
         for call in self._calls:
             call.cancel()
         try:
-            before, seconds = 0, max(self._timeout, _LEAST_DRAIN_SECONDS)
+            before, seconds = await self._channel.drain(0), max(self._timeout, _LEAST_DRAIN_SECONDS)
             while (left := await self._channel.drain(seconds)) not in (0, before):
                 before = left
         finally:
