@@ -1,12 +1,12 @@
-"""Each route as a request to send and a way to read its reply, for both clients."""
+"""What both clients do around a call: retries, errors and reading the reply."""
 
 from __future__ import annotations
 
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -20,12 +20,9 @@ from .messages import (
     Event,
     EventsStored,
     Id,
-    ItemsChanged,
     Recommendations,
-    Scores,
-    UserErased,
     as_id,
-    parse_recommendations,
+    parse_reply,
     posted_events,
 )
 from .urls import split_http_url
@@ -37,17 +34,17 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
 
 
 @dataclass(frozen=True)
-class Call(Generic[Result]):
+class RouteCall(Generic[Result]):
     method: str
     path: str
-    parse: Callable[[Any], Result]
+    reply_type: type[Result]
     body: dict[str, Any] | None = None
 
     def read(self, response: httpx.Response) -> Result:
         if not response.is_success:
             raise _problem(response)
         try:
-            return self.parse(response.json())
+            return parse_reply(self.reply_type, response.json())
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ServingError(
                 f"{_shown(response.url)} did not give the reply of that route. "
@@ -55,34 +52,26 @@ class Call(Generic[Result]):
             ) from error
 
 
-def listing(route: str, body: dict[str, Any]) -> Call[Recommendations]:
-    return Call("POST", f"/v1/{route}", parse_recommendations, body)
-
-
-def similar(item_id: Id, body: dict[str, Any]) -> Call[Recommendations]:
+def similar(item_id: Id, body: dict[str, Any]) -> RouteCall[Recommendations]:
     query = {
         name: part if isinstance(part, list | str) else json.dumps(part)
         for name, part in body.items()
     }
-    path = f"/v1/items/{_in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
-    return Call("GET", path, parse_recommendations)
-
-
-def score(body: dict[str, Any]) -> Call[Scores]:
-    return Call("POST", "/v1/score", _parser(Scores), body)
+    path = f"/v1/items/{in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
+    return RouteCall("GET", path, Recommendations)
 
 
 @contextmanager
-def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[Call[EventsStored]]:
+def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[RouteCall[EventsStored]]:
     """A call in which every event has an id, so that it is safe to repeat."""
     posted = posted_events(events)
-    unnamed = [(tickets, event) for tickets, event in posted if "event_id" not in event]
+    unnamed = [(source, event) for source, event in posted if "event_id" not in event]
     address = str(url)
-    contents = [(tickets, (address, repr(event))) for tickets, event in unnamed]
+    contents = [(source, (address, repr(event))) for source, event in unnamed]
     with IN_DOUBT.sending(contents) as ids:
         for (_, event), id_ in zip(unnamed, ids, strict=True):
             event["event_id"] = id_
-        yield Call("POST", "/v1/events", _parser(EventsStored), {"events": [e for _, e in posted]})
+        yield RouteCall("POST", "/v1/events", EventsStored, {"events": [e for _, e in posted]})
 
 
 def check_retries(retries: int) -> int:
@@ -112,18 +101,6 @@ def unless_passing() -> Iterator[None]:
             raise
 
 
-def change_items(body: dict[str, Any]) -> Call[ItemsChanged]:
-    return Call("PUT", "/v1/items", _parser(ItemsChanged), body)
-
-
-def erase_user(user_id: Id) -> Call[UserErased]:
-    return Call("DELETE", f"/v1/users/{_in_path(user_id)}", _parser(UserErased))
-
-
-def releases() -> Call[dict[str, Any]]:
-    return Call("GET", "/v1/releases", lambda reply: {"serving": reply["serving"], **reply})
-
-
 def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[str, Any]:
     headers = {}
     if api_key:
@@ -134,19 +111,7 @@ def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[
     return {"base_url": split_http_url(url).geturl(), "timeout": timeout, "headers": headers}
 
 
-def _parser(kind: Any) -> Callable[[Any], Any]:
-    def parse(reply: Any) -> Any:
-        # An older gateway leaves out the fields that have defaults.
-        values = (
-            reply[each.name] if each.default is MISSING else reply.get(each.name, each.default)
-            for each in fields(kind)
-        )
-        return kind(*(tuple(value) if isinstance(value, list) else value for value in values))
-
-    return parse
-
-
-def _in_path(value: Id) -> str:
+def in_path(value: Id) -> str:
     if not (text := as_id(value)):
         raise RequestError("An id cannot be empty.")
     # A segment of dots would be read as a step in the path.

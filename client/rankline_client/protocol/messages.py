@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import date, datetime
 from numbers import Integral, Real
 from typing import Any
 
 from rankline_contract.errors import RanklineError, RequestError
 
-from .event_ids import Tickets
+from .event_ids import IdSource
 
 Id = str | int
 Time = float | str | datetime
@@ -44,7 +44,7 @@ class Event:
 
     def __post_init__(self) -> None:
         # No field, so that pickling keeps it, and `replace` or `asdict` makes another event.
-        vars(self)["_tickets"] = Tickets()
+        vars(self)["_ids"] = IdSource()
 
 
 @dataclass(frozen=True)
@@ -200,35 +200,33 @@ def score_body(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {"rows": [_plain(row) for row in _each(rows, Mapping, "rows")]}
 
 
-def posted_events(events: Iterable[Event]) -> list[tuple[Tickets, dict[str, Any]]]:
+def posted_events(events: Iterable[Event]) -> list[tuple[IdSource, dict[str, Any]]]:
     def posted(event: Event) -> dict[str, Any]:
         ids = {name: getattr(event, name) for name in _POSTED_IDS}
         return _described(event) | {
             name: as_id(id_) for name, id_ in ids.items() if id_ is not None
         }
 
-    return [(vars(event)["_tickets"], posted(event)) for event in _each(events, Event, "events")]
+    return [(vars(event)["_ids"], posted(event)) for event in _each(events, Event, "events")]
 
 
 def items_body(changes: Iterable[ItemChange]) -> dict[str, Any]:
     def changed(change: ItemChange) -> dict[str, Any]:
-        fields = {"attributes": change.attributes, "available": change.available}
-        return {"item_id": as_id(change.item_id)} | _plain(_without_nones(fields))
+        given = {"attributes": change.attributes, "available": change.available}
+        return {"item_id": as_id(change.item_id)} | _plain(_without_nones(given))
 
     return {"items": [changed(change) for change in _each(changes, ItemChange, "changes")]}
 
 
-def parse_recommendations(reply: Any) -> Recommendations:
-    """Fields added by a newer gateway are ignored."""
-    return Recommendations(
-        items=tuple(ScoredItem(i["id"], i["score"], i.get("attributes")) for i in reply["items"]),
-        release=reply["release"],
-        source=reply["source"],
-        unknown_items=tuple(reply["unknown_items"]),
-        request_id=reply["request_id"],
-        degraded=tuple(reply.get("degraded", ())),
-        variant=reply.get("variant", _LIVE),
-    )
+def parse_reply(kind: Any, reply: Any) -> Any:
+    """Unknown fields are ignored. The gateway leaves out some empty ones, such as `degraded`."""
+    if kind is dict:  # The list of releases.
+        return {"serving": reply["serving"], **reply}
+    if kind is Recommendations:
+        items = [ScoredItem(i["id"], i["score"], i.get("attributes")) for i in reply["items"]]
+        reply = reply | {"items": items}
+    given = {each.name: reply[each.name] for each in fields(kind) if each.name in reply}
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
 
 
 def as_id(value: object) -> str:
@@ -256,8 +254,8 @@ def _rules(exclude: Iterable[Id], filter: Filter | None, attributes: Attributes)
     return {name: rule for name, rule in rules.items() if rule}
 
 
-def _without_nones(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _without_nones(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _many(values: Iterable[Any], name: str) -> Iterable[Any]:
