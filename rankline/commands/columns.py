@@ -62,7 +62,7 @@ _OPTIONS = (
     _format("time_zone", "The zone of times that name none, such as America/New_York."),
     _format("history_delimiter", "What separates the ids in the history column."),
     _format("delimiter", "What separates the fields; 'tab' and 'space' are understood."),
-    _format("encoding", "Text encoding, if not Unicode or Western European."),
+    _format("encoding", "Of the text files that are not Unicode. Detected unless given."),
     _format("sheet", "The sheet of an Excel workbook."),
 )
 

@@ -42,7 +42,8 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    lines = [("Kind", summary["kind"]), ("Rows kept", f"{summary['rows']:,}")]
+    lines = [(key.title(), summary[key]) for key in ("kind", "encoding") if summary[key]]
+    lines.append(("Rows kept", f"{summary['rows']:,}"))
     lines += [("Skipped", f"{count:,} ({why})") for why, count in summary["skipped"].items()]
     lines += [(f"{role.title()} column", name) for role, name in summary["columns"].items()]
     for key in ("users", "anonymous_sessions", "items", "positives"):

@@ -17,6 +17,7 @@ from .terminal import RepositoryOption, tell
 if TYPE_CHECKING:
     from rankline_contract.manifest.release import Release
     from rankline_training.reading import Columns
+    from rankline_training.reading.report import Report
 
 _USERS_AT_ONCE = 2048
 _SCORE = "score"
@@ -40,6 +41,9 @@ def predict(
         typer.Option("--exclude-seen/--include-seen", help="By default as the release says."),
     ] = None,
     user_column: Annotated[str | None, typer.Option(help="The ids' column in INPUT.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="INPUT's, if it is not Unicode. Detected unless given.")
+    ] = None,
     store: Annotated[
         str | None,
         typer.Option(
@@ -50,34 +54,37 @@ def predict(
     ] = None,
     score_column: Annotated[str, _click_option("The name of the new column.")] = _SCORE,
     delimiter: Annotated[str | None, _click_option("What separates INPUT's fields.")] = None,
-    encoding: Annotated[str | None, _click_option("INPUT's text encoding.")] = None,
     sheet: Annotated[str | None, _click_option("The sheet of an Excel workbook.")] = None,
 ) -> None:
     """Write recommendations (user_id, rank, item_id, score), or the input rows and a score."""
     from rankline_contract.manifest.release import CLICK, Release
     from rankline_contract.recommender.query import check_k
     from rankline_releases.copies.registry import PREDICTIONS
-    from rankline_training.reading import Columns
+    from rankline_training.reading import Columns, read_user_ids
+    from rankline_training.reading.report import Report
 
     check_k(k)
     columns = Columns(delimiter=delimiter, encoding=encoding, sheet=sheet)
-    release = Release.live(repository)
+    release, report = Release.live(repository), Report()
     if release.kind != CLICK:
-        if columns != Columns() or score_column != _SCORE:
-            raise ConfigError(
-                "--score-column, --delimiter, --encoding and --sheet are for click models."
-            )
+        if delimiter or sheet or score_column != _SCORE:
+            raise ConfigError("--score-column, --delimiter and --sheet are for click models.")
+        listed = None if source is None else read_user_ids(source, user_column, encoding, report)
         with writing_table(repository, PREDICTIONS, out, tell):
-            _recommend(release, source, out, k, exclude_seen, user_column, store)
+            _recommend(release, listed, out, k, exclude_seen, store)
     elif source is None:
         raise ConfigError(f"{repository} holds a click model. Name a file of rows to score.")
     elif exclude_seen is not None or user_column is not None:
         raise ConfigError("--exclude-seen, --include-seen and --user-column are for recommenders.")
     else:
-        _score(release, source, columns, out, score_column)
+        _score(release, source, columns, out, score_column, report)
+    for note in report.notes:
+        tell(note)
 
 
-def _score(release: Release, source: str, columns: Columns, out: Path, name: str) -> None:
+def _score(
+    release: Release, source: str, columns: Columns, out: Path, name: str, report: Report
+) -> None:
     import polars as pl
 
     from rankline_contract.clicks.scoring import Encoded
@@ -89,7 +96,7 @@ def _score(release: Release, source: str, columns: Columns, out: Path, name: str
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal total
-        for frame, numbers, keys in scoring_batches(source, scorer.schema, columns):
+        for frame, numbers, keys in scoring_batches(source, scorer.schema, columns, report):
             if name in frame.columns:
                 raise DataError(
                     f"{source} has a column named {name} already. Give the new one another name "
@@ -122,11 +129,10 @@ def _disliked(store: str | None, repository: Path) -> dict[str, list[str]]:
 
 def _recommend(
     release: Release,
-    users: str | None,
+    listed: list[str] | None,
     out: Path,
     k: int,
     exclude_seen: bool | None,
-    user_column: str | None,
     store: str | None,
 ) -> None:
     import polars as pl
@@ -136,12 +142,11 @@ def _recommend(
     from rankline_contract.recommender.query import Query
     from rankline_server.engines.engine import LocalEngine
     from rankline_training.fit.progress import Progress
-    from rankline_training.reading import read_user_ids, write_table
+    from rankline_training.reading import write_table
 
     snapshot = release.open_snapshot().without(read_erased(release.repository))
     engine, offer = LocalEngine(release, threads=0), release.follow_offer()
     disliked = _disliked(store, release.repository)
-    listed = None if users is None else read_user_ids(users, user_column)
     total = len(snapshot if listed is None else listed)
     schema = {"user_id": pl.String, "rank": pl.Int32, "item_id": pl.String, "score": pl.Float32}
     unknown = 0

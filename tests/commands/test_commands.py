@@ -80,3 +80,7 @@ def test_predict_covers_everyone_or_the_listed_users(command, repositories, reta
     assert "1 of them have no history" in result.stderr
     some = pl.read_csv(tmp_path / "some.csv", infer_schema=False)
     assert some["user_id"].to_list() == ["12348"] * 10 + ["'=1+1"] * 10
+
+    (tmp_path / "users.csv").write_text("user_id\nЖюль\n", encoding="cp866")
+    command(*options, tmp_path / "some.csv", tmp_path / "users.csv", "--encoding", "cp866")
+    assert set(pl.read_csv(tmp_path / "some.csv")["user_id"]) == {"Жюль"}

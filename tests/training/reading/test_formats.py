@@ -155,7 +155,7 @@ REFUSED = {
     "cut xz": (lzma.compress(table().encode())[:-30], "cut short"),
     "cut zip": (zipped({"a.csv": table()})[:-30], "cut short"),
     "cut parquet": (parquet(FRAME)[:-30], "cut short"),
-    "cut utf-16": (table().encode("utf-16")[:-1], "not valid utf-16"),
+    "cut utf-16": (table().encode("utf-16")[:-1], "line 4 is not valid utf-16"),
     "cut json": (json.dumps(RECORDS[0]) + '\n\n{"user_id": ', "line 3 is not valid JSON"),
     "json arrays": ('["a", "b"]\n["c", "d"]\n', "line 1 is not a JSON object"),
     "json below a comment": ("// export\n" + json.dumps(RECORDS[0]), "line 1 is not valid JSON"),
@@ -163,11 +163,7 @@ REFUSED = {
     "tar": (tarred(), "Unpack it"),
     "web page": ("<!DOCTYPE html><p>Sign in", "web page"),
     "binary": (bytes(range(256)) * 4, "not a text file"),
-    "mixed encodings": (
-        table().encode() + b"8,caf\xe9,1706700000\n",
-        "line 5: the file is neither",
-    ),
-    "cyrillic": ("user,item\n1,чайник\n".encode("cp1251"), "--encoding"),
+    "mixed encodings": (table().encode() + b"8,caf\xe9,1706700000\n", "line 5 is not valid utf-8"),
     "two sheets": (workbook(A=[HEADER, *ROWS], B=[HEADER, *ROWS]), "--sheet"),
     "empty sheet": (workbook(A=[]), "is empty"),
     "not a workbook": (zipped({"[Content_Types].xml": "<a/>"}), "not a workbook"),
@@ -184,7 +180,6 @@ def test_a_broken_file_is_refused_with_its_cause(read, fault):
 
 
 def test_options_settle_what_was_refused(read):
-    assert read(REFUSED["cyrillic"][0], encoding="cp1251").frame.rows() == [("1", "чайник")]
     assert read(workbook(A=[HEADER, *ROWS[:1]], B=[HEADER, *ROWS]), sheet="b").frame.rows() == ROWS
     assert read("1;2,3\n", delimiter=";", user="1", item="2").frame.rows() == [("1", "2,3")]
 
@@ -213,7 +208,7 @@ def test_partition_folders_supply_their_columns(save, tmp_path):
 
 
 def test_a_json_field_may_first_appear_late(read, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_LETTERS", 64)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 64)
     log = read('{"item": "a"}\n' * 20 + '{"item": "b", "user": 1}\n')
     assert (log.frame.rows(), log.skipped) == ([("1", "b")], {"missing user": 20})
 
@@ -250,7 +245,7 @@ def test_limits_on_unpacked_size_and_line_length(refusal, read, monkeypatch):
         assert "unpacks to more than" in refusal(packed)
     assert read(repetitive).frame.height == 100_000
     monkeypatch.setattr(text, "MAX_LINE_LETTERS", 100)
-    monkeypatch.setattr(text, "BLOCK_LETTERS", 30)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 30)
     assert "line 2 is longer" in refusal("user,item\n1," + "x" * 200 + "\n")
 
 
@@ -274,7 +269,7 @@ quick = settings(
 def test_random_logs_are_read_back(
     read, monkeypatch, events, delimiter, encoding, end, quoting, order, block
 ):
-    monkeypatch.setattr(text, "BLOCK_LETTERS", block)
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
     content = io.StringIO()
     writer = csv.writer(content, delimiter=delimiter, lineterminator=end, quoting=quoting)
     writer.writerows([row[n] for n in order] for row in [[*HEADER, "remark"], *events])

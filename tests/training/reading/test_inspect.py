@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import polars as pl
 import typer
 from typer.testing import CliRunner
 
@@ -22,6 +23,7 @@ def test_json_output(save):
     flags = "--json --user-column who --event-column kind --keep-event buy --keep-event cart"
     assert json.loads(run(path, *flags.split())) == {
         "kind": "events",
+        "encoding": "utf-8",
         "rows": 2,
         "skipped": {"other event type": 1},
         "columns": {"user": "who", "item": "sku", "time": "ts", "event": "kind"},
@@ -32,6 +34,16 @@ def test_json_output(save):
         "events": {"buy": 1, "cart": 1},
         "notes": [],
     }
+
+
+def test_the_encoding_is_named(save, tmp_path):
+    path = save("user,item\nЖюль,чайник\n".encode("cp1251"))
+    assert re.search("^Encoding +cp1251$", run(path), re.MULTILINE)
+    assert json.loads(run(path, "--json", "--encoding", "koi8-r"))["encoding"] == "koi8-r"
+    clicks = save("click,city\n1,Москва\n0,Тула\n".encode("utf-16"))
+    assert json.loads(run(clicks, "--json"))["encoding"] == "utf-16"
+    pl.DataFrame({"user": [1], "item": [2]}).write_parquet(path)
+    assert json.loads(run(path, "--json"))["encoding"] is None and "Encoding" not in run(path)
 
 
 def test_a_files_text_cannot_steer_the_terminal(save):

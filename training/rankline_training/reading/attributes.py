@@ -17,7 +17,7 @@ from rankline_contract.errors import DataError
 from . import dates, movielens, values
 from .grid import Hints
 from .names import atomic_type, bare, candidates, is_code, is_index, matching, spelling
-from .options import INFERRED
+from .options import Columns
 from .report import PLACE, Cells, Report, listed, quoted
 from .table import Source, batches, join
 
@@ -47,13 +47,14 @@ def read_attributes(
     role: Literal["item", "user"],
     id_column: str | None = None,
     known: Container[str] = (),
+    encoding: str | None = None,
 ) -> AttributeTable:
     """Read one row for each item or user. `id_column`, the log's name for it, is tried first.
 
     An id that is `known` as it stands is not cleaned, since those of a dump never were.
     """
     report = Report()
-    frame, key = _keyed(source, role, id_column, report, known)
+    frame, key = _keyed(source, role, id_column, encoding, report, known)
     repeated = ~frame[key].is_last_distinct()
     if repeated.any():
         example = quoted(frame[key].filter(repeated)[0])
@@ -70,19 +71,29 @@ def read_attributes(
     return dataclasses.replace(table, title=next(iter(titles), None))
 
 
-def read_user_ids(source: Source, id_column: str | None = None) -> list[str]:
+def read_user_ids(
+    source: Source,
+    id_column: str | None = None,
+    encoding: str | None = None,
+    report: Report | None = None,
+) -> list[str]:
     """The distinct users of a list, a user file or a log, in the order of first appearance."""
-    frame, key = _keyed(source, "user", id_column, Report())
+    frame, key = _keyed(source, "user", id_column, encoding, report or Report(), ())
     return frame[key].unique(maintain_order=True).to_list()
 
 
 def _keyed(
-    source: Source, role: str, wanted: str | None, report: Report, known: Container[str] = ()
+    source: Source,
+    role: str,
+    wanted: str | None,
+    encoding: str | None,
+    report: Report,
+    known: Container[str],
 ) -> tuple[pl.DataFrame, str]:
     """The rows that have an id, and the name of the id column."""
     # A log with no header has numbered columns, and those numbers say nothing about this file.
     expected = [wanted] if wanted and not re.fullmatch("(column_)?[0-9]+", wanted) else []
-    first, *rest = batches(source, INFERRED, Hints(expected), report)
+    first, *rest = batches(source, Columns(encoding=encoding), Hints(expected), report)
     frame, names = join(batch.frame for batch in (first, *rest)), first.names
     if first.headed:
         found = [name for one in expected for name in matching(names, one)]

@@ -143,6 +143,7 @@ def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
         if ending is None or not (ending[1] or rows["user_id"][-1]):
             raise damaged
     rows = rows.with_columns(_TEXT.str.strip_prefix("'"))
+    report.encodings.add("utf-8")
     return _batch(name, rows, report.open_part(name, "row") + 1)
 
 

@@ -65,6 +65,7 @@ def describe_events(log: Log) -> dict[str, Any]:
     frame = _events(log).frame
     return {
         "kind": "events",
+        "encoding": log.report.encoding,
         "rows": frame.height,
         "skipped": log.report.skipped,
         "columns": log.roles,

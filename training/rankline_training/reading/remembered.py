@@ -41,6 +41,12 @@ class Earlier:
         remembered = self.reading.get(kind, {}).get("options", {})
         return {name: value for name, value in remembered.items() if name not in gone}
 
+    def encoding(self, given: Columns) -> str | None:
+        """For the item and user files, which may go with a log one night and a dump the next."""
+        return (self.options(DUMP, given) | self.options(LOG, given)).get(
+            "encoding", given.encoding
+        )
+
     def columns(self, kind: str) -> dict[str, str]:
         return dict(self.reading.get(kind, {}).get("columns", {}))
 

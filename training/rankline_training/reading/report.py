@@ -37,7 +37,13 @@ class Report:
     skipped: dict[str, int] = field(default_factory=dict)
     day_order: str | None = None
     """Such as "day-first", if the dates themselves settled that."""
+    encodings: set[str] = field(default_factory=set)
+    """Of the text files that have been read to their end."""
     _parts: list[str] = field(default_factory=list)
+
+    @property
+    def encoding(self) -> str | None:
+        return ", ".join(sorted(self.encodings)) or None
 
     def note(self, text: str) -> None:
         if text not in self.notes:

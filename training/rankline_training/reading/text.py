@@ -7,76 +7,100 @@ import io
 import re
 from collections.abc import Iterator
 
+import chardet
+
 from rankline_contract.errors import DataError
 
 from .report import Report
 from .sources import Part
 
-BLOCK_LETTERS = 1 << 22
+BLOCK_BYTES = 1 << 22
 MAX_LINE_LETTERS = 1 << 26
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
-# Western text has few accents in a row; Cyrillic, Greek and Asian encodings have little else.
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
-_NOT_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
-_FIX = "Save it as UTF-8 (for a log, --encoding also names an encoding)."
+_SAMPLE_LINES = 2000
+# Below this, chardet often takes Western text for another code page's.
+_LEAST_CONFIDENCE = 0.04
+# Stands in for bytes that do not decode, so that their line can be counted. No text holds it.
+_UNDECODED = "\udc80"
+codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
-def blocks(part: Part, encoding: str | None, report: Report) -> Iterator[str]:
+def blocks(part: Part, given: str | None, report: Report) -> Iterator[str]:
     """The part's text in blocks that end in a newline, with every line ending made `\\n`."""
-    encoding = encoding or _declared_encoding(part.stream.peek(64)[:64])
-    text = io.TextIOWrapper(
-        part.stream, encoding or "utf-8", None if encoding else "surrogateescape"
-    )
-    lines, unicode_seen, western_seen = 0, False, False
-    while block := _next_block(text, part.name, lines):
-        if not lines and len(re.findall(r"[\x02-\x08\x0e-\x1a]", block[:1000])) > 20:
+    lines, rest = 0, ""
+    for encoding, text, is_last in _decoded(part, given, report):
+        if not lines and len(re.findall(r"[\x02-\x08\x0e-\x1a]", text[:1000])) > 20:
             raise DataError(f"{part.name} is not a text file. Export it as CSV or Parquet.")
-        if not encoding and not block.isascii():
-            stray, letter = _STRAY_BYTE.search(block), _NOT_ASCII.search(block)
-            unicode_seen, western_seen = unicode_seen or bool(letter), western_seen or bool(stray)
-            fault = (stray or letter) if unicode_seen and western_seen else None
-            if fault := fault or (stray and _NOT_WESTERN.search(block)):
-                line = lines + block.count("\n", 0, fault.start()) + 1
-                raise DataError(
-                    f"{part.name}, line {line}: the file is neither UTF-8 throughout nor "
-                    f"Western European text. {_FIX}"
-                )
-            if stray:
-                report.note("The text is not UTF-8, and was read as Latin-1 (Windows-1252).")
-                block = block.encode("utf-8", "surrogateescape").decode("cp1252")
-        lines += block.count("\n")
+        if (fault := text.find(_UNDECODED)) >= 0:
+            line = lines + text.count("\n", 0, fault) + 1
+            raise DataError(
+                f"{part.name}, line {line} is not valid {encoding} text. Correct the line, save "
+                "the file as UTF-8, or name its encoding, as in --encoding cp1252."
+            )
+        if len(rest) + len(text.partition("\n")[0]) > MAX_LINE_LETTERS:
+            raise DataError(
+                f"{part.name}, line {lines + 1} is longer than {MAX_LINE_LETTERS:,} characters. "
+                "Write one record a line."
+            )
+        text = rest + text
+        end = len(text) if is_last else text.rfind("\n") + 1
+        if block := text[:end]:
+            lines += block.count("\n")
+            yield block if block.endswith("\n") else block + "\n"
+        rest = text[end:]
+
+
+def _decoded(part: Part, given: str | None, report: Report) -> Iterator[tuple[str, str, bool]]:
+    """The encoding, some text, and whether that is the last. ASCII leaves the encoding open."""
+    encoding = given if given and "\n".encode(given) == b"\n" else "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)("rankline.mark")
+    newlines, is_open = io.IncrementalNewlineDecoder(None, translate=True), True
+    is_wide = b"\0" in part.stream.peek(64)[:64]
+    while data := part.stream.read(BLOCK_BYTES):
+        if is_open and (is_wide or not data.isascii()):
+            data += part.stream.read(BLOCK_BYTES) + part.stream.readline(BLOCK_BYTES)
+            encoding, is_open = _encoding(data if is_wide else _sample(data), given), False
+            decoder = codecs.getincrementaldecoder(encoding)("rankline.mark")
+            if encoding not in (given, *report.encodings) and not encoding.startswith("utf"):
+                report.note(f"{part.name} was read as {encoding}. If it is not, give --encoding.")
+        is_last = not part.stream.peek(1)
+        try:
+            text = decoder.decode(data, is_last)
+        except UnicodeError:  # Some codecs, such as utf-16, refuse a stream by its start.
+            text = _UNDECODED
         # Fixed-width exports pad with NULs, and joined files keep a BOM in the middle.
-        yield block.replace("\0", "").replace("\ufeff", "")
+        text = text.replace("\0", "").replace("\ufeff", "")
+        yield encoding, newlines.decode(text, is_last), is_last
+    report.encodings.add(encoding)
 
 
-def _declared_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    if re.match(rb"([^\0]\0){4}", start):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[^\0]){4}", start) else None
+def _sample(data: bytes) -> bytes:
+    """The fields that are not ASCII. Among a log's ids and times, chardet would lose them."""
+    lines = [line for line in data.splitlines() if not line.isascii()][:_SAMPLE_LINES]
+    fields = re.split(rb'[\0-\x1f,;"]+', b"\n".join(lines))
+    return b"".join(field + b" " for field in dict.fromkeys(fields) if not field.isascii())
 
 
-def _next_block(text: io.TextIOWrapper, name: str, lines: int) -> str:
-    try:
-        block = text.read(BLOCK_LETTERS)
-        rest = text.readline(MAX_LINE_LETTERS + 1) if block else ""
-    except UnicodeError as error:
-        raise DataError(f"{name} is not valid {text.encoding} text. {_FIX}") from error
-    if len(block) - block.rfind("\n") - 1 + len(rest) > MAX_LINE_LETTERS:
-        line = lines + block.count("\n") + 1
-        raise DataError(
-            f"{name}, line {line} is longer than {MAX_LINE_LETTERS:,} characters. "
-            "Write one record a line."
-        )
-    block += rest
-    return block if not block or block.endswith("\n") else block + "\n"
+def _encoding(sample: bytes, given: str | None) -> str:
+    """`given` is for the files that are not Unicode, so that one option can serve several.
+
+    Where the guess is in doubt, the text stays UTF-8: an error is better than wrong letters.
+    """
+    guess = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        # It reads a backslash as a yen sign. Windows saves Shift-JIS as cp932.
+        exclude_encodings=["shift_jis_2004"],
+        prefer_superset=True,
+        compat_names=False,
+    )
+    found = guess["encoding"] or ""
+    if found.startswith(("utf-8", "utf-16", "utf-32")):
+        return found
+    letters = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
+    is_damaged_utf8 = 2 * letters.count("\ufffd") <= len(letters)
+    if given or not found or is_damaged_utf8:
+        return given or "utf-8"
+    if sample.decode(found, "replace") == sample.decode("cp1252", "replace"):
+        return "cp1252"
+    return found if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"

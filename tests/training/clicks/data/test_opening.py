@@ -52,7 +52,7 @@ def test_every_way_of_saving_gives_the_same_rows(
     opened, whole, impressions, tmp_path, monkeypatch, way
 ):
     expected = opened(impressions)
-    monkeypatch.setattr(text, "BLOCK_LETTERS", 8000)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 8000)
     monkeypatch.setattr(typed, "_BATCH_ROWS", 130)
     monkeypatch.setattr(preparing, "_SEGMENT_ROWS", 100)
     WAYS[way](impressions, tmp_path / "saved")

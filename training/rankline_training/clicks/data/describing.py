@@ -30,6 +30,7 @@ def describe(
     names = [name for name in log.first.names if name != log.roles["label"]]
     return {
         "kind": "labelled",
+        "encoding": found.log.report.encoding,
         "rows": found.rows,
         "skipped": found.log.report.skipped,
         "columns": found.log.roles,
@@ -47,6 +48,7 @@ def _binary(description: Path, columns: Columns, features: Features) -> dict[str
     positives = sum(files.count_positives(0, files.rows) for files in parts.values())
     return {
         "kind": "labelled",
+        "encoding": None,
         "rows": rows,
         "skipped": {},
         "columns": {"label": layout.label},

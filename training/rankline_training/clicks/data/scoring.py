@@ -31,7 +31,7 @@ Scorable = tuple[pl.DataFrame, NDArray[np.float32], Keys]
 
 
 def scoring_batches(
-    source: Source, schema: RowSchema, columns: Columns | None = None
+    source: Source, schema: RowSchema, columns: Columns | None = None, report: Report | None = None
 ) -> Iterator[Scorable]:
     """The input rows as they were, with their `numbers` and `keys`. Other columns pass through.
 
@@ -44,7 +44,7 @@ def scoring_batches(
     numbers = [numbered(n) for n in range(len(schema.columns) + len(schema.ignored) + 1)]
     # A few names are enough to find the header.
     expected = [name for name in schema.columns if name not in numbers][:8]
-    hints, report = Hints(expected, by_number=not expected), Report()
+    hints, report = Hints(expected, by_number=not expected), report or Report()
     encoder, types = None, None
     for batch in batches(source, columns, hints, report):
         if not batch.headed:
