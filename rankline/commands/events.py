@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from datetime import datetime, timezone
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -67,18 +67,15 @@ def dump(
 
 
 def epoch_seconds(text: str, option: str = "--since") -> int:
+    from rankline_contract.base.times import iso_seconds
     from rankline_contract.recommender.query import EARLIEST_TIME, LATEST_TIME
 
-    try:
-        if re.fullmatch(r"-?[0-9]+", text):
-            # Eight digits are more likely a date than a time in 1970.
-            if len(text) != 8 and EARLIEST_TIME <= int(text) <= LATEST_TIME:
-                return int(text)
-        else:
-            moment = datetime.fromisoformat(re.sub("Z$", "+00:00", text))
-            return int(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if not re.fullmatch(r"-?[0-9]+", text):
+            return int(iso_seconds(text) // 1)
+        # Eight digits are more likely a date than a time in 1970.
+        if len(text) != 8 and EARLIEST_TIME <= int(text) <= LATEST_TIME:
+            return int(text)
     raise ConfigError(
         f"{option} {text[:40]!r} is not a time. Give epoch seconds, or ISO 8601 such as 2024-01-31 "
         "or 2024-01-31T08:00:00Z."

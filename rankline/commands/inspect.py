@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .columns import with_columns
-from .terminal import JsonOption, printable
+from .terminal import JsonOption, table
 
 if TYPE_CHECKING:
     from rankline_training.reading import Columns
@@ -60,5 +60,4 @@ def _as_text(summary: dict[str, Any]) -> str:
             lines.append((label, ", ".join(names)))
     lines += [("Left out", f"{name} ({why})") for name, why in summary.get("left_out", {}).items()]
     lines += [("Note", note) for note in summary["notes"]]
-    width = max(len(label) for label, _ in lines)
-    return "\n".join(f"{label:<{width}}  {printable(text)}" for label, text in lines)
+    return table(lines, indent=0)

@@ -11,14 +11,14 @@ import typer
 from rankline_contract.errors import StorageError
 
 from .terminal import JsonOption, RepositoryOption, table
-from .variants import HELD, variant_table
+from .variants import PINNED, variant_table
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.live import Live
 
 releases = typer.Typer(no_args_is_help=True, help="List releases, choose the live one, and prune.")
 _TAKEN_UP = "A server that is running switches to it by itself."
-_LIFTED = "The hold is lifted, so the next export can go live."
+_LIFTED = "The pin is lifted, so the next export can go live."
 
 
 @releases.command("list")
@@ -45,7 +45,7 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
     ]
     typer.echo(table([("Release", "Created", "Format", "Stages", ""), *lines]))
     if held:
-        typer.echo(HELD)
+        typer.echo(PINNED)
 
 
 def _describe(folder: Path) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
 
 @releases.command()
 def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOption) -> None:
-    """Make a release the live one, after checking its files. This lifts a rollback's hold."""
+    """Make a release the live one, after checking its files. This lifts a rollback's pin."""
     from rankline_releases.repository import Repository
 
     found = Repository.at(repository)
@@ -100,7 +100,7 @@ def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOpti
 
 @releases.command()
 def rollback(repository: RepositoryOption) -> None:
-    """Return to the release that was live before this one, and hold it against exports."""
+    """Return to the release that was live before this one, and pin it against exports."""
     from rankline_contract.manifest.live import read_live
     from rankline_releases.repository import Repository
 
@@ -109,7 +109,7 @@ def rollback(repository: RepositoryOption) -> None:
         before = read_live(repository)
         number = found.roll_back()
         after = found.live()
-    typer.echo(f"Release {number} is live. {_TAKEN_UP}\n{HELD}")
+    typer.echo(f"Release {number} is live. {_TAKEN_UP}\n{PINNED}")
     if before is not None and before.variants:
         _tell_of_variants(before, after)
 
@@ -126,10 +126,10 @@ def _tell_of_variants(before: Live, after: Live) -> None:
 
 @releases.command()
 def resume(repository: RepositoryOption) -> None:
-    """Lift a rollback's hold. What is served stays as it is until the next export."""
+    """Lift a rollback's pin. What is served stays as it is until the next export."""
     from rankline_releases.repository import Repository
 
-    typer.echo(_LIFTED if Repository.at(repository).resume() else "No rollback holds.")
+    typer.echo(_LIFTED if Repository.at(repository).resume() else "No release is pinned.")
 
 
 @releases.command()

@@ -61,7 +61,9 @@ def report(
     repository: RepositoryOption,
     shown_log: Annotated[
         list[Path],
-        typer.Option(metavar="PATH...", help="The files or folders of every replica's log."),
+        typer.Option(
+            metavar="PATH...", help="The files or folders of every replica's impression log."
+        ),
     ],
     # An option takes one value, and the shell expands `--shown-log *.jsonl` to many.
     more_logs: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")] = None,

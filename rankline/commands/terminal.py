@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,10 +26,19 @@ def tell(message: str) -> None:
     typer.echo("\n".join(map(printable, message.split("\n"))), err=True)
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def table(rows: Sequence[Sequence[str]], indent: int = 2) -> str:
+    """Plain text, as wide as its cells need, so that a pipe gets every row whole."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=sys.maxsize, height=1, color_system=None, force_jupyter=False)
+    with console.capture() as capture:
+        console.print(grid)
+    return "\n".join((" " * indent + line).rstrip() for line in capture.get().splitlines())
 
 
 @contextmanager

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 variants = typer.Typer(no_args_is_help=True, help="Split traffic among releases, and compare them.")
 TAKEN_UP = "A server that is running follows by itself."
-HELD = "A rollback holds: exports are published but not served, until `rankline releases resume`."
+PINNED = (
+    "A rollback pins the live release: exports are not served until `rankline releases resume`."
+)
 _RANDOM = "random"
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="Such as canary.")]
@@ -103,7 +105,7 @@ def list_variants(repository: RepositoryOption, as_json: JsonOption = False) -> 
     typer.echo(variant_table(live))
     typer.echo(f"Salt: {live.salt}" if live.variants else "Add one with `rankline variants set`.")
     if live.held:
-        typer.echo(HELD)
+        typer.echo(PINNED)
 
 
 variants.command()(report)

@@ -6,11 +6,26 @@ import polars as pl
 import pytest
 
 import rankline
+from rankline.commands.terminal import table
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, rankline.cli; print(*{'torch', 'polars', 'numpy'} & set(sys.modules))"
+    script = (
+        "import sys, rankline.cli; print(*{'torch', 'polars', 'numpy', 'rich'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_a_table_keeps_every_cell_whole_and_as_text(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "dumb")
+    long = "word " * 5000 + "end"
+    rows = [("東京", "[red]:cat:[/]", ""), ("a\n\x1b[2J", "", long)]
+    assert table(rows).split("\n") == [
+        "  東京        [red]:cat:[/]",
+        "  a\\n\\x1b[2J                 " + long,
+    ]
 
 
 def test_from_a_csv_to_a_served_release(command, serve, ring_log, tmp_path):

@@ -30,7 +30,7 @@ def test_promotion_and_rollback(command, retail_run, repository):
     assert live() == "1"
     assert releases("promote", 2).returncode == 0 and live() == "2"
     assert releases("rollback").returncode == 0 and live() == "1"
-    assert "A rollback holds" in releases("list").stdout
+    assert "A rollback pins" in releases("list").stdout
     assert "No earlier release" in releases("rollback").stderr
     assert "no release 7" in releases("promote", 7).stderr
 

@@ -12,28 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from . import grammar
+
 SPACES = " \t\n\r\v\f\xa0"
-MISSING_WORDS = (
-    *("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT"),
-    *("NULL", "null", "None", "\\N", "(not set)"),
-)
-WORDS = {
-    **dict.fromkeys(MISSING_WORDS, ""),
-    **dict.fromkeys(("true", "True", "TRUE"), "1"),
-    **dict.fromkeys(("false", "False", "FALSE"), "0"),
+WORDS = dict.fromkeys(grammar.MISSING_CATEGORIES, "") | {
+    case(word): str(truth)
+    for word, truth in grammar.TRUTHS.items()
+    for case in (str.lower, str.title, str.upper)
 }
 
-_EXACT_FLOATS = 2**53
-_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]{0,30}))[.,]00?")
-_EXPONENT = re.compile(r"-?[0-9](?:[.,][0-9]*)?[eE]([-+])[0-9]{1,3}")
 _LOST_DIGITS = (
     "an id stored as a floating-point number, which may have lost digits. Write it as text"
 )
-_NO_NUMBER = re.compile(r"(?i)|na|n/a|null|none|nil|undefined|-|\?|#[a-z/0]+[!?]")
-_POWER = r"([eE][-+]?[0-9]+)?"
-_POINT = re.compile(r"[-+]?(([0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+)(\.[0-9]*)?|\.[0-9]+)" + _POWER)
-_COMMA = re.compile(r"[-+]?([0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3})+)(,[0-9]+)?" + _POWER)
-_QUOTED = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s,"'][^,]*)""")
+# Stored keys hash a longer one as the text that it is.
+_LONGEST_WHOLE = 31
 
 
 class BadCell(ValueError):
@@ -44,16 +36,23 @@ class BadCell(ValueError):
         self.index = index
 
 
+def shown(value: Any) -> str:
+    """A caller's value for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
 def category(text: str) -> str:
     """The one spelling of a category, and "" for a missing one."""
     text = unicodedata.normalize("NFC", text).strip(SPACES)
-    if len(text) > 2 and text.startswith('="') and text.endswith('"'):
-        text = text[2:-1].strip(SPACES)
-    if whole := _WHOLE.fullmatch(text):
-        if abs(value := int(whole[1])) >= _EXACT_FLOATS:
+    if formula := re.fullmatch(grammar.AS_FORMULA, text):
+        text = formula[1].strip(SPACES)
+    whole = re.fullmatch(grammar.WHOLE_WITH_POINT, text)
+    if whole and len(whole[1].lstrip("-")) <= _LONGEST_WHOLE:
+        if abs(value := int(whole[1])) >= grammar.EXACT_INTEGERS:
             raise BadCell(_LOST_DIGITS)
         return str(value)
-    if exponent := _EXPONENT.fullmatch(text):
+    if exponent := re.fullmatch(grammar.WITH_EXPONENT, text):
         if exponent[1] == "+":
             raise BadCell(_LOST_DIGITS)
         return as_text(float(text.replace(",", ".")))
@@ -72,7 +71,7 @@ def as_text(value: Any) -> str:
         raise BadCell("where one string or number is expected")
     if not math.isfinite(value):
         return str(value)
-    if math.fabs(value) >= _EXACT_FLOATS:
+    if math.fabs(value) >= grammar.EXACT_INTEGERS:
         raise BadCell(_LOST_DIGITS)
     return str(int(value)) if value == int(value) else np.format_float_positional(value)
 
@@ -85,7 +84,7 @@ def members(value: Any, delimiter: str) -> list[str]:
     if text[:1] + text[-1:] in ("[]", "{}"):
         inside = text[1:-1]
         if '"' in inside or "'" in inside:
-            return [_unescaped("".join(found)) for found in _QUOTED.findall(inside)]
+            return [_unescaped("".join(found)) for found in re.findall(grammar.LIST_MEMBER, inside)]
         return inside.split("," if "," in inside else delimiter)
     return text.split() if delimiter == " " else text.split(delimiter)
 
@@ -109,13 +108,11 @@ def written_number(text: str, decimal_comma: bool) -> float | None:
         except ValueError:
             pass
     text = unicodedata.normalize("NFKC", text).strip()
-    if (word := WORDS.get(text)) is not None or _NO_NUMBER.fullmatch(text):
+    if (word := WORDS.get(text)) is not None or re.fullmatch(grammar.NO_NUMBER, text):
         return float(word) if word else math.nan
-    text = "".join(letter for letter in text if unicodedata.category(letter) != "Sc")
-    text = text.removesuffix("%").strip().replace("\u2212", "-")
-    text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)
-    text = re.sub(r"[\s'\u2019]([0-9]{3})\b", r"\1", text)
-    if not (_COMMA if decimal_comma else _POINT).fullmatch(text):
+    for pattern, replacement in grammar.TIDYING:
+        text = re.sub(pattern, replacement, text)
+    if not re.fullmatch(grammar.WITH_COMMA if decimal_comma else grammar.WITH_POINT, text):
         return None
     return float(
         text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..base.arrays import Arrays
+from ..base.grammar import plain_number
 from ..base.strings import Strings, pack_strings
 from .conditions import Value, Values, as_number, as_text
 
@@ -28,7 +29,8 @@ def pack_column(values: Sequence[Any], prefix: str) -> Arrays:
     code_of: dict[str, int] = {}
 
     def code(value: Any) -> int:
-        return code_of.setdefault(str(_plain(value)), len(code_of))
+        text = str(plain_number(value) if isinstance(value, float) else value)
+        return code_of.setdefault(text, len(code_of))
 
     arrays = {}
     if list in kinds:
@@ -57,7 +59,7 @@ class Numbers:
 
     def value(self, item: int) -> Value | None:
         number = self._numbers.item(item)
-        return None if math.isnan(number) else _plain(number)
+        return None if math.isnan(number) else plain_number(number)
 
     def present(self) -> np.ndarray:
         return ~np.isnan(self._numbers)
@@ -196,12 +198,6 @@ def _entry(item: int, value: Any) -> tuple[int, int, float, int]:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _plain(value: Any) -> Any:
-    """A whole number without its `.0`."""
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if whole else value
 
 
 def _is_in(numbers: np.ndarray, wanted: frozenset[float]) -> np.ndarray:

@@ -6,9 +6,11 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from typing import Any
 
+from ..base.cells import shown
+from ..base.grammar import DECIMAL, EXACT_INTEGERS, TRUTHS
+from ..base.times import iso_seconds
 from ..errors import RequestError
 
 MAX_ATTRIBUTES = 64
@@ -23,11 +25,7 @@ Scalar = str | int | float | bool
 Value = Scalar | list[Scalar]
 
 _FORMS = 'a list of allowed values, {"not": [...]} or {"min": ..., "max": ...}'
-_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
-_TRUTHS = {"true": 1.0, "false": 0.0}
-# Past this a float cannot tell neighbouring integers apart.
-_EXACT_INTEGERS = 2**53
+_DECIMAL = re.compile(DECIMAL)
 
 
 @dataclass(frozen=True)
@@ -71,20 +69,17 @@ def as_number(value: Scalar) -> float:
     if _DECIMAL.fullmatch(value):
         number = float(value)
         return number if math.isfinite(number) else math.nan
-    if _DATE.match(value):
-        try:
-            moment = datetime.fromisoformat(value.replace("Z", "+00:00"))
-            return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
-        except ValueError:
-            return math.nan
-    return _TRUTHS.get(value.lower(), math.nan)
+    try:
+        return iso_seconds(value)
+    except ValueError:
+        return TRUTHS.get(value.lower(), math.nan)
 
 
 def as_text(value: Scalar) -> str | None:
     """The form in which text is compared; None for a number. A huge integer is a code."""
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value)
-    return str(value) if isinstance(value, int) and abs(value) >= _EXACT_INTEGERS else None
+    return str(value) if isinstance(value, int) and abs(value) >= EXACT_INTEGERS else None
 
 
 def parse_filter(raw: dict[str, Any] | None) -> Rules | None:
@@ -101,10 +96,10 @@ def parse_filter(raw: dict[str, Any] | None) -> Rules | None:
 def check_change(change: ItemChange) -> None:
     if not isinstance(change.item_id, str) or not change.item_id:
         raise RequestError("An item's id must be text that is not empty.")
-    where = f"item {_shown(change.item_id)}"
+    where = f"item {shown(change.item_id)}"
     _check_unicode(change.item_id, where)
     if not isinstance(change.available, bool | None):
-        raise RequestError(f"{where}: available is true or false, not {_shown(change.available)}.")
+        raise RequestError(f"{where}: available is true or false, not {shown(change.available)}.")
     if change.attributes is None:
         return
     _check_names(change.attributes, f"{where}: attributes")
@@ -122,17 +117,17 @@ def _condition(name: str, raw: Any) -> Condition:
     if isinstance(raw, list):
         return Condition(name, allowed=_values(raw, where))
     if not isinstance(raw, dict) or raw.keys() - {"not", "min", "max"}:
-        raise RequestError(f"{where} takes {_FORMS}, not {_shown(raw)}.")
+        raise RequestError(f"{where} takes {_FORMS}, not {shown(raw)}.")
     refused, low, high = raw.get("not"), raw.get("min"), raw.get("max")
     bounds = None
     if low is not None or high is not None:
         bounds = _bound(low, -math.inf, where), _bound(high, math.inf, where)
         if bounds[0] > bounds[1]:
-            raise RequestError(f"{where} has min {_shown(low)} above max {_shown(high)}.")
+            raise RequestError(f"{where} has min {shown(low)} above max {shown(high)}.")
     elif refused is None:
         raise RequestError(f"{where} states no condition. It takes {_FORMS}.")
     if refused is not None and not isinstance(refused, list):
-        raise RequestError(f'{where}: "not" takes a list of values, not {_shown(refused)}.')
+        raise RequestError(f'{where}: "not" takes a list of values, not {shown(refused)}.')
     return Condition(name, None, None if refused is None else _values(refused, where), bounds)
 
 
@@ -157,20 +152,20 @@ def _bound(raw: Any, default: float, where: str) -> float:
     number = as_number(raw)
     if math.isnan(number):
         raise RequestError(
-            f"{where}: min and max take a number or a date such as 2024-01-31, not {_shown(raw)}."
+            f"{where}: min and max take a number or a date such as 2024-01-31, not {shown(raw)}."
         )
     return number
 
 
 def _check_names(raw: Any, where: str) -> None:
     if not isinstance(raw, dict):
-        raise RequestError(f"{where} must be an object keyed by attribute, not {_shown(raw)}.")
+        raise RequestError(f"{where} must be an object keyed by attribute, not {shown(raw)}.")
     if len(raw) > MAX_ATTRIBUTES:
         raise RequestError(f"{where} may name at most {MAX_ATTRIBUTES} attributes.")
     for name in raw:
         if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
             raise RequestError(
-                f"{where}: a name has 1 to {MAX_NAME_LENGTH} characters, unlike {_shown(name)}."
+                f"{where}: a name has 1 to {MAX_NAME_LENGTH} characters, unlike {shown(name)}."
             )
         _check_unicode(name, where)
 
@@ -181,7 +176,7 @@ def _check_scalar(value: Any, where: str) -> None:
             raise RequestError(f"{where}: a value has at most {MAX_TEXT_LENGTH:,} characters.")
         _check_unicode(value, where)
     elif not isinstance(value, int | float):
-        raise RequestError(f"{where}: a value is text, a number or a boolean, not {_shown(value)}.")
+        raise RequestError(f"{where}: a value is text, a number or a boolean, not {shown(value)}.")
     elif isinstance(value, float) and not math.isfinite(value):
         raise RequestError(f"{where}: a number must be finite, not {value}.")
     elif isinstance(value, int) and not -(2**63) <= value < 2**64:
@@ -192,9 +187,4 @@ def _check_unicode(text: str, where: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise RequestError(f"{where}: {_shown(text)} is not valid Unicode.") from None
-
-
-def _shown(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+        raise RequestError(f"{where}: {shown(text)} is not valid Unicode.") from None

@@ -45,10 +45,10 @@ class ItemIndex:
         faiss = import_faiss()
         tuning = read_versioned_json(folder / TUNING_FILE, FORMAT_VERSION)
         try:
-            # Mapped, so that workers share it. Before 1.11, FAISS can only read a copy.
-            index = faiss.read_index(str(path), getattr(faiss, "IO_FLAG_MMAP_IFC", 0))
+            # Mapped, so that workers share it.
+            index = faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC)
             return cls(index, tuning["depths"], tuning["probes"])
-        except (RuntimeError, KeyError) as error:
+        except (RuntimeError, KeyError, AttributeError) as error:
             raise StorageError(f"FAISS {faiss.__version__} cannot read {path}: {error}") from error
 
     def scanned(self, depth: int) -> float:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base import cells
-from ..base.cells import BadCell
+from ..base.cells import BadCell, shown
 from ..errors import RequestError, StorageError
 from ..keys import HASH_VERSION, Keys, hash_cells, hash_joined, hash_values, salts
 from .scaling import Numeric, Scaler, Transform
@@ -201,7 +201,7 @@ class RowSchema:
             lower = {column.lower(): column for column in self.columns}
             close = difflib.get_close_matches(str(name)[:100].lower(), lower, 1)
             advice = f"Did you mean {lower[close[0]]!r}?" if close else self._list_columns()
-            raise RequestError(f"Row {index} has the unknown column {_shown(name)}. {advice}")
+            raise RequestError(f"Row {index} has the unknown column {shown(name)}. {advice}")
         return list(map(row.get, self.columns))
 
     def _list_columns(self) -> str:
@@ -262,10 +262,5 @@ class RowSchema:
 def _refusal(error: BadCell, values: Sequence[Any], names: Sequence[str]) -> RequestError:
     row, column = divmod(error.index, len(names))
     return RequestError(
-        f"Row {row}: column {names[column]!r} holds {_shown(values[error.index])}, {error}."
+        f"Row {row}: column {names[column]!r} holds {shown(values[error.index])}, {error}."
     )
-
-
-def _shown(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

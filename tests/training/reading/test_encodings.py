@@ -58,6 +58,11 @@ def test_a_bad_byte_in_utf8_is_an_error_that_names_its_line(refusal, blocks, wor
     assert "--encoding" in message
 
 
+def test_the_option_does_not_hide_a_bad_byte_in_utf8(refusal):
+    content = log([*EVERY_WORD, "caf?"]).encode().replace(b"?", b"\xe9")
+    assert "is not valid utf-8" in refusal(content, encoding="cp1251")
+
+
 def test_a_doubtful_guess_is_refused_and_the_option_settles_it(read, refusal):
     content = log(["a", "£5.00"]).encode("cp1252")
     assert "line 3 is not valid" in refusal(content)

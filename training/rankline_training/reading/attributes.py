@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from rankline_contract.base.grammar import CODE
 from rankline_contract.errors import DataError
 
 from . import dates, movielens, values
@@ -153,8 +154,7 @@ def _add(table: AttributeTable, cells: Cells) -> None:
     elif declared != "token" and not is_code(name) and _is_prose(filled):
         table.text[name] = column.to_list()
     else:
-        # pandas writes the codes of a column with gaps as 12.0.
-        table.categorical[name] = column.str.replace(r"^([0-9]+)\.0$", "${1}").to_list()
+        table.categorical[name] = values.codes(column).to_list()
 
 
 def _sets(lists: pl.Series) -> list[list[str]]:
@@ -175,7 +175,7 @@ def list_delimiter(name: str, filled: pl.Series) -> str | None:
 
 def _measurements(cells: Cells, filled: pl.Series) -> pl.Series | None:
     """The column as numbers or as dates in epoch seconds, if nine values in ten are such."""
-    if is_code(cells.name) or filled.str.contains("^0[0-9]+$|^[0-9]{16,}$").any():
+    if is_code(cells.name) or filled.str.contains(CODE).any():
         return None
     if dates.look_like_dates(filled):
         try:

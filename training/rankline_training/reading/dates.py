@@ -7,15 +7,18 @@ from datetime import date
 
 import polars as pl
 
+from rankline_contract.base.times import ISO_TIME
+
 from .report import Cells
 
 ORDERS = {"day-first": "dmy", "month-first": "mdy", "year-first": "ymd"}
 
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH = {name[:n]: m for m, name in enumerate(_MONTHS.split(), 1) for n in (3, 4, len(name))}
-_PLAIN_ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?Z?$"
+# The part of ISO_TIME that Polars reads several times faster by a format.
+_PLAIN_ISO = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ]([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?Z?$"
 _MYSQL_ZERO = r"^0000-00-00"
-_BASIC_ISO = r"^([0-9]{4})([0-9]{2})([0-9]{2})T([0-9]{2})([0-9]{2})([0-9]{2})"
+# Every other spelling, with ISO_TIME's names for the pieces.
 _PIECES = (
     r"(?i)^(?P<date>.+?)(?:(?:T|:|,?\s+(?:at\s+)?)(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
     r"(?::(?P<second>[0-5][0-9]|60)(?:[.,][0-9]+)?)?\s*(?:(?P<half>[ap])\.?m\.?)?\s*"
@@ -40,10 +43,8 @@ def seconds(cells: Cells, order: str | None) -> tuple[pl.Series, pl.Series]:
     One that names none counts as UTC.
     """
     values = cells.values.str.replace(_MYSQL_ZERO, "0001-01-01")
-    if values.str.contains(_PLAIN_ISO).all():
-        plain = values.str.slice(0, 19).str.replace("T", " ", literal=True)
-        moments = plain.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False, cache=False)
-        return moments.dt.epoch("s"), values.str.ends_with("Z")
+    if (plain := plain_seconds(values)) is not None:
+        return plain, values.str.ends_with("Z")
     distinct = values.unique().drop_nulls()
     pieces = _pieces(distinct)
     written = values.replace_strict(distinct, pieces["date"], default=None)
@@ -67,9 +68,20 @@ def seconds(cells: Cells, order: str | None) -> tuple[pl.Series, pl.Series]:
     return moments, values.replace_strict(distinct, zoned, default=False)
 
 
+def plain_seconds(values: pl.Series) -> pl.Series | None:
+    """None unless all are written like 2024-01-31T15:04:00."""
+    if not values.str.contains(_PLAIN_ISO).all():
+        return None
+    plain = values.str.slice(0, 19).str.replace("T", " ", literal=True)
+    return plain.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False, cache=False).dt.epoch("s")
+
+
 def _pieces(values: pl.Series) -> pl.DataFrame:
-    extended = values.str.replace(_BASIC_ISO, "${1}-${2}-${3}T${4}:${5}:${6}")
-    return extended.str.extract_groups(_PIECES).struct.unnest()
+    iso = values.str.extract_groups(ISO_TIME).struct.unnest()
+    day = pl.col("day").str.replace(r"^(....)-?(..)-?(..).$", "$1-$2-$3")
+    iso = iso.with_columns(date=pl.coalesce("date", day), half=pl.lit(None, pl.String))
+    others = values.set(iso["date"].is_not_null(), None).str.extract_groups(_PIECES).struct.unnest()
+    return pl.DataFrame(piece.fill_null(iso[piece.name]) for piece in others)
 
 
 def _days(cells: Cells, written: pl.Series, order: str | None) -> pl.Series:

@@ -184,12 +184,6 @@ def _time_as_text() -> pl.Expr:
     return pl.col("time").dt.strftime(_TIME_FORMAT)
 
 
-def seconds(times: pl.Series) -> pl.Series:
-    """Null where a time is not written as a dump's."""
-    moments = times.str.to_datetime(_TIME_FORMAT, time_unit="ms", strict=False)
-    return moments.dt.epoch("ms") // 1000
-
-
 def roles_in(batch: Batch, source: Any) -> dict[str, str]:
     """Empty unless this is a dump. Its ids or tombstones tell one that another program saved."""
     if batch.exact:

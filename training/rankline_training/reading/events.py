@@ -12,7 +12,7 @@ import polars as pl
 from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import session_user
 
-from . import dumps, filters, histories, overlap, times, values
+from . import dates, dumps, filters, histories, overlap, times, values
 from .log import Log
 from .names import candidates
 from .options import INFERRED, Columns
@@ -104,7 +104,7 @@ def _events(log: Log) -> EventTable:
     if "event" in frame.columns:
         kinds = frame["event"]
         if not log.first.exact:
-            kinds = values.present(kinds, words=True).str.replace(r"^([0-9]+)\.0$", "${1}")
+            kinds = values.codes(values.present(kinds, words=True))
         if kinds.null_count() and not log.is_dump:
             report.note(f"{kinds.null_count():,} row(s) have no event type, and got 'unknown'.")
             kinds = kinds.fill_null("unknown")
@@ -173,7 +173,8 @@ def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
 
 def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     """With times in epoch seconds and no strays, and whether they are local."""
-    if log.first.exact and not (exact := dumps.seconds(frame["time"])).null_count():
+    exact = dates.plain_seconds(frame["time"]) if log.first.exact else None
+    if exact is not None and not exact.null_count():
         return _without_strays(log, frame, times.without_strays(exact)), False
     written = times.written(frame["time"], frame.get_column("time_of_day", default=None))
     frame = frame.with_columns(time=written)

@@ -99,8 +99,11 @@ def _encoding(sample: bytes, given: str | None) -> str:
         return found
     letters = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
     is_damaged_utf8 = 2 * letters.count("\ufffd") <= len(letters)
-    if given or not found or is_damaged_utf8:
-        return given or "utf-8"
+    # A few letters of another encoding can pass for that, and the option must then be heard.
+    if given and not (is_damaged_utf8 and len(letters) > 20):
+        return given
+    if is_damaged_utf8 or not found:
+        return "utf-8"
     if sample.decode(found, "replace") == sample.decode("cp1252", "replace"):
         return "cp1252"
     return found if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from rankline_contract.base.grammar import IN_THOUSANDS
 from rankline_contract.errors import ConfigError
 from rankline_contract.recommender.matching import DAY
 
@@ -148,7 +149,7 @@ def _numbers(values: pl.Series) -> pl.Series:
     whole = values.cast(pl.Int64, strict=False)
     if not whole.null_count():
         return whole
-    if values.str.contains(r"^[0-9]{1,3}([,.\s][0-9]{3}){2,}$").all():
+    if (values.str.contains(IN_THOUSANDS) & (values.str.len_chars() > len("123.456"))).all():
         return values.str.replace_all("[^0-9]", "").cast(pl.Int64, strict=False)
     numbers = values.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     return numbers.fill_nan(None)

@@ -9,6 +9,7 @@ import fastexcel
 import numpy as np
 import polars as pl
 
+from rankline_contract.base.grammar import LONG_DIGITS
 from rankline_contract.errors import DataError
 
 from .delimited import GAP
@@ -126,7 +127,7 @@ def read_sheet(part: Part, wanted: str | None, expected: list[str], report: Repo
         if len(book.sheet_names) > 1:
             report.note(f"Of the workbook's sheets, only {quoted(name)} was read.")
         cells = _cells(book, name, "string")
-        long = [column.str.contains(r"^-?[0-9]{16,}$") for column in cells]
+        long = [column.str.contains(LONG_DIGITS) for column in cells]
         if any(rows.any() for rows in long):
             # Excel keeps 15 digits of a number. Asked for booleans, the library leaves text null.
             numbers = _cells(book, name, "boolean")

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import polars as pl
 
+from rankline_contract.base import grammar
 from rankline_contract.errors import DataError
 
 from .report import Cells, listed, quoted
 
-_NEVER_A_VALUE = (
-    r"^(\\N|<NA>|NULL|NaN|NaT|\(not set\)|#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!))$"
-)
-_PERHAPS_A_VALUE = r"(?i)^(na|n/a|nan|null|none|nil|undefined|-|\?)$"
-_WHOLE_WITH_POINT = r"^(-?(?:0|[1-9][0-9]*))[.,]00?$"
-_POINT = r"^[-+]?(([0-9]+|[1-9][0-9]{0,2}(,[0-9]{3})+)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?$"
-_COMMA = r"^[-+]?([0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3})+)(,[0-9]+)?([eE][-+]?[0-9]+)?$"
-_LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1}
-_LABELS |= {"no": 0, "yes": 1}
+_LABELS = {f"{n}{end}": n for n in (0, 1) for end in ("", ".0", ",0")}
+_LABELS |= {"no": 0, "yes": 1, **grammar.TRUTHS}
 
 
 def _without(values: pl.Series, rows: pl.Series) -> pl.Series:
@@ -32,8 +26,13 @@ def trimmed(values: pl.Series) -> pl.Series:
 def present(values: pl.Series, words: bool = False) -> pl.Series:
     """Null where a cell is empty or says so. Among `words`, "NA" and "None" are words too."""
     values = trimmed(values)
-    absent = values.str.contains(_NEVER_A_VALUE)
-    return _without(values, absent if words else absent | values.str.contains(_PERHAPS_A_VALUE))
+    pattern = grammar.NEVER_A_VALUE + ("" if words else f"|{grammar.PERHAPS_A_VALUE}")
+    return _without(values, values.str.contains(pattern))
+
+
+def codes(values: pl.Series) -> pl.Series:
+    """pandas writes the codes of a column with gaps as 12.0."""
+    return values.str.replace(grammar.CODE_WITH_POINT, "$1")
 
 
 def ids(cells: Cells) -> pl.Series:
@@ -44,19 +43,18 @@ def ids(cells: Cells) -> pl.Series:
         marked = raw.filter(distinct)
         return cells.values.replace_strict(marked, [True] * len(marked), default=False)
 
-    written = trimmed(raw.str.replace(r'^\s*="(.*)"\s*$', "${1}"))
+    written = trimmed(raw.str.strip_chars().str.replace(grammar.AS_FORMULA, "$1"))
     words = not present(written).str.contains("[0-9]").all()
     clean = present(written, words)
     column = f"In column {quoted(cells.name)}"
     if len(marks := written.filter(clean.is_null()).drop_nulls().sort()):
         cells.report.note(f"{column}, {listed(marks)} counted as missing.")
-    if len(kept := clean.filter(clean.str.contains(_PERHAPS_A_VALUE)).sort()):
+    if len(kept := clean.filter(clean.str.contains(grammar.PERHAPS_A_VALUE)).sort()):
         cells.report.note(f"{column}, {listed(kept)} counted as an id. Empty it if it is none.")
 
-    whole = clean.str.extract(_WHOLE_WITH_POINT)
-    rounded = clean.str.contains(r"^-?[0-9]([.,][0-9]*)?[eE]\+[0-9]+$") | (
-        whole.cast(pl.Float64).abs() >= 2**53
-    )
+    whole = clean.str.extract(grammar.WHOLE_WITH_POINT)
+    rounded = whole.cast(pl.Float64).abs() >= grammar.EXACT_INTEGERS
+    rounded |= clean.str.extract(grammar.WITH_EXPONENT) == "+"
     if rounded.any():
         cells.refuse(
             rows_of(rounded),
@@ -73,7 +71,7 @@ def ids(cells: Cells) -> pl.Series:
             "which is a list or an object, not an id. Write plain ids, and name a column of lists "
             "with --history-column.",
         )
-    if clean.str.contains(r"^[0-9]{1,3}([,.\s][0-9]{3})+$").any():
+    if clean.str.contains(grammar.IN_THOUSANDS).any():
         cells.report.note(f"{column}, ids with thousands separators keep their separators.")
     # Beside 1.5, an id such as 1.0 is a name and not a spreadsheet's way to write 1.
     fractions = clean.str.contains(r"^-?[0-9]+[.,][0-9]*[1-9][0-9]*$")
@@ -88,22 +86,15 @@ def ids(cells: Cells) -> pl.Series:
 
 def numbers(cells: Cells, sign_only: bool = False) -> pl.Series:
     """Float64, null where a cell is not a finite number. The column decides what a comma means."""
-    text = (
-        present(cells.values.str.normalize("NFKC"))
-        .str.replace_all(r"^\p{Sc}\s*|\s*[\p{Sc}%]$", "")
-        .str.replace("\u2212", "-")
-        .str.replace(r"^\((.+)\)$|^(.+)-$", "-${1}${2}")
-        .str.replace(r"^-\p{Sc}", "-")
-        .str.replace_all(r"[\s'\u2019]([0-9]{3})\b", "${1}")
-    )
-    point = _without(text, ~text.str.contains(_POINT)).str.replace_all(",", "")
-    comma = _without(text, ~text.str.contains(_COMMA)).str.replace_all(r"\.", "")
+    text = present(cells.values.str.normalize("NFKC"))
+    for pattern, replacement in grammar.TIDYING:
+        text = text.str.replace_all(pattern, replacement.replace("\\", "$"))
+    point = _without(text, ~text.str.contains(grammar.WITH_POINT)).str.replace_all(",", "")
+    comma = _without(text, ~text.str.contains(grammar.WITH_COMMA)).str.replace_all(r"\.", "")
     point = point.cast(pl.Float64, strict=False)
     comma = comma.str.replace(",", ".").cast(pl.Float64, strict=False)
-    only_point, only_comma = (
-        point.is_not_null() & comma.is_null(),
-        comma.is_not_null() & point.is_null(),
-    )
+    only_point = point.is_not_null() & comma.is_null()
+    only_comma = comma.is_not_null() & point.is_null()
     if only_point.any() and only_comma.any():
         raise DataError(
             f"{cells.first(only_point)}, but {cells.first(only_comma)}. "
@@ -142,5 +133,5 @@ def split(values: pl.Series, delimiter: str) -> pl.Series:
         values = values.str.replace_all(r"\s+", " ")
     if not (bracketed and values.str.contains("^[\"']").any()):
         return values.str.split(delimiter).list.eval(pl.element().str.strip_chars())
-    pieces = values.str.extract_all(r"""("(\\.|[^"\\])*"|'(\\.|[^'\\])*'|[^\s,"'][^,]*)""")
+    pieces = values.str.extract_all(grammar.LIST_MEMBER)
     return pieces.list.eval(pl.element().str.replace(r"""^"(.*)"$|^'(.*)'$""", "${1}${2}"))

@@ -9,13 +9,13 @@ from pathlib import Path
 import polars as pl
 
 from rankline_contract.base.files import private_opener, replacing
+from rankline_contract.base.grammar import DECIMAL
 from rankline_contract.errors import DataError
 
 from .records import text_of
 
 # A spreadsheet evaluates a cell that starts with one of these, unless it is a plain number.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
-_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 
 def write_table(frames: Iterable[pl.DataFrame], path: Path) -> None:
@@ -61,7 +61,7 @@ def _as_json(cells: pl.Series) -> pl.Series:
 
 
 def _as_plain_text(cells: pl.Series) -> pl.Series:
-    risky = (cells.str.contains(_FORMULA) & ~cells.str.contains(_NUMBER)).fill_null(False)
+    risky = (cells.str.contains(_FORMULA) & ~cells.str.contains(DECIMAL)).fill_null(False)
     return ("'" + cells).zip_with(risky, cells).alias(cells.name)
 
 

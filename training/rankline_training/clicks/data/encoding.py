@@ -10,6 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankline_contract.base.cells import BadCell, written_number
+from rankline_contract.base.grammar import plain_number
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.clicks.scaling import LARGEST
 from rankline_contract.errors import DataError
@@ -123,9 +124,7 @@ class FrameEncoder:
 
 
 def json_number(value: float | None) -> float | None:
-    if value is None or value != value:
-        return None
-    return int(value) if abs(value) < 2**53 and value == int(value) else value
+    return None if value is None or value != value else plain_number(value)
 
 
 def _hashed(feature: str, cells: Cells) -> Keys:

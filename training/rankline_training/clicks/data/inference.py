@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from rankline_contract.base import cells
+from rankline_contract.base import cells, grammar
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import ConfigError, DataError
 from rankline_training.reading import dates, times, values
@@ -195,7 +195,7 @@ def _are_measurements(name: str, filled: pl.Series) -> bool:
     ]
     if len(written) * (1 - sum(readable) / min(len(written) or 1, 200)) > 0.1 * len(filled):
         return False
-    if filled.str.contains("^0[0-9]+$|^-?[0-9]{16,}$").any():
+    if filled.str.contains(grammar.CODE).any():
         return False
     if any(readable) or (numbers != numbers.floor()).any():
         return True
