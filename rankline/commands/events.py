@@ -12,7 +12,7 @@ import typer
 from rankline_contract.errors import ConfigError, StorageError
 
 from ..api.erasure import writing_table
-from .terminal import RepositoryOption, printable, tell
+from .terminal import RepositoryOption, StoreOption, printable, tell
 
 events = typer.Typer(no_args_is_help=True, help="Work with the events that the gateway stores.")
 
@@ -21,14 +21,7 @@ events = typer.Typer(no_args_is_help=True, help="Work with the events that the g
 def dump(
     repository: RepositoryOption,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet or .csv file to write.")],
-    store: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|URL",
-            envvar="RANKLINE_STORE",
-            help="The gateway's store, as for `serve`. By default store.sqlite in the repository.",
-        ),
-    ] = None,
+    store: StoreOption = None,
     since: Annotated[
         str | None,
         typer.Option(

@@ -12,7 +12,7 @@ import typer
 from rankline_contract.errors import ConfigError, DataError
 
 from ..api.erasure import writing_table
-from .terminal import RepositoryOption, tell
+from .terminal import RepositoryOption, StoreOption, tell
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.release import Release
@@ -44,19 +44,15 @@ def predict(
     encoding: Annotated[
         str | None, typer.Option(help="INPUT's, if it is not Unicode. Detected unless given.")
     ] = None,
-    store: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|URL",
-            envvar="RANKLINE_STORE",
-            help="The gateway's store, as for `serve`. Lists leave out what users have disliked.",
-        ),
-    ] = None,
+    store: StoreOption = None,
     score_column: Annotated[str, _click_option("The name of the new column.")] = _SCORE,
     delimiter: Annotated[str | None, _click_option("What separates INPUT's fields.")] = None,
     sheet: Annotated[str | None, _click_option("The sheet of an Excel workbook.")] = None,
 ) -> None:
-    """Write recommendations (user_id, rank, item_id, score), or the input rows and a score."""
+    """Write recommendations (user_id, rank, item_id, score), or the input rows and a score.
+
+    Lists leave out what the store says that users have disliked.
+    """
     from rankline_contract.manifest.release import CLICK, Release
     from rankline_contract.recommender.query import check_k
     from rankline_releases.copies.registry import PREDICTIONS

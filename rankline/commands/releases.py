@@ -10,7 +10,7 @@ import typer
 
 from rankline_contract.errors import StorageError
 
-from .terminal import JsonOption, RepositoryOption, table
+from .terminal import JsonOption, RepositoryOption, open_repository, table
 from .variants import PINNED, variant_table
 
 if TYPE_CHECKING:
@@ -25,9 +25,8 @@ _LIFTED = "The pin is lifted, so the next export can go live."
 def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> None:
     """Show every release, which is live, and which the variants serve."""
     from rankline_contract.manifest.live import read_live
-    from rankline_releases.repository import Repository
 
-    found, live = Repository.at(repository), read_live(repository)
+    found, live = open_repository(repository), read_live(repository)
     if not found.numbers():
         raise StorageError(f"{repository} has no releases. Publish one with `rankline export`.")
     rows: list[dict[str, Any]] = [
@@ -87,9 +86,7 @@ def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
 @releases.command()
 def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOption) -> None:
     """Make a release the live one, after checking its files. This lifts a rollback's pin."""
-    from rankline_releases.repository import Repository
-
-    found = Repository.at(repository)
+    found = open_repository(repository)
     before = found.promote(number)
     typer.echo(f"Release {number} is live. {_TAKEN_UP}")
     if before is not None and before.held:
@@ -102,9 +99,8 @@ def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOpti
 def rollback(repository: RepositoryOption) -> None:
     """Return to the release that was live before this one, and pin it against exports."""
     from rankline_contract.manifest.live import read_live
-    from rankline_releases.repository import Repository
 
-    found = Repository.at(repository)
+    found = open_repository(repository)
     with found.locked():
         before = read_live(repository)
         number = found.roll_back()
@@ -127,13 +123,11 @@ def _tell_of_variants(before: Live, after: Live) -> None:
 @releases.command()
 def resume(repository: RepositoryOption) -> None:
     """Lift a rollback's pin. What is served stays as it is until the next export."""
-    from rankline_releases.repository import Repository
-
-    typer.echo(_LIFTED if Repository.at(repository).resume() else "No release is pinned.")
+    typer.echo(_LIFTED if open_repository(repository).resume() else "No release is pinned.")
 
 
-@releases.command()
-def prune(
+@releases.command("prune")
+def prune_releases(
     repository: RepositoryOption,
     keep: Annotated[
         int, typer.Option(metavar="N", help="How many of the newest releases stay in any case.")
@@ -150,10 +144,9 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Delete old releases, apart from those that are served, needed, or next for a rollback."""
-    from rankline_releases.pruning import releases as pruning
-    from rankline_releases.repository import Repository
+    from rankline_releases.pruning.releases import prune
 
-    pruned = pruning.prune(Repository.at(repository), keep, dry_run, runs)
+    pruned = prune(open_repository(repository), keep, dry_run, runs)
     if as_json:
         content = {
             "kept": {str(number): reasons for number, reasons in pruned.kept.items()},

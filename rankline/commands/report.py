@@ -16,7 +16,7 @@ import typer
 from rankline_contract.errors import ConfigError
 
 from .events import epoch_seconds
-from .terminal import JsonOption, RepositoryOption, printable, table
+from .terminal import JsonOption, RepositoryOption, StoreOption, printable, table
 
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _WIDTH = 100
@@ -67,10 +67,7 @@ def report(
     ],
     # An option takes one value, and the shell expands `--shown-log *.jsonl` to many.
     more_logs: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")] = None,
-    store: Annotated[
-        str | None,
-        typer.Option(metavar="FILE|URL|none", envvar="RANKLINE_STORE", help="As for `serve`."),
-    ] = None,
+    store: StoreOption = None,
     event: Annotated[
         list[str] | None,
         typer.Option(metavar="TYPE", help="A type that is a conversion. By default any is."),

@@ -7,14 +7,31 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from rankline_releases.repository import Repository
 
 RepositoryOption = Annotated[
     Path, typer.Option("--repository", metavar="DIR", help="The Triton model repository.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
+StoreOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|URL",
+        envvar="RANKLINE_STORE",
+        help="The gateway's store, as for `serve`. By default store.sqlite in the repository.",
+    ),
+]
+
+
+def open_repository(path: Path) -> Repository:
+    from rankline_releases.repository import Repository
+
+    return Repository.at(path)
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ import typer
 from rankline_contract.errors import ConfigError
 
 from .report import report
-from .terminal import JsonOption, RepositoryOption, table
+from .terminal import JsonOption, RepositoryOption, open_repository, table
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.live import Live
@@ -47,7 +47,6 @@ def set_variant(
     """Add a variant, or change its release or share. What is not given stays as it is."""
     from rankline_contract.manifest.live import check_variant_name
     from rankline_releases import variants as edits
-    from rankline_releases.repository import Repository
 
     check_variant_name(name)
     number = _release_number(release)
@@ -66,7 +65,7 @@ def set_variant(
             live = edits.salted(live, edits.new_salt() if salt == _RANDOM else salt)
         return live
 
-    found = Repository.at(repository)
+    found = open_repository(repository)
     # More users must not be sent to a damaged release, but they can always be taken off one.
     current = found.live().variants.get(name)
     if release is None and current and share is not None and share > current.share:
@@ -85,19 +84,16 @@ def set_variant(
 @variants.command()
 def remove(name: NameArgument, repository: RepositoryOption) -> None:
     """Remove a variant. Its users return to the live release, and no others move."""
-    from rankline_releases.repository import Repository
     from rankline_releases.variants import without
 
-    _, after = Repository.at(repository).change(lambda live: without(live, name))
+    _, after = open_repository(repository).change(lambda live: without(live, name))
     typer.echo(f"{variant_table(after)}\n{TAKEN_UP}")
 
 
 @variants.command("list")
 def list_variants(repository: RepositoryOption, as_json: JsonOption = False) -> None:
     """Show each variant's release and share."""
-    from rankline_releases.repository import Repository
-
-    live = Repository.at(repository).live()
+    live = open_repository(repository).live()
     if as_json:
         content: dict[str, Any] = {"variants": live.listing(), "salt": live.salt, "held": live.held}
         typer.echo(json.dumps(content, indent=1))

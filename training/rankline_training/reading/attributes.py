@@ -17,7 +17,7 @@ from rankline_contract.errors import DataError
 
 from . import dates, movielens, values
 from .grid import Hints
-from .names import atomic_type, bare, candidates, is_code, is_index, matching, spelling
+from .names import atomic_type, bare, candidates, is_code, is_index, is_numbered, matching, spelling
 from .options import Columns
 from .report import PLACE, Cells, Report, listed, quoted
 from .table import Source, batches, join
@@ -93,7 +93,7 @@ def _keyed(
 ) -> tuple[pl.DataFrame, str]:
     """The rows that have an id, and the name of the id column."""
     # A log with no header has numbered columns, and those numbers say nothing about this file.
-    expected = [wanted] if wanted and not re.fullmatch("(column_)?[0-9]+", wanted) else []
+    expected = [wanted] if wanted and not is_numbered(wanted) else []
     first, *rest = batches(source, Columns(encoding=encoding), Hints(expected), report)
     frame, names = join(batch.frame for batch in (first, *rest)), first.names
     if first.headed:

@@ -9,7 +9,6 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -218,10 +217,8 @@ def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, i
 
 
 def _beside(source: Any) -> list[Path]:
-    if not isinstance(source, str | PathLike):
-        return []
     found = []
-    for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
+    for path, _ in sources.files(source):
         # It may have been compressed since.
         own, unpacked = tombstones_file(path), tombstones_file(path.with_suffix(""))
         found.append(unpacked if unpacked.exists() and not own.exists() else own)

@@ -63,18 +63,6 @@ def read_events(
 def describe_events(log: Log) -> dict[str, Any]:
     """How a log of events is read, as the JSON of `rankline inspect`."""
     frame = _events(log).frame
-    return {
-        "kind": "events",
-        "encoding": log.report.encoding,
-        "rows": frame.height,
-        "skipped": log.report.skipped,
-        "columns": log.roles,
-        **_event_counts(frame),
-        "notes": log.report.notes,
-    }
-
-
-def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
     counts: dict[str, Any] = {"users": frame["user"].n_unique()}
     if "anonymous" in frame.columns:
         counts["anonymous_sessions"] = frame["user"].filter(frame["anonymous"]).n_unique()
@@ -88,7 +76,7 @@ def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
         kinds = frame.group_by(pl.col("event").fill_null("unknown")).len()
         kinds = kinds.sort("len", "event", descending=[True, False])
         counts["events"] = dict(kinds.head(50).iter_rows())
-    return counts
+    return log.report.summary("events", frame.height, log.roles, counts)
 
 
 def _events(log: Log) -> EventTable:

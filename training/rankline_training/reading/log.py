@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,12 +12,13 @@ from rankline_contract.errors import ConfigError, DataError
 
 from . import dumps, times
 from .grid import Batch, Hints
-from .names import matching
+from .names import is_numbered, matching
 from .options import ROLES, Columns
 from .remembered import DUMP, FILE_SETTINGS, LOG, NO_EARLIER_RUN, Earlier, suited, tell
 from .report import PLACE, Cells, Report, quoted
 from .roles import assign
-from .table import Source, batches, is_pipe, join
+from .sources import is_pipe
+from .table import Source, batches, join
 
 _ROLE_ORDER = ("user", "session", "item", "history", "time", "time_of_day", "event", "label")
 
@@ -124,7 +124,7 @@ def _hints(options: dict[str, Any]) -> Hints:
     named = [options[role] for role in ROLES if role in options]
     return Hints(
         expected=[name for name in named if not name.isdigit() and name.lower() != "none"],
-        by_number=any(re.fullmatch("(column_)?[0-9]+", name) for name in named),
+        by_number=any(map(is_numbered, named)),
         log=True,
         history="history" in options,
     )

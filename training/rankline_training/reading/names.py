@@ -81,6 +81,16 @@ def matching(names: list[str], wanted: str) -> list[str]:
     return [name for name in names if spelling(name) == spelling(wanted) != ""]
 
 
+def meant_by(names: list[str], wanted: str) -> list[str]:
+    """As `matching`, but a column may also be given by its number, counted from 1."""
+    number = int(wanted) if re.fullmatch("[1-9][0-9]{0,5}", wanted) else 0
+    return matching(names, wanted) or names[number - 1 : number]
+
+
+def is_numbered(name: str) -> bool:
+    return bool(re.fullmatch("(column_)?[0-9]+", name))
+
+
 def numbered(position: int) -> str:
     """The name of a column that has none; `position` counts from 0."""
     return f"column_{position + 1}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,7 @@ from rankline_contract.errors import ConfigError
 from . import dumps
 from .dates import ORDERS
 from .grid import Batch
-from .names import candidates, matching
+from .names import candidates, matching, meant_by
 from .options import ROLES, Columns, flag
 from .report import Report, quoted
 
@@ -78,7 +77,7 @@ def suited(
     options: Mapping[str, Any], names: Mapping[str, str], batch: Batch, given: Columns
 ) -> dict[str, Any]:
     """The remembered `options` that have their columns in this file."""
-    taken = {name for wanted in given.named().values() for name in _columns(batch, wanted)}
+    taken = {name for wanted in given.named().values() for name in meant_by(batch.names, wanted)}
     kept = {name: value for name, value in options.items() if name not in ROLES}
     for role in (role for role in ROLES if role in options):
         found = matching(batch.names, names.get(role, options[role]))
@@ -93,7 +92,7 @@ def suited(
     for name, role in _FILTERED_BY.items():
         column = getattr(given, role) or kept.get(role) or (batch.exact and dumps.ROLES.get(role))
         inferred = role != "event" and candidates(batch.names, role)
-        if name in kept and not (_columns(batch, str(column)) if column else inferred):
+        if name in kept and not (meant_by(batch.names, str(column)) if column else inferred):
             del kept[name]
     if kept.get("min_rating", 0) is None:
         raise ConfigError(
@@ -101,12 +100,6 @@ def suited(
             "--min-rating this once, or --forget min-rating to keep them all."
         )
     return kept
-
-
-def _columns(batch: Batch, wanted: str) -> list[str]:
-    is_number = re.fullmatch("[1-9][0-9]{0,5}", wanted)
-    by_number = batch.names[int(wanted) - 1 : int(wanted)] if is_number else []
-    return matching(batch.names, wanted) or by_number
 
 
 def tell(remembered: Mapping[str, Any], used: Mapping[str, Any], report: Report) -> None:

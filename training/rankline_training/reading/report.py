@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
@@ -41,9 +42,18 @@ class Report:
     """Of the text files that have been read to their end."""
     _parts: list[str] = field(default_factory=list)
 
-    @property
-    def encoding(self) -> str | None:
-        return ", ".join(sorted(self.encodings)) or None
+    def summary(
+        self, kind: str, rows: int, columns: dict[str, str], details: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The JSON of `rankline inspect`."""
+        start = {"kind": kind, "encoding": ", ".join(sorted(self.encodings)) or None, "rows": rows}
+        return {
+            **start,
+            "skipped": self.skipped,
+            "columns": columns,
+            **details,
+            "notes": self.notes,
+        }
 
     def note(self, text: str) -> None:
         if text not in self.notes:

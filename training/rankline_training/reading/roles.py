@@ -11,7 +11,7 @@ from rankline_contract.errors import DataError
 
 from .dates import look_like_dates
 from .grid import Batch
-from .names import candidates, matching, spelling
+from .names import candidates, meant_by, spelling
 from .options import Columns
 from .report import Report, listed, quoted
 from .times import look_like_times
@@ -86,9 +86,7 @@ def _chosen(batch: Batch, options: Columns) -> tuple[dict[str, str], set[str]]:
     roles: dict[str, str] = {}
     declined = set()
     for role, wanted in options.named().items():
-        found = matching(batch.names, wanted)
-        if not found and re.fullmatch("[1-9][0-9]{0,5}", wanted):
-            found = batch.names[int(wanted) - 1 : int(wanted)]
+        found = meant_by(batch.names, wanted)
         if not found and role in _OPTIONAL and wanted.lower() == "none":
             declined.add(role)
             continue

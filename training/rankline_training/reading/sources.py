@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path, PurePath
 from typing import IO, Any, Literal
 from urllib.parse import unquote
@@ -53,7 +54,7 @@ class Part:
     path: Path | None = None
 
 
-def parts(source: str | Path) -> Iterator[Part]:
+def parts(source: str | PathLike[str]) -> Iterator[Part]:
     """Each file of `source`, unpacked. A part's stream is open until the next is asked for."""
     for path, partition in files(source):
         name = _shown(str(path))
@@ -79,7 +80,15 @@ def _shown(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def files(source: str | Path) -> list[tuple[Path, dict[str, str]]]:
+def is_pipe(source: object) -> bool:
+    """Whether what is read of `source` is gone."""
+    return not all(path.is_file() for path, _ in files(source))
+
+
+def files(source: object) -> list[tuple[Path, dict[str, str]]]:
+    """Each with its partition. A DataFrame has none."""
+    if not isinstance(source, str | PathLike):
+        return []
     if "://" in str(source):
         raise DataError(f"{_shown(str(source))} is a URL. Download it and give the file's path.")
     if not str(source):

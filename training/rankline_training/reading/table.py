@@ -42,14 +42,6 @@ def batches(source: Source, options: Columns, hints: Hints, report: Report) -> I
         raise DataError(f"{name} {problem}")
 
 
-def is_pipe(source: Source) -> bool:
-    """Whether what is read of `source` is gone."""
-    if not isinstance(source, str | PathLike):
-        return False
-    found = sources.files(source if isinstance(source, str) else Path(source))
-    return not all(path.is_file() for path, _ in found)
-
-
 def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """Stack batches. A JSON field can be a list in one and a single value in the next."""
     frames = list(frames)
@@ -70,9 +62,7 @@ def _any_batches(source: Source, options: Columns, hints: Hints, report: Report)
         yield from _typed("The DataFrame", typed.slices(_data_frame(source)), hints, report)
         return
     found = (
-        pair
-        for part in sources.parts(source if isinstance(source, str) else Path(source))
-        for pair in _part_batches(part, options, hints, report)
+        p for part in sources.parts(source) for p in _part_batches(part, options, hints, report)
     )
     for is_json, run in itertools.groupby(found, key=lambda pair: pair[1]):
         group = (batch for batch, _ in run)

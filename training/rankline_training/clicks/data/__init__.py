@@ -3,6 +3,7 @@
 Names are imported on first use, so that reading a recipe does not load Polars.
 """
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import importlib
@@ -17,21 +18,6 @@ if TYPE_CHECKING:
     from .opening import is_labelled, open_rows, reopen_rows
     from .scoring import scoring_batches
     from .stream import Stream
-
-__all__ = [
-    "Block",
-    "Features",
-    "Holdout",
-    "LabelledData",
-    "Rows",
-    "Stream",
-    "count_vocabulary",
-    "describe",
-    "is_labelled",
-    "open_rows",
-    "reopen_rows",
-    "scoring_batches",
-]
 
 _MODULES = {
     "counting": ("count_vocabulary",),

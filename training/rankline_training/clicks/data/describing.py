@@ -9,6 +9,7 @@ from rankline_contract.clicks.rows import RowSchema
 from rankline_training.reading import Columns, Source
 from rankline_training.reading.events import describe_events
 from rankline_training.reading.log import Log
+from rankline_training.reading.report import Report
 
 from .in_place import binary_schema
 from .inference import IGNORED
@@ -28,16 +29,8 @@ def describe(
         return describe_events(log)
     found = survey(log, features)
     names = [name for name in log.first.names if name != log.roles["label"]]
-    return {
-        "kind": "labelled",
-        "encoding": found.log.report.encoding,
-        "rows": found.rows,
-        "skipped": found.log.report.skipped,
-        "columns": found.log.roles,
-        **_details(found.rows, found.positives, names, found.schema),
-        "left_out": {name: found.left_out[name] for name in found.schema.ignored},
-        "notes": found.log.report.notes,
-    }
+    summary = _details(found.rows, found.positives, names, found.schema, found.left_out)
+    return found.log.report.summary("labelled", found.rows, found.log.roles, summary)
 
 
 def _binary(description: Path, columns: Columns, features: Features) -> dict[str, Any]:
@@ -46,20 +39,17 @@ def _binary(description: Path, columns: Columns, features: Features) -> dict[str
     parts = {part: Files(layout, part) for part in layout.parts}
     rows = sum(files.rows for files in parts.values())
     positives = sum(files.count_positives(0, files.rows) for files in parts.values())
-    return {
-        "kind": "labelled",
-        "encoding": None,
-        "rows": rows,
-        "skipped": {},
-        "columns": {"label": layout.label},
-        **_details(rows, positives, layout.names, schema),
-        "left_out": dict.fromkeys(schema.ignored, IGNORED),
-        "parts": {part: files.rows for part, files in parts.items()},
-        "notes": ["Requests carry the numbers as transformed here, and the integer codes."],
-    }
+    summary = _details(
+        rows, positives, layout.names, schema, dict.fromkeys(schema.ignored, IGNORED)
+    )
+    summary["parts"] = {part: files.rows for part, files in parts.items()}
+    report = Report(["Requests carry the numbers as transformed here, and the integer codes."])
+    return report.summary("labelled", rows, {"label": layout.label}, summary)
 
 
-def _details(rows: int, positives: int, names: list[str], schema: RowSchema) -> dict[str, Any]:
+def _details(
+    rows: int, positives: int, names: list[str], schema: RowSchema, reasons: dict[str, str]
+) -> dict[str, Any]:
     types = dict.fromkeys(schema.categorical, "multi") | dict.fromkeys(schema.single, "categorical")
     types |= dict.fromkeys(schema.numeric, "numeric")
     return {
@@ -67,4 +57,5 @@ def _details(rows: int, positives: int, names: list[str], schema: RowSchema) -> 
         "click_rate": positives / rows if rows else None,
         "features": names,
         "types": {name: types[name] for name in names if name in types},
+        "left_out": {name: reasons[name] for name in schema.ignored},
     }

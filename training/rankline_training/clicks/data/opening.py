@@ -8,7 +8,6 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,6 @@ from rankline_training.reading import Columns, Source, sources
 from rankline_training.reading.log import Log
 from rankline_training.reading.remembered import NO_EARLIER_RUN, Earlier
 from rankline_training.reading.report import listed
-from rankline_training.reading.table import is_pipe
 
 from .data import PARTS, LabelledData, Rows, StoredRows
 from .in_place import open_in_place, prepare_in_place
@@ -41,7 +39,7 @@ def is_labelled(source: Source, columns: Columns) -> bool:
 
     A pipe would lose its start, so it holds labelled rows only if the label is named.
     """
-    if is_pipe(source):
+    if sources.is_pipe(source):
         return (columns.label or "none").lower() != "none"
     return find_description(source) is not None or "label" in Log(source, columns).roles
 
@@ -114,20 +112,13 @@ def reopen_rows(work_folder: Path) -> LabelledData:
             parts = open_in_place(record, schema)
         else:
             parts = [StoredRows(folder / f"{p}.rows", schema, *record["parts"][p]) for p in PARTS]
-        details = {
-            key: record[key] for key in ("columns", "fingerprint", "sample", "notes", "skipped")
-        }
+        keys = "columns", "fingerprint", "sample", "notes", "skipped"
+        details = {key: record[key] for key in keys}
     except (KeyError, TypeError) as error:
         raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
-    return LabelledData(
-        schema,
-        parts[0],
-        parts[1],
-        parts[2],
-        **details,
-        reading=record.get("reading"),
-        tail=record.get("tail"),
-    )
+    details |= {key: record.get(key) for key in ("reading", "tail")}
+    train, validation, test = parts
+    return LabelledData(schema, train, validation, test, **details)
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
@@ -154,11 +145,11 @@ def _labelled_log(source: Source, columns: Columns, earlier: Earlier) -> Log:
 
 def _stamp(source: Source, settings: list[Any]) -> str | None:
     """What changes when the files or the settings do. A DataFrame or a pipe has no such mark."""
-    if not isinstance(source, str | PathLike) or is_pipe(source):
+    if sources.is_pipe(source):
         return None
     marks = []
-    for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
+    for path, _ in sources.files(source):
         with sources.explained(str(path)):
             status = path.stat()
         marks.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    return hashlib.sha256(json.dumps([marks, settings]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([marks, settings]).encode()).hexdigest() if marks else None

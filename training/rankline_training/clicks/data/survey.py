@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,7 +17,8 @@ from rankline_training.reading import times, typed, values
 from rankline_training.reading.log import Log
 from rankline_training.reading.names import candidates, matching
 from rankline_training.reading.report import PLACE, Cells, listed, quoted
-from rankline_training.reading.table import is_pipe, join
+from rankline_training.reading.sources import is_pipe
+from rankline_training.reading.table import join
 
 from .counting import Tally
 from .encoding import FrameEncoder
@@ -221,11 +221,7 @@ def _is_distinct(column: pl.Series) -> bool:
 def _labelled_frames(log: Log) -> Iterator[pl.DataFrame]:
     """The rows that have a label, which is made 0 or 1."""
     options, name = log.options, log.roles["label"]
-    filters: list[Any] = [
-        options.keep_events,
-        options.positive_quantity,
-        options.drop_missing_times,
-    ]
+    filters = options.keep_events, options.positive_quantity, options.drop_missing_times
     minimum = max(options.min_user_events or 1, options.min_item_events or 1)
     if any(filters) or options.min_rating is not None or minimum > 1:
         raise DataError(
