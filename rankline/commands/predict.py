@@ -17,7 +17,7 @@ from .terminal import RepositoryOption, StoreOption, tell
 if TYPE_CHECKING:
     from rankline_contract.manifest.release import Release
     from rankline_training.reading import Columns
-    from rankline_training.reading.report import Report
+    from rankline_training.reading.report import ReadReport
 
 _USERS_AT_ONCE = 2048
 _SCORE = "score"
@@ -57,11 +57,11 @@ def predict(
     from rankline_contract.recommender.query import check_k
     from rankline_releases.copies.registry import PREDICTIONS
     from rankline_training.reading import Columns, read_user_ids
-    from rankline_training.reading.report import Report
+    from rankline_training.reading.report import ReadReport
 
     check_k(k)
     columns = Columns(delimiter=delimiter, encoding=encoding, sheet=sheet)
-    release, report = Release.live(repository), Report()
+    release, report = Release.live(repository), ReadReport()
     if release.kind != CLICK:
         if delimiter or sheet or score_column != _SCORE:
             raise ConfigError("--score-column, --delimiter and --sheet are for click models.")
@@ -79,7 +79,7 @@ def predict(
 
 
 def _score(
-    release: Release, source: str, columns: Columns, out: Path, name: str, report: Report
+    release: Release, source: str, columns: Columns, out: Path, name: str, report: ReadReport
 ) -> None:
     import polars as pl
 

@@ -49,11 +49,11 @@ def pack_column(values: Sequence[Any], prefix: str) -> Arrays:
 
 def open_column(arrays: Arrays, prefix: str) -> Column:
     if f"{prefix}.numbers" in arrays:
-        return Numbers(arrays[f"{prefix}.numbers"])
-    return (Lists if f"{prefix}.starts" in arrays else Texts)(arrays, prefix)
+        return NumberColumn(arrays[f"{prefix}.numbers"])
+    return (ListColumn if f"{prefix}.starts" in arrays else TextColumn)(arrays, prefix)
 
 
-class Numbers:
+class NumberColumn:
     def __init__(self, numbers: np.ndarray) -> None:
         self._numbers = numbers
 
@@ -71,7 +71,7 @@ class Numbers:
         return _is_between(self._numbers, low, high)
 
 
-class Texts:
+class TextColumn:
     """Each distinct text is stored and tested once."""
 
     def __init__(self, arrays: Arrays, prefix: str) -> None:
@@ -98,7 +98,7 @@ class Texts:
         return chosen.take(self._codes)
 
 
-class Lists(Texts):
+class ListColumn(TextColumn):
     """An item passes a test if any of its values does."""
 
     def __init__(self, arrays: Arrays, prefix: str) -> None:

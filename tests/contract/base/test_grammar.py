@@ -15,14 +15,14 @@ from rankline_contract.base import grammar
 from rankline_contract.base.cells import written_number
 from rankline_contract.base.times import ISO_TIME, iso_seconds
 from rankline_training.reading import dates, values
-from rankline_training.reading.report import Cells, Report
+from rankline_training.reading.report import Cells, ReadReport
 
 PATTERNS = {name: p for name, p in vars(grammar).items() if name.isupper() and str(p)[0] == "^"}
 seeded = settings(derandomize=True, deadline=None, max_examples=25)
 
 
 def column(*texts):
-    report = Report()
+    report = ReadReport()
     report.open_part("file", "row")
     return Cells("x", pl.Series(texts, dtype=pl.String), pl.Series(range(len(texts))), report)
 

@@ -19,7 +19,7 @@ from . import dates, movielens, values
 from .grid import Hints
 from .names import atomic_type, bare, candidates, is_code, is_index, is_numbered, matching, spelling
 from .options import Columns
-from .report import PLACE, Cells, Report, listed, quoted
+from .report import PLACE, Cells, ReadReport, listed, quoted
 from .table import Source, batches, join
 
 _TITLE = "(item|product|movie|book|article|display|full)?(title|name)|headline"
@@ -54,7 +54,7 @@ def read_attributes(
 
     An id that is `known` as it stands is not cleaned, since those of a dump never were.
     """
-    report = Report()
+    report = ReadReport()
     frame, key = _keyed(source, role, id_column, encoding, report, known)
     repeated = ~frame[key].is_last_distinct()
     if repeated.any():
@@ -76,10 +76,10 @@ def read_user_ids(
     source: Source,
     id_column: str | None = None,
     encoding: str | None = None,
-    report: Report | None = None,
+    report: ReadReport | None = None,
 ) -> list[str]:
     """The distinct users of a list, a user file or a log, in the order of first appearance."""
-    frame, key = _keyed(source, "user", id_column, encoding, report or Report(), ())
+    frame, key = _keyed(source, "user", id_column, encoding, report or ReadReport(), ())
     return frame[key].unique(maintain_order=True).to_list()
 
 
@@ -88,7 +88,7 @@ def _keyed(
     role: str,
     wanted: str | None,
     encoding: str | None,
-    report: Report,
+    report: ReadReport,
     known: Container[str],
 ) -> tuple[pl.DataFrame, str]:
     """The rows that have an id, and the name of the id column."""

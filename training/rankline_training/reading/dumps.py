@@ -25,9 +25,9 @@ from rankline_contract.recommender.history import (
 )
 
 from . import sources
-from .grid import Batch
+from .grid import TextBatch
 from .names import matching
-from .report import PLACE, Report, part_of_row
+from .report import PLACE, ReadReport, part_of_row
 from .writing import check_target, write_table
 
 ROLES = {
@@ -108,7 +108,9 @@ def _are_ids(texts: pl.Series) -> pl.Series:
     return texts.str.contains(_HEX_ID).fill_null(False)
 
 
-def from_typed(name: str, frames: Iterator[pl.DataFrame], report: Report) -> Iterator[Batch]:
+def from_typed(
+    name: str, frames: Iterator[pl.DataFrame], report: ReadReport
+) -> Iterator[TextBatch]:
     start = report.open_part(name, "row") + 1
     for rows in frames:
         yield _batch(name, rows.with_columns(_time_as_text()), start)
@@ -119,7 +121,7 @@ def has_header(part: sources.Part) -> bool:
     return _HEADER.match(part.stream.peek(64)) is not None
 
 
-def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
+def from_csv(name: str, content: bytes, report: ReadReport) -> TextBatch | None:
     """None for a file with a dump's header whose times or ids are written another way."""
     header = _HEADER.match(content)
     if header is None or not _FIRST_TIME.match(content, header.end()):
@@ -146,14 +148,14 @@ def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
     return _batch(name, rows, report.open_part(name, "row") + 1)
 
 
-def _batch(name: str, rows: pl.DataFrame, start: int) -> Batch:
+def _batch(name: str, rows: pl.DataFrame, start: int) -> TextBatch:
     if EVENT_ID not in rows:
         rows = rows.with_columns(pl.lit(None, pl.String).alias(EVENT_ID))
     places = pl.int_range(start, start + rows.height, eager=True).alias(PLACE)
-    return Batch(name, rows.with_columns(_TEXT.replace("", None), places), exact=True)
+    return TextBatch(name, rows.with_columns(_TEXT.replace("", None), places), exact=True)
 
 
-def like(batch: Batch, first: Batch) -> Batch:
+def like(batch: TextBatch, first: TextBatch) -> TextBatch:
     """`batch` with a column of ids if and only if `first` has one, so that versions can mix."""
     if EVENT_ID not in first.names:
         return dataclasses.replace(batch, frame=batch.frame.drop(EVENT_ID, strict=False))
@@ -163,7 +165,7 @@ def like(batch: Batch, first: Batch) -> Batch:
     return dataclasses.replace(batch, frame=frame)
 
 
-def identities(batch: Batch) -> dict[str, pl.Series]:
+def identities(batch: TextBatch) -> dict[str, pl.Series]:
     """The columns that tell which rows are one event."""
     nothing = pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True)
     texts = batch.frame.select(pl.col(pl.String))
@@ -183,7 +185,7 @@ def _time_as_text() -> pl.Expr:
     return pl.col("time").dt.strftime(_TIME_FORMAT)
 
 
-def roles_in(batch: Batch, source: Any) -> dict[str, str]:
+def roles_in(batch: TextBatch, source: Any) -> dict[str, str]:
     """Empty unless this is a dump. Its ids or tombstones tell one that another program saved."""
     if batch.exact:
         return ROLES
@@ -197,7 +199,7 @@ def roles_in(batch: Batch, source: Any) -> dict[str, str]:
     return found if "item" in found and any(path.is_file() for path in _beside(source)) else {}
 
 
-def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, int]]:
+def tombstones(source: Any, report: ReadReport) -> tuple[dict[int, int], dict[int, int]]:
     """All that lie beside the files of `source`, and of those the ones that some file predates."""
     paths, each = _beside(source), []
     for path in paths:

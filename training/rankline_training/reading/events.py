@@ -13,7 +13,7 @@ from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import session_user
 
 from . import dates, dumps, filters, histories, overlap, times, values
-from .log import Log
+from .log import OpenLog
 from .names import candidates
 from .options import INFERRED, Columns
 from .remembered import NO_EARLIER_RUN, Earlier
@@ -48,7 +48,7 @@ def read_events(
     source: Source, columns: Columns = INFERRED, earlier: Earlier = NO_EARLIER_RUN
 ) -> EventTable:
     """Read a log of events from a path or a DataFrame, or raise DataError with cause and fix."""
-    log = Log(source, columns, earlier)
+    log = OpenLog(source, columns, earlier)
     if label := log.roles.get("label"):
         name = quoted(label)
         raise DataError(
@@ -60,7 +60,7 @@ def read_events(
     return _events(log)
 
 
-def describe_events(log: Log) -> dict[str, Any]:
+def describe_events(log: OpenLog) -> dict[str, Any]:
     """How a log of events is read, as the JSON of `rankline inspect`."""
     frame = _events(log).frame
     counts: dict[str, Any] = {"users": frame["user"].n_unique()}
@@ -79,7 +79,7 @@ def describe_events(log: Log) -> dict[str, Any]:
     return log.report.summary("events", frame.height, log.roles, counts)
 
 
-def _events(log: Log) -> EventTable:
+def _events(log: OpenLog) -> EventTable:
     options, report = log.options, log.report
     frame = log.rows()
     if log.is_dump:
@@ -126,7 +126,7 @@ def _events(log: Log) -> EventTable:
     )
 
 
-def _without_empty_roles(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+def _without_empty_roles(log: OpenLog, frame: pl.DataFrame) -> pl.DataFrame:
     """A dump always has columns for types and sessions, which count only if a row has one."""
     if not log.first.exact:
         log.report.note("Another program has rewritten this dump, and may have changed its ids.")
@@ -138,7 +138,7 @@ def _without_empty_roles(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     return frame
 
 
-def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+def _identified(log: OpenLog, frame: pl.DataFrame) -> pl.DataFrame:
     for role in ("user", "session", "item"):
         if role in frame.columns and not log.first.exact:
             frame = frame.with_columns(values.ids(log.cells(frame, role)).alias(role))
@@ -159,7 +159,7 @@ def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     return log.report.drop(frame, frame["item"].is_null(), "missing item")
 
 
-def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+def _timed(log: OpenLog, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     """With times in epoch seconds and no strays, and whether they are local."""
     exact = dates.plain_seconds(frame["time"]) if log.first.exact else None
     if exact is not None and not exact.null_count():
@@ -179,14 +179,14 @@ def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     return _without_strays(log, frame, seconds), local
 
 
-def _without_strays(log: Log, frame: pl.DataFrame, seconds: pl.Series) -> pl.DataFrame:
+def _without_strays(log: OpenLog, frame: pl.DataFrame, seconds: pl.Series) -> pl.DataFrame:
     stray = seconds.is_null()
     if stray.any():
         log.report.note(f"{log.cells(frame, 'time').place(stray)} holds the first stray date.")
     return log.report.drop(frame.with_columns(time=seconds), stray, "stray date")
 
 
-def _suggest_options(log: Log, frame: pl.DataFrame) -> None:
+def _suggest_options(log: OpenLog, frame: pl.DataFrame) -> None:
     """Point at columns that would change the result if the user named them."""
     note = log.report.note
     unused = [name for name in log.first.names if name not in log.roles.values()]

@@ -9,7 +9,7 @@ import polars as pl
 from rankline_contract.errors import DataError
 
 from .options import Columns
-from .report import Cells, Report, listed
+from .report import Cells, ReadReport, listed
 from .values import numbers, present
 
 CellsOf = Callable[[pl.DataFrame, str], Cells]
@@ -24,7 +24,9 @@ def require_types(frame: pl.DataFrame, wanted: Sequence[str]) -> None:
         )
 
 
-def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Report) -> pl.DataFrame:
+def by_value(
+    frame: pl.DataFrame, cells: CellsOf, options: Columns, report: ReadReport
+) -> pl.DataFrame:
     def measured(role: str) -> pl.Series:
         column = cells(frame, role)
         values = numbers(column, sign_only=role == "quantity")
@@ -49,7 +51,7 @@ def by_value(frame: pl.DataFrame, cells: CellsOf, options: Columns, report: Repo
 
 
 def by_count(
-    frame: pl.DataFrame, options: Columns, report: Report, known: Callable[[str], Sequence[str]]
+    frame: pl.DataFrame, options: Columns, report: ReadReport, known: Callable[[str], Sequence[str]]
 ) -> pl.DataFrame:
     """Repeat until both minimums hold, since dropping an item can leave a user short.
 

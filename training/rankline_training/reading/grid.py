@@ -14,14 +14,14 @@ from rankline_contract.errors import DataError
 from .delimited import GAP
 from .header import SAMPLE_ROWS, find_header, usual_width
 from .names import distinct, numbered, suggests
-from .report import PLACE, Report, quoted
+from .report import PLACE, ReadReport, quoted
 
 CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 _TOTALS = r"(?i)^[\x00\s]*(grand )?(totals?|sum):?\s*\x00"
 
 
 @dataclass(frozen=True)
-class Batch:
+class TextBatch:
     """Some rows of a table. Columns are String or List(String), beside the PLACE column."""
 
     origin: str
@@ -56,9 +56,9 @@ def to_batches(
     origin: str,
     frames: Iterator[pl.DataFrame],
     hints: Hints,
-    report: Report,
+    report: ReadReport,
     delimiter: str | None = None,
-) -> Iterator[Batch]:
+) -> Iterator[TextBatch]:
     """Name the columns of `frames`, as `split_rows` gives them. A sheet has no `delimiter`."""
     offset = report.open_part(origin, "line" if delimiter else "row")
     frames = (frame.filter(pl.col("row").str.contains(r"[^\x00\s]")) for frame in frames)
@@ -96,13 +96,13 @@ def to_batches(
         following = next(frames, None)
         frame = frame.with_columns(pl.col("number") + offset)
         if per_user:
-            yield Batch(origin, _user_and_items(frame, *names))
+            yield TextBatch(origin, _user_and_items(frame, *names))
         else:
             frame = report.drop(frame, frame["row"] == header, "repeated header")
             if following is None and frame["row"].str.contains(_TOTALS).sum() == 1:
                 last = frame["number"] == frame["number"][-1]
                 frame = report.drop(frame, last & frame["row"].str.contains(_TOTALS), "totals row")
-            yield Batch(origin, _columns(frame, names, width, report), headed, delimiter == " ")
+            yield TextBatch(origin, _columns(frame, names, width, report), headed, delimiter == " ")
         frame = following
 
 
@@ -128,7 +128,7 @@ def _user_and_items(frame: pl.DataFrame, user: str, items: str) -> pl.DataFrame:
 
 
 def _fit_header(
-    origin: str, header: list[str], rows: list[list[str]], report: Report
+    origin: str, header: list[str], rows: list[list[str]], report: ReadReport
 ) -> tuple[list[str], int]:
     """The names of the columns, and the number of fields in a row."""
     width = usual_width(rows) if rows else len(header)
@@ -151,7 +151,7 @@ def _fit_header(
     return distinct(header), len(header)
 
 
-def _columns(frame: pl.DataFrame, names: list[str], width: int, report: Report) -> pl.DataFrame:
+def _columns(frame: pl.DataFrame, names: list[str], width: int, report: ReadReport) -> pl.DataFrame:
     rows = frame["row"]
     counts = rows.str.count_matches(GAP, literal=True) + 1
     uneven = counts != width

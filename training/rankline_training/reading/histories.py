@@ -8,14 +8,14 @@ from rankline_contract.errors import DataError
 
 from .delimited import spelled
 from .filters import CellsOf
-from .report import Report, listed, quoted
+from .report import ReadReport, listed, quoted
 from .values import list_delimiters, split
 
 _PER_EVENT = ("time", "event", "rating", "quantity")
 
 
 def unroll(
-    frame: pl.DataFrame, cells: CellsOf, delimiter: str | None, report: Report
+    frame: pl.DataFrame, cells: CellsOf, delimiter: str | None, report: ReadReport
 ) -> pl.DataFrame:
     """Replace `history` with `item`. Other columns hold one value, or one for each item."""
     history = cells(frame, "history")

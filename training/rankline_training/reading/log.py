@@ -11,11 +11,11 @@ import polars as pl
 from rankline_contract.errors import ConfigError, DataError
 
 from . import dumps, times
-from .grid import Batch, Hints
+from .grid import Hints, TextBatch
 from .names import is_numbered, matching
 from .options import ROLES, Columns
 from .remembered import DUMP, FILE_SETTINGS, LOG, NO_EARLIER_RUN, Earlier, suited, tell
-from .report import PLACE, Cells, Report, quoted
+from .report import PLACE, Cells, ReadReport, quoted
 from .roles import assign
 from .sources import is_pipe
 from .table import Source, batches, join
@@ -23,7 +23,7 @@ from .table import Source, batches, join
 _ROLE_ORDER = ("user", "session", "item", "history", "time", "time_of_day", "event", "label")
 
 
-class Log:
+class OpenLog:
     """Only the first batch has been read. The rest can be read once."""
 
     def __init__(self, source: Source, given: Columns, earlier: Earlier = NO_EARLIER_RUN) -> None:
@@ -44,7 +44,7 @@ class Log:
 
     def _open(self, settings: dict[str, Any]) -> None:
         """`settings` are the remembered ones to read the file's bytes with."""
-        given, earlier, self.report = self.given, self.earlier, Report()
+        given, earlier, self.report = self.given, self.earlier, ReadReport()
         hints = _hints(earlier.options(LOG, given) | given.named())
         self._rest = batches(self.source, replace(given, **settings), hints, self.report)
         self.first = next(self._rest)
@@ -84,7 +84,7 @@ class Log:
             except DataError:
                 raise error from None
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TextBatch]:
         yield self.first
         yield from self._rest
 

@@ -13,7 +13,7 @@ import polars as pl
 from rankline_contract.errors import DataError
 
 from .names import suggests
-from .report import PLACE, Report
+from .report import PLACE, ReadReport
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
@@ -23,7 +23,9 @@ def is_json(block: str) -> bool:
     return bool(re.match(r"""((//|#|```).*\n){0,5}\s*(\{\s*["'}]|\[\s*[\[\]{"0-9])""", block))
 
 
-def read_json(name: str, first: str, rest: Iterator[str], report: Report) -> Iterator[pl.DataFrame]:
+def read_json(
+    name: str, first: str, rest: Iterator[str], report: ReadReport
+) -> Iterator[pl.DataFrame]:
     try:
         opening, _, others = first.lstrip().partition("\n")
         if _is_record(opening, alone=not others.strip()):
@@ -68,7 +70,7 @@ def _decode(name: str, text: str, line: int) -> Any:
         ) from error
 
 
-def _lines(name: str, blocks: Iterator[str], report: Report) -> Iterator[pl.DataFrame]:
+def _lines(name: str, blocks: Iterator[str], report: ReadReport) -> Iterator[pl.DataFrame]:
     offset, done = report.open_part(name, "line"), 0
     for block in blocks:
         lines = block[:-1].split("\n")
@@ -98,7 +100,7 @@ def _records(document: Any) -> list[Any]:
     ]
 
 
-def _frame(records: list[Any], places: list[int], report: Report) -> pl.DataFrame:
+def _frame(records: list[Any], places: list[int], report: ReadReport) -> pl.DataFrame:
     for record, place in zip(records, places, strict=True):
         if not isinstance(record, dict):
             raise DataError(

@@ -10,10 +10,10 @@ from rankline_contract.errors import ConfigError
 
 from . import dumps
 from .dates import ORDERS
-from .grid import Batch
+from .grid import TextBatch
 from .names import candidates, matching, meant_by
 from .options import ROLES, Columns, flag
-from .report import Report, quoted
+from .report import ReadReport, quoted
 
 LOG, DUMP = "log", "dump"
 FILE_SETTINGS = ("delimiter", "encoding", "sheet")
@@ -74,7 +74,7 @@ NO_EARLIER_RUN = Earlier()
 
 
 def suited(
-    options: Mapping[str, Any], names: Mapping[str, str], batch: Batch, given: Columns
+    options: Mapping[str, Any], names: Mapping[str, str], batch: TextBatch, given: Columns
 ) -> dict[str, Any]:
     """The remembered `options` that have their columns in this file."""
     taken = {name for wanted in given.named().values() for name in meant_by(batch.names, wanted)}
@@ -102,7 +102,7 @@ def suited(
     return kept
 
 
-def tell(remembered: Mapping[str, Any], used: Mapping[str, Any], report: Report) -> None:
+def tell(remembered: Mapping[str, Any], used: Mapping[str, Any], report: ReadReport) -> None:
     if used:
         report.note(f"Read as the earlier run's log was: {_spelled(used)}.")
     if unused := {name: value for name, value in remembered.items() if name not in used}:

@@ -33,7 +33,7 @@ def listed(texts: Iterable[object], most: int = 40) -> str:
 
 
 @dataclass
-class Report:
+class ReadReport:
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, int] = field(default_factory=dict)
     day_order: str | None = None
@@ -83,7 +83,7 @@ class Cells:
     name: str
     values: pl.Series
     places: pl.Series
-    report: Report
+    report: ReadReport
 
     def place(self, rows: pl.Series) -> str:
         """Of the first marked row. A run keeps its notes for good, so they quote no one's data."""

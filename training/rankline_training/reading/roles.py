@@ -10,10 +10,10 @@ import polars as pl
 from rankline_contract.errors import DataError
 
 from .dates import look_like_dates
-from .grid import Batch
+from .grid import TextBatch
 from .names import candidates, meant_by, spelling
 from .options import Columns
-from .report import Report, listed, quoted
+from .report import ReadReport, listed, quoted
 from .times import look_like_times
 from .values import labels, present
 
@@ -22,7 +22,7 @@ _OPTIONAL = ("time", "label", "event", "session")
 
 
 def assign(
-    batch: Batch, options: Columns, report: Report, known: Mapping[str, str]
+    batch: TextBatch, options: Columns, report: ReadReport, known: Mapping[str, str]
 ) -> dict[str, str]:
     """Role -> column, from the options and the first batch. A `label` role means labelled rows.
 
@@ -82,7 +82,7 @@ def assign(
     return roles
 
 
-def _chosen(batch: Batch, options: Columns) -> tuple[dict[str, str], set[str]]:
+def _chosen(batch: TextBatch, options: Columns) -> tuple[dict[str, str], set[str]]:
     roles: dict[str, str] = {}
     declined = set()
     for role, wanted in options.named().items():
@@ -104,7 +104,7 @@ def _chosen(batch: Batch, options: Columns) -> tuple[dict[str, str], set[str]]:
     return roles, declined
 
 
-def _not_found(batch: Batch, role: str) -> str:
+def _not_found(batch: TextBatch, role: str) -> str:
     advice = f"Give its name, or its number if the first row is data, with --{role}-column"
     if not batch.headed:
         advice = f"The file has no header, so give the column's number: --{role}-column N"
@@ -117,13 +117,13 @@ def _not_found(batch: Batch, role: str) -> str:
     return f"{batch.origin} has no {role} column among {listed(batch.names)}. {advice}."
 
 
-def sample(batch: Batch, name: str) -> pl.Series:
+def sample(batch: TextBatch, name: str) -> pl.Series:
     """A column's filled cells in the first batch; lists have none."""
     column = batch.frame[name]
     return present(column).drop_nulls() if column.dtype == pl.String else pl.Series(dtype=pl.String)
 
 
-def _is_binary(batch: Batch, name: str) -> bool:
+def _is_binary(batch: TextBatch, name: str) -> bool:
     # One mistyped label must not turn clicks and non-clicks alike into events.
     found = labels(sample(batch, name))
     return found.count() > 0 and (
@@ -131,12 +131,12 @@ def _is_binary(batch: Batch, name: str) -> bool:
     )
 
 
-def _is_clock(batch: Batch, name: str) -> bool:
+def _is_clock(batch: TextBatch, name: str) -> bool:
     cells = sample(batch, name).str.strip_prefix("1899-12-31 ")
     return len(cells) > 0 and cells.str.contains(r"^[0-9]{1,2}:[0-9]{2}").all()
 
 
-def _refuse_unclaimed_times(batch: Batch, names: list[str]) -> None:
+def _refuse_unclaimed_times(batch: TextBatch, names: list[str]) -> None:
     """A column of dates under an unknown name may be the event's time, or a birthday."""
     found = [
         name
@@ -154,7 +154,9 @@ def _refuse_unclaimed_times(batch: Batch, names: list[str]) -> None:
         )
 
 
-def _by_position(batch: Batch, roles: dict[str, str], declined: set[str], report: Report) -> None:
+def _by_position(
+    batch: TextBatch, roles: dict[str, str], declined: set[str], report: ReadReport
+) -> None:
     """Without a header, accept only the common order: user, item, then a rating, a time or both."""
     names = [name for name in batch.names if len(sample(batch, name))]
     times = [n for n in names if n not in roles.values() and look_like_times(sample(batch, n))]
@@ -183,7 +185,7 @@ def _by_position(batch: Batch, roles: dict[str, str], declined: set[str], report
         roles.setdefault("rating", rest[2])
 
 
-def _is_user_and_item(batch: Batch, names: list[str], timed: bool) -> bool:
+def _is_user_and_item(batch: TextBatch, names: list[str], timed: bool) -> bool:
     if len(names) not in (2, 3):
         return False
     users, items = sample(batch, names[0]), sample(batch, names[1])

@@ -15,16 +15,18 @@ import polars as pl
 from rankline_contract.errors import DataError
 
 from . import delimited, dumps, records, sources, text, typed
-from .grid import Batch, Hints, to_batches
+from .grid import Hints, TextBatch, to_batches
 from .names import matching
 from .options import Columns
-from .report import PLACE, Report, listed
+from .report import PLACE, ReadReport, listed
 
 # A path, or a Polars or pandas DataFrame. pandas is optional, so its type cannot be named.
 Source: TypeAlias = str | Path | pl.DataFrame | Any
 
 
-def batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
+def batches(
+    source: Source, options: Columns, hints: Hints, report: ReadReport
+) -> Iterator[TextBatch]:
     """At least one batch. All have rows, and the same columns in the same order."""
     first, origins = None, {}
     problem = "is empty: it has no rows of data. Check the export."
@@ -57,7 +59,9 @@ def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     )
 
 
-def _any_batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
+def _any_batches(
+    source: Source, options: Columns, hints: Hints, report: ReadReport
+) -> Iterator[TextBatch]:
     if not isinstance(source, str | PathLike):
         yield from _typed("The DataFrame", typed.slices(_data_frame(source)), hints, report)
         return
@@ -69,14 +73,14 @@ def _any_batches(source: Source, options: Columns, hints: Hints, report: Report)
         if is_json:
             # JSON leaves out empty fields, so its columns are known only at the end.
             head = next(group)
-            yield Batch(head.origin, join([head.frame, *(batch.frame for batch in group)]))
+            yield TextBatch(head.origin, join([head.frame, *(batch.frame for batch in group)]))
         else:
             yield from group
 
 
 def _typed(
-    name: str, frames: Iterator[pl.DataFrame], hints: Hints, report: Report
-) -> Iterator[Batch]:
+    name: str, frames: Iterator[pl.DataFrame], hints: Hints, report: ReadReport
+) -> Iterator[TextBatch]:
     first = next(frames)
     frames = itertools.chain([first], frames)
     if hints.log and dumps.has_form(first):
@@ -95,8 +99,8 @@ def _data_frame(source: Any) -> pl.DataFrame:
 
 
 def _part_batches(
-    part: sources.Part, options: Columns, hints: Hints, report: Report
-) -> Iterator[tuple[Batch, bool]]:
+    part: sources.Part, options: Columns, hints: Hints, report: ReadReport
+) -> Iterator[tuple[TextBatch, bool]]:
     """Each batch of a part, and whether it came from JSON."""
     with sources.explained(part.name):
         found, is_json = _open_part(part, options, hints, report)
@@ -108,8 +112,8 @@ def _part_batches(
 
 
 def _open_part(
-    part: sources.Part, options: Columns, hints: Hints, report: Report
-) -> tuple[Iterator[Batch], bool]:
+    part: sources.Part, options: Columns, hints: Hints, report: ReadReport
+) -> tuple[Iterator[TextBatch], bool]:
     if part.kind == "parquet":
         return _typed(part.name, typed.read_parquet(part), hints, report), False
     if part.kind == "workbook":
@@ -124,7 +128,7 @@ def _open_part(
     first = next(blocks, "\n")
     if records.is_json(first):
         frames = records.read_json(part.name, first, blocks, report)
-        return (Batch(part.name, frame) for frame in frames), True
+        return (TextBatch(part.name, frame) for frame in frames), True
     delimiter = delimited.spelled(
         options.delimiter or delimited.find_delimiter(part.name, first, hints.expected, hints.log)
     )
@@ -132,7 +136,7 @@ def _open_part(
     return to_batches(part.name, frames, hints, report, delimiter), False
 
 
-def _aligned(batch: Batch, first: Batch) -> Batch:
+def _aligned(batch: TextBatch, first: TextBatch) -> TextBatch:
     if batch.exact != first.exact:
         batch = dumps.like(batch, first)
     if batch.frame.columns == first.frame.columns:

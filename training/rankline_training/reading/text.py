@@ -11,7 +11,7 @@ import chardet
 
 from rankline_contract.errors import DataError
 
-from .report import Report
+from .report import ReadReport
 from .sources import Part
 
 BLOCK_BYTES = 1 << 22
@@ -25,7 +25,7 @@ _UNDECODED = "\udc80"
 codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
-def blocks(part: Part, given: str | None, report: Report) -> Iterator[str]:
+def blocks(part: Part, given: str | None, report: ReadReport) -> Iterator[str]:
     """The part's text in blocks that end in a newline, with every line ending made `\\n`."""
     lines, rest = 0, ""
     for encoding, text, is_last in _decoded(part, given, report):
@@ -50,7 +50,7 @@ def blocks(part: Part, given: str | None, report: Report) -> Iterator[str]:
         rest = text[end:]
 
 
-def _decoded(part: Part, given: str | None, report: Report) -> Iterator[tuple[str, str, bool]]:
+def _decoded(part: Part, given: str | None, report: ReadReport) -> Iterator[tuple[str, str, bool]]:
     """The encoding, some text, and whether that is the last. ASCII leaves the encoding open."""
     encoding = given if given and "\n".encode(given) == b"\n" else "utf-8"
     decoder = codecs.getincrementaldecoder(encoding)("rankline.mark")

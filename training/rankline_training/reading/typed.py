@@ -13,11 +13,11 @@ from rankline_contract.base.grammar import LONG_DIGITS
 from rankline_contract.errors import DataError
 
 from .delimited import GAP
-from .grid import Batch
+from .grid import TextBatch
 from .header import TITLE_ROWS, recognition
 from .names import distinct, matching
 from .records import from_objects
-from .report import PLACE, Report, listed, quoted
+from .report import PLACE, ReadReport, listed, quoted
 from .sources import Part
 
 _BATCH_ROWS = 1 << 18
@@ -69,14 +69,14 @@ def from_pandas(frame: Any) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def as_text(name: str, frames: Iterator[pl.DataFrame], report: Report) -> Iterator[Batch]:
+def as_text(name: str, frames: Iterator[pl.DataFrame], report: ReadReport) -> Iterator[TextBatch]:
     start = report.open_part(name, "row") + 1
     for rows in frames:
         columns = [text for column in rows for text in _text_columns(column)]
         names = distinct([column.name for column in columns])
         places = pl.int_range(start, start + rows.height, eager=True)
         frame = pl.DataFrame({**dict(zip(names, columns, strict=True)), PLACE: places})
-        yield Batch(name, frame, original=rows)
+        yield TextBatch(name, frame, original=rows)
         start += rows.height
 
 
@@ -119,7 +119,9 @@ def _mark_rounded(text: pl.Series, rounded: pl.Series) -> pl.Series:
     return text.clone().scatter(rows, exponents)
 
 
-def read_sheet(part: Part, wanted: str | None, expected: list[str], report: Report) -> pl.DataFrame:
+def read_sheet(
+    part: Part, wanted: str | None, expected: list[str], report: ReadReport
+) -> pl.DataFrame:
     """The rows of a workbook's sheet, in the form that `split_rows` gives."""
     try:
         book = fastexcel.read_excel(part.stream.read())

@@ -15,7 +15,7 @@ from .options import Features
 _BLOCK_ROWS = 1 << 16
 
 
-class Tally:
+class KeyCounts:
     """How often each key was added. With `most`, only that many of the smallest keys are kept."""
 
     def __init__(self, most: int | None = None) -> None:
@@ -52,7 +52,7 @@ def count_vocabulary(data: LabelledData, features: Features) -> Vocabulary:
             )
         return Vocabulary.hashed(data.schema.slot_features, features.hash_rows)
     edges = slot_features.searchsorted(np.arange(count + 1))
-    tallies, missing = [Tally() for _ in range(count)], np.zeros(count, np.int64)
+    tallies, missing = [KeyCounts() for _ in range(count)], np.zeros(count, np.int64)
     for start in range(0, len(data.train), _BLOCK_ROWS):
         keys = data.train.read(start, start + _BLOCK_ROWS).keys
         for feature, tally in enumerate(tallies):

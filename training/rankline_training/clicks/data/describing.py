@@ -8,8 +8,8 @@ from typing import Any
 from rankline_contract.clicks.rows import RowSchema
 from rankline_training.reading import Columns, Source
 from rankline_training.reading.events import describe_events
-from rankline_training.reading.log import Log
-from rankline_training.reading.report import Report
+from rankline_training.reading.log import OpenLog
+from rankline_training.reading.report import ReadReport
 
 from .in_place import binary_schema
 from .inference import IGNORED
@@ -24,7 +24,7 @@ def describe(
     columns, features = columns or Columns(), features or Features()
     if description := find_description(source):
         return _binary(description, columns, features)
-    log = Log(source, columns)
+    log = OpenLog(source, columns)
     if "label" not in log.roles:
         return describe_events(log)
     found = survey(log, features)
@@ -43,7 +43,7 @@ def _binary(description: Path, columns: Columns, features: Features) -> dict[str
         rows, positives, layout.names, schema, dict.fromkeys(schema.ignored, IGNORED)
     )
     summary["parts"] = {part: files.rows for part, files in parts.items()}
-    report = Report(["Requests carry the numbers as transformed here, and the integer codes."])
+    report = ReadReport(["Requests carry the numbers as transformed here, and the integer codes."])
     return report.summary("labelled", rows, {"label": layout.label}, summary)
 
 

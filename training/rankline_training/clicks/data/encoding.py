@@ -15,10 +15,10 @@ from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.clicks.scaling import LARGEST
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys, hash_cells, hash_joined, salts
-from rankline_training.reading.report import PLACE, Cells, Report, quoted
+from rankline_training.reading.report import PLACE, Cells, ReadReport, quoted
 
 
-class NumberColumn:
+class NumberReader:
     """Reads one column batch by batch. The first values with a point or comma settle its meaning.
 
     `usual` says that the model's training file had decimal commas.
@@ -76,10 +76,10 @@ class FrameEncoder:
     """`found` maps the schema's columns to the file's, where they are spelled otherwise."""
 
     def __init__(
-        self, schema: RowSchema, report: Report, found: Mapping[str, str] | None = None
+        self, schema: RowSchema, report: ReadReport, found: Mapping[str, str] | None = None
     ) -> None:
         self.schema, self._report, self._found = schema, report, found or {}
-        self.numbers = {f.name: NumberColumn(f.decimal_comma) for f in schema.numbers}
+        self.numbers = {f.name: NumberReader(f.decimal_comma) for f in schema.numbers}
 
     def __call__(self, frame: pl.DataFrame) -> tuple[NDArray[np.float32], Keys]:
         """Raw numbers, with NaN for missing, and keys."""

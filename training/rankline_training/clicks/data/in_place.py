@@ -18,12 +18,12 @@ from .data import PARTS, SAMPLE_ROWS, require_both_classes
 from .encoding import json_number
 from .inference import choices
 from .options import Features, Holdout
-from .split_binary import BinaryRows, Files, Layout, read_layout
+from .split_binary import BinaryLayout, BinaryRows, Files, read_layout
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
-def binary_schema(layout: Layout, columns: Columns, features: Features) -> RowSchema:
+def binary_schema(layout: BinaryLayout, columns: Columns, features: Features) -> RowSchema:
     if columns not in (Columns(), Columns(label=layout.label)):
         raise ConfigError(
             f"{layout.folder} is split binary data, which describes its own columns. "
@@ -52,7 +52,7 @@ def binary_schema(layout: Layout, columns: Columns, features: Features) -> RowSc
     )
 
 
-def require_same_features(layout: Layout, own: RowSchema, model: RowSchema) -> None:
+def require_same_features(layout: BinaryLayout, own: RowSchema, model: RowSchema) -> None:
     if (own.numeric, own.single, ()) != (model.numeric, model.single, model.multi):
         raise DataError(
             f"The model has the features {listed(model.columns)}, and {layout.folder} has "

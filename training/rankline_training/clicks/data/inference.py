@@ -14,7 +14,7 @@ from rankline_contract.errors import ConfigError, DataError
 from rankline_training.reading import dates, times, values
 from rankline_training.reading.attributes import list_delimiter
 from rankline_training.reading.grid import CRITEO
-from rankline_training.reading.log import Log
+from rankline_training.reading.log import OpenLog
 from rankline_training.reading.names import atomic_type, bare, is_code, is_index, matching, suggests
 from rankline_training.reading.report import listed, quoted
 
@@ -41,7 +41,7 @@ _NAMING = re.compile(
 
 
 @dataclass
-class Plan:
+class ColumnTypes:
     """Columns by type. `multi` gives delimiters, and `left_out` reasons.
 
     A `fixed` column was chosen by the user or the format, and stays whatever it holds.
@@ -55,13 +55,13 @@ class Plan:
     is_criteo: bool = False
 
 
-def infer(log: Log, sample: pl.DataFrame, features: Features) -> Plan:
+def infer(log: OpenLog, sample: pl.DataFrame, features: Features) -> ColumnTypes:
     names = [name for name in log.first.names if name != log.roles["label"]]
     chosen = choices(names, features, log.first.origin)
-    plan = Plan(fixed=set(chosen))
+    plan = ColumnTypes(fixed=set(chosen))
     if log.first.names == CRITEO and log.roles["label"] == CRITEO[0]:
         chosen = {name: "numeric" if name[0] == "I" else "categorical" for name in names} | chosen
-        plan = Plan(fixed=set(chosen), is_criteo=True)
+        plan = ColumnTypes(fixed=set(chosen), is_criteo=True)
     for name in names:
         column = sample[name]
         kind = chosen.get(name) or _kind(log, name, column, features)
@@ -108,7 +108,7 @@ def find_columns(schema: RowSchema, names: list[str], origin: str) -> dict[str, 
     return {name: matches[0] for name, matches in found.items()}
 
 
-def is_event_time(log: Log, sample: pl.DataFrame) -> bool:
+def is_event_time(log: OpenLog, sample: pl.DataFrame) -> bool:
     """Whether the column that is named like a time is one, and not, say, a duration."""
     column = sample[log.roles["time"]]
     if column.dtype != pl.String:
@@ -119,7 +119,7 @@ def is_event_time(log: Log, sample: pl.DataFrame) -> bool:
     return not numbers.null_count() and numbers.is_sorted()
 
 
-def _kind(log: Log, name: str, column: pl.Series, features: Features) -> str:
+def _kind(log: OpenLog, name: str, column: pl.Series, features: Features) -> str:
     """A type, or the reason to leave the column out."""
     declared = atomic_type(name)
     if declared == "float_seq" or (column.dtype == pl.List and _are_vectors(column)):

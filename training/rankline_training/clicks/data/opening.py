@@ -17,7 +17,7 @@ from rankline_contract.base.files import make_private_folder, read_versioned_jso
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import DataError, StorageError
 from rankline_training.reading import Columns, Source, sources
-from rankline_training.reading.log import Log
+from rankline_training.reading.log import OpenLog
 from rankline_training.reading.remembered import NO_EARLIER_RUN, Earlier
 from rankline_training.reading.report import listed
 
@@ -41,7 +41,7 @@ def is_labelled(source: Source, columns: Columns) -> bool:
     """
     if sources.is_pipe(source):
         return (columns.label or "none").lower() != "none"
-    return find_description(source) is not None or "label" in Log(source, columns).roles
+    return find_description(source) is not None or "label" in OpenLog(source, columns).roles
 
 
 def open_rows(
@@ -133,8 +133,8 @@ def _clear(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _labelled_log(source: Source, columns: Columns, earlier: Earlier) -> Log:
-    log = Log(source, columns, earlier)
+def _labelled_log(source: Source, columns: Columns, earlier: Earlier) -> OpenLog:
+    log = OpenLog(source, columns, earlier)
     if "label" not in log.roles:
         raise DataError(
             f"{log.first.origin} has no column of 0/1 labels among {listed(log.first.names)}, "

@@ -14,9 +14,9 @@ from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
 from rankline_training.reading import Columns, Source
-from rankline_training.reading.grid import CRITEO, Batch, Hints
+from rankline_training.reading.grid import CRITEO, Hints, TextBatch
 from rankline_training.reading.names import numbered
-from rankline_training.reading.report import PLACE, Report
+from rankline_training.reading.report import PLACE, ReadReport
 from rankline_training.reading.table import batches
 
 from .encoding import FrameEncoder
@@ -31,7 +31,10 @@ Scorable = tuple[pl.DataFrame, NDArray[np.float32], Keys]
 
 
 def scoring_batches(
-    source: Source, schema: RowSchema, columns: Columns | None = None, report: Report | None = None
+    source: Source,
+    schema: RowSchema,
+    columns: Columns | None = None,
+    report: ReadReport | None = None,
 ) -> Iterator[Scorable]:
     """The input rows as they were, with their `numbers` and `keys`. Other columns pass through.
 
@@ -44,7 +47,7 @@ def scoring_batches(
     numbers = [numbered(n) for n in range(len(schema.columns) + len(schema.ignored) + 1)]
     # A few names are enough to find the header.
     expected = [name for name in schema.columns if name not in numbers][:8]
-    hints, report = Hints(expected, by_number=not expected), report or Report()
+    hints, report = Hints(expected, by_number=not expected), report or ReadReport()
     encoder, types = None, None
     for batch in batches(source, columns, hints, report):
         if not batch.headed:
@@ -60,7 +63,7 @@ def scoring_batches(
             yield given.slice(start, _BATCH_ROWS), scaled, np.ascontiguousarray(keys)
 
 
-def _named(batch: Batch, schema: RowSchema, trained_on: list[str]) -> Batch:
+def _named(batch: TextBatch, schema: RowSchema, trained_on: list[str]) -> TextBatch:
     """A batch with no header, under the names of the training file, which had none either."""
     if len(batch.names) == len(trained_on) - 1:
         trained_on = [name for name in trained_on if name != schema.label]
@@ -74,7 +77,7 @@ def _named(batch: Batch, schema: RowSchema, trained_on: list[str]) -> Batch:
     return dataclasses.replace(batch, frame=frame)
 
 
-def _as_types(given: pl.DataFrame, batch: Batch, types: pl.Schema) -> pl.DataFrame:
+def _as_types(given: pl.DataFrame, batch: TextBatch, types: pl.Schema) -> pl.DataFrame:
     """All batches go into one output table, so they take the first one's types."""
     if given.schema == types:
         return given

@@ -36,7 +36,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BinaryLayout:
     """`cardinalities` names the categorical features, in order."""
 
     folder: Path
@@ -60,7 +60,7 @@ def find_description(source: Source) -> Path | None:
         return next((file for file in found if file.is_file()), None)
 
 
-def read_layout(description: Path) -> Layout:
+def read_layout(description: Path) -> BinaryLayout:
     with explained(str(description)):
         content = description.read_bytes()
     try:
@@ -73,7 +73,7 @@ def read_layout(description: Path) -> Layout:
         raise DataError(f"{description} does not describe split binary data: {error}") from None
 
 
-def _from_spec(folder: Path, spec: dict[str, Any]) -> Layout:
+def _from_spec(folder: Path, spec: dict[str, Any]) -> BinaryLayout:
     features, channels = spec["feature_spec"], spec["channel_spec"]
     if len(channels["label"]) != 1:
         raise ValueError("channel_spec must name one label.")
@@ -105,10 +105,10 @@ def _from_spec(folder: Path, spec: dict[str, Any]) -> Layout:
             Chunk(folder / "validation" / found.path.name, found.features, found.dtype)
             for found in parts["train"]
         ]
-    return Layout(folder, label, numeric, sizes, parts)
+    return BinaryLayout(folder, label, numeric, sizes, parts)
 
 
-def _from_sizes(folder: Path, largest: dict[str, int]) -> Layout:
+def _from_sizes(folder: Path, largest: dict[str, int]) -> BinaryLayout:
     sizes = {name: int(value) + 1 for name, value in largest.items()}
     labels, numbers = folder / "train/label.bin", folder / "train/numerical.bin"
     with explained(str(labels)):
@@ -129,13 +129,13 @@ def _from_sizes(folder: Path, largest: dict[str, int]) -> Layout:
         return found
 
     parts = {part: chunks(folder / part) for part in PARTS if (folder / part).is_dir()}
-    return Layout(folder, "label", numeric, sizes, parts)
+    return BinaryLayout(folder, "label", numeric, sizes, parts)
 
 
 class Files:
     """The open files of one part."""
 
-    def __init__(self, layout: Layout, part: str) -> None:
+    def __init__(self, layout: BinaryLayout, part: str) -> None:
         self.layout = layout
         self._files: dict[tuple[str, ...], RecordFile] = {}
         for chunk in layout.parts[part]:

@@ -14,15 +14,15 @@ from rankline_contract.clicks.rows import Multi, Numeric, RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
 from rankline_training.reading import times, typed, values
-from rankline_training.reading.log import Log
+from rankline_training.reading.log import OpenLog
 from rankline_training.reading.names import candidates, matching
 from rankline_training.reading.report import PLACE, Cells, listed, quoted
 from rankline_training.reading.sources import is_pipe
 from rankline_training.reading.table import join
 
-from .counting import Tally
+from .counting import KeyCounts
 from .encoding import FrameEncoder
-from .inference import FEWEST_TO_JUDGE, UNIQUE, Plan, find_columns, infer, is_event_time
+from .inference import FEWEST_TO_JUDGE, UNIQUE, ColumnTypes, find_columns, infer, is_event_time
 from .options import Features
 
 HEAD_ROWS = 20_000
@@ -34,7 +34,7 @@ Sink = Callable[[int, NDArray[np.float32], NDArray[np.float32], Keys], None]
 
 
 def survey(
-    log: Log, features: Features, known: RowSchema | None = None, sink: Sink | None = None
+    log: OpenLog, features: Features, known: RowSchema | None = None, sink: Sink | None = None
 ) -> Survey:
     """Read `log` to its end. `known` is the schema of a warm start."""
     first = Survey(log, features, known, sink)
@@ -48,7 +48,7 @@ def survey(
                     f"The later rows of {log.first.origin} change the types of its columns, and a "
                     "pipe cannot be read again. Save it as a file."
                 )
-            return Survey(Log(log.source, log.given, log.earlier), features, known, sink, plan)
+            return Survey(OpenLog(log.source, log.given, log.earlier), features, known, sink, plan)
     return first
 
 
@@ -60,11 +60,11 @@ class Survey:
 
     def __init__(
         self,
-        log: Log,
+        log: OpenLog,
         features: Features,
         known: RowSchema | None,
         sink: Sink | None,
-        plan: Plan | None = None,
+        plan: ColumnTypes | None = None,
     ) -> None:
         self.log, self.rows, self.positives = log, 0, 0
         frames = self._read_head(_labelled_frames(log))
@@ -72,7 +72,7 @@ class Survey:
             self.plan = plan or infer(log, self.head, features)
             self.encoder = FrameEncoder(self._draft(features), log.report)
         else:
-            self.plan = Plan(fixed=set(known.columns))
+            self.plan = ColumnTypes(fixed=set(known.columns))
             self.encoder = FrameEncoder(known, log.report, _same_columns(log, known, features))
         self._contents = _Contents(self.encoder.schema, self.head, self.plan.fixed)
         self.spread, self.spread_rows, self._step = self.head.clear(), np.zeros(0, np.int64), 1
@@ -182,7 +182,7 @@ class _Contents:
         self._filled = np.zeros(len(self._features), bool)
         # A sample by key holds every repeat of the values in it.
         self._tallies = {
-            slot: Tally(most=HEAD_ROWS)
+            slot: KeyCounts(most=HEAD_ROWS)
             for slot, name in enumerate(schema.single)
             if name not in fixed and _is_distinct(head[name])
         }
@@ -218,7 +218,7 @@ def _is_distinct(column: pl.Series) -> bool:
     return filled.n_unique() >= 0.9 * len(filled) >= 0.5 * len(column)
 
 
-def _labelled_frames(log: Log) -> Iterator[pl.DataFrame]:
+def _labelled_frames(log: OpenLog) -> Iterator[pl.DataFrame]:
     """The rows that have a label, which is made 0 or 1."""
     options, name = log.options, log.roles["label"]
     filters = options.keep_events, options.positive_quantity, options.drop_missing_times
@@ -239,7 +239,7 @@ def _labelled_frames(log: Log) -> Iterator[pl.DataFrame]:
             yield frame.with_columns(labels.alias(name))
 
 
-def _same_columns(log: Log, known: RowSchema, features: Features) -> dict[str, str]:
+def _same_columns(log: OpenLog, known: RowSchema, features: Features) -> dict[str, str]:
     names = [name for name in log.first.names if name != log.roles["label"]]
     found = find_columns(known, names, log.first.origin)
     spare = [*known.ignored, *features.ignore]
