@@ -38,8 +38,8 @@ def dump(
     from rankline_contract.recommender.history import session_user
     from rankline_releases.copies.registry import DUMP
     from rankline_server.store import open_scan
-    from rankline_training.reading import dumps
-    from rankline_training.reading.writing import check_target
+    from rankline_training.reading.formats import dumps
+    from rankline_training.reading.formats.writing import check_target
 
     check_target(out)
     start = None if since is None else epoch_seconds(since)

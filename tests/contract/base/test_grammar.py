@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rankline_contract.base import grammar
 from rankline_contract.base.cells import written_number
 from rankline_contract.base.times import ISO_TIME, iso_seconds
-from rankline_training.reading import dates, values
+from rankline_training.reading.columns import dates, values
 from rankline_training.reading.report import Cells, ReadReport
 
 PATTERNS = {name: p for name, p in vars(grammar).items() if name.isupper() and str(p)[0] == "^"}

@@ -14,7 +14,7 @@ from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import user_digest
 from rankline_training.reading import Columns, read_events
-from rankline_training.reading.dumps import gather, write_dump
+from rankline_training.reading.formats.dumps import gather, write_dump
 from rankline_training.recommender.run import Run
 
 FORMATS = Path(__file__).parent / "formats"

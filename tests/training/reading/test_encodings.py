@@ -4,8 +4,9 @@ import gzip
 import pytest
 
 from rankline_contract.errors import ConfigError
-from rankline_training.reading import Columns, read_attributes, read_events, read_user_ids, text
-from rankline_training.reading.remembered import Earlier
+from rankline_training.reading import Columns, read_attributes, read_events, read_user_ids
+from rankline_training.reading.formats import text
+from rankline_training.reading.logs.remembered import Earlier
 
 WORDS = {
     "cp1250": ["Żółta książka", "Masło świeże", "Gdańsk", "Łyżeczka stołowa"],

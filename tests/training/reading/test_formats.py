@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 
 from rankline_contract.errors import DataError
 from rankline_training.clicks.data import describe
-from rankline_training.reading import Columns, read_events, sources, text
+from rankline_training.reading import Columns, read_events
+from rankline_training.reading.formats import sources, text
 
 ROWS = [
     ("007", "café", 1706700000),

@@ -10,7 +10,7 @@ import pytest
 
 from rankline_contract.recommender.history import session_user, user_digest
 from rankline_training.reading import Columns, read_events
-from rankline_training.reading.dumps import gather, write_dump
+from rankline_training.reading.formats.dumps import gather, write_dump
 
 NOW = 1_700_000_000
 VISIT, OTHER = "a" * 32, "b" * 32

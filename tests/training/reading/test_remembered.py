@@ -6,8 +6,8 @@ import pytest
 
 from rankline_contract.errors import ConfigError
 from rankline_training.reading import Columns, read_events
-from rankline_training.reading.dumps import gather, write_dump
-from rankline_training.reading.remembered import Earlier
+from rankline_training.reading.formats.dumps import gather, write_dump
+from rankline_training.reading.logs.remembered import Earlier
 
 SHOP = """who|what|when|Did|n|stars
 ann|ä|31.01.2024 08.00|buy|1|5

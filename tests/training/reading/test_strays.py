@@ -11,7 +11,7 @@ from rankline_contract.errors import DataError
 from rankline_training.clicks.data import Features, Holdout, open_rows
 from rankline_training.fit.progress import Progress
 from rankline_training.reading import Columns, read_events
-from rankline_training.reading.dumps import gather, write_dump
+from rankline_training.reading.formats.dumps import gather, write_dump
 from rankline_training.recommender.data.dataset import build_dataset
 from rankline_training.recommender.data.popularity import popularity_table
 from rankline_training.recommender.data.retention import retained

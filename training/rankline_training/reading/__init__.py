@@ -1,10 +1,10 @@
 """Users' files and DataFrames in, clean tables out. docs/data.md states the rules."""
 
 from .attributes import AttributeTable, read_attributes, read_user_ids
-from .events import EventTable, read_events
+from .formats.table import Source
+from .formats.writing import write_table
+from .logs.events import EventTable, read_events
 from .options import Columns
-from .table import Source
-from .writing import write_table
 
 __all__ = [
     "AttributeTable",

@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from rankline_contract.base.grammar import CODE
 from rankline_contract.errors import DataError
 
-from . import dates, movielens, values
-from .grid import Hints
+from .columns import dates, values
+from .formats import movielens
+from .formats.grid import Hints
+from .formats.table import Source, batches, join
 from .names import atomic_type, bare, candidates, is_code, is_index, is_numbered, matching, spelling
 from .options import Columns
 from .report import PLACE, Cells, ReadReport, listed, quoted
-from .table import Source, batches, join
 
 _TITLE = "(item|product|movie|book|article|display|full)?(title|name)|headline"
 _PROSE = ".*(description|summary|overview|abstract|synopsis)|desc|text|bio"

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from rankline.commands.inspect import inspect
 from rankline_contract.errors import DataError
 from rankline_training.clicks.data import describe, survey
-from rankline_training.reading import typed
+from rankline_training.reading.formats import typed
 
 COUNT = 300
 ROWS = np.arange(COUNT)

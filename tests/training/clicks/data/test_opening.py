@@ -19,7 +19,8 @@ from rankline_training.clicks.data import (
     preparing,
     reopen_rows,
 )
-from rankline_training.reading import Columns, text, typed
+from rankline_training.reading import Columns
+from rankline_training.reading.formats import text, typed
 
 LAST = {"method": "last"}
 

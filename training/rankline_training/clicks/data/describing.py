@@ -7,8 +7,8 @@ from typing import Any
 
 from rankline_contract.clicks.rows import RowSchema
 from rankline_training.reading import Columns, Source
-from rankline_training.reading.events import describe_events
-from rankline_training.reading.log import OpenLog
+from rankline_training.reading.logs.events import describe_events
+from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.report import ReadReport
 
 from .in_place import binary_schema

@@ -11,10 +11,10 @@ import polars as pl
 from rankline_contract.base import cells, grammar
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import ConfigError, DataError
-from rankline_training.reading import dates, times, values
 from rankline_training.reading.attributes import list_delimiter
-from rankline_training.reading.grid import CRITEO
-from rankline_training.reading.log import OpenLog
+from rankline_training.reading.columns import dates, times, values
+from rankline_training.reading.formats.grid import CRITEO
+from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.names import atomic_type, bare, is_code, is_index, matching, suggests
 from rankline_training.reading.report import listed, quoted
 

@@ -16,9 +16,10 @@ from filelock import FileLock
 from rankline_contract.base.files import make_private_folder, read_versioned_json, write_json
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import DataError, StorageError
-from rankline_training.reading import Columns, Source, sources
-from rankline_training.reading.log import OpenLog
-from rankline_training.reading.remembered import NO_EARLIER_RUN, Earlier
+from rankline_training.reading import Columns, Source
+from rankline_training.reading.formats import sources
+from rankline_training.reading.logs.log import OpenLog
+from rankline_training.reading.logs.remembered import NO_EARLIER_RUN, Earlier
 from rankline_training.reading.report import listed
 
 from .data import PARTS, LabelledData, Rows, StoredRows

@@ -18,7 +18,7 @@ from rankline_contract.base.files import private_opener, replacing
 from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys, mix
-from rankline_training.reading.log import OpenLog
+from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.report import listed, quoted
 
 from . import tails

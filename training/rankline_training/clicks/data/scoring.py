@@ -14,10 +14,10 @@ from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
 from rankline_training.reading import Columns, Source
-from rankline_training.reading.grid import CRITEO, Hints, TextBatch
+from rankline_training.reading.formats.grid import CRITEO, Hints, TextBatch
+from rankline_training.reading.formats.table import batches
 from rankline_training.reading.names import numbered
 from rankline_training.reading.report import PLACE, ReadReport
-from rankline_training.reading.table import batches
 
 from .encoding import FrameEncoder
 from .in_place import binary_schema, require_same_features

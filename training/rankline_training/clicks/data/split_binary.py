@@ -17,8 +17,8 @@ from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import hash_codes, salts
 from rankline_training.reading import Source
+from rankline_training.reading.formats.sources import explained
 from rankline_training.reading.report import listed, quoted
-from rankline_training.reading.sources import explained
 
 from .data import PARTS, Block, RecordFile, within
 

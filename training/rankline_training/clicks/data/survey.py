@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from rankline_contract.clicks.rows import Multi, Numeric, RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
-from rankline_training.reading import times, typed, values
-from rankline_training.reading.log import OpenLog
+from rankline_training.reading.columns import times, values
+from rankline_training.reading.formats import typed
+from rankline_training.reading.formats.sources import is_pipe
+from rankline_training.reading.formats.table import join
+from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.names import candidates, matching
 from rankline_training.reading.report import PLACE, Cells, listed, quoted
-from rankline_training.reading.sources import is_pipe
-from rankline_training.reading.table import join
 
 from .counting import KeyCounts
 from .encoding import FrameEncoder

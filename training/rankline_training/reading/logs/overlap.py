@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from .dumps import ID, WRITTEN_TIME
-from .report import part_of_row
+from ..formats.dumps import ID, WRITTEN_TIME
+from ..report import part_of_row
 
 # Stands for all the dumps that have ids. Two events with different ids are never one.
 _WITH_IDS = -1

@@ -11,9 +11,9 @@ from rankline_contract.base.grammar import IN_THOUSANDS
 from rankline_contract.errors import ConfigError
 from rankline_contract.recommender.matching import DAY
 
+from ..report import Cells, quoted
+from ..strays import YEAR_1900, YEAR_2200, strays
 from . import dates
-from .report import Cells, quoted
-from .strays import YEAR_1900, YEAR_2200, strays
 from .values import present
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}

@@ -8,9 +8,9 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .options import Columns
-from .report import Cells, ReadReport, listed
-from .values import numbers, present
+from ..columns.values import numbers, present
+from ..options import Columns
+from ..report import Cells, ReadReport, listed
 
 CellsOf = Callable[[pl.DataFrame, str], Cells]
 

@@ -9,13 +9,13 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .dates import look_like_dates
-from .grid import TextBatch
-from .names import candidates, meant_by, spelling
-from .options import Columns
-from .report import ReadReport, listed, quoted
-from .times import look_like_times
-from .values import labels, present
+from ..columns.dates import look_like_dates
+from ..columns.times import look_like_times
+from ..columns.values import labels, present
+from ..formats.grid import TextBatch
+from ..names import candidates, meant_by, spelling
+from ..options import Columns
+from ..report import ReadReport, listed, quoted
 
 NO_TIME_COLUMN = "There is no time column, so the order of the rows is the order of events."
 _OPTIONAL = ("time", "label", "event", "session")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from .names import candidates, matching, spelling
+from ..names import candidates, matching, spelling
 
 SAMPLE_ROWS = 200
 TITLE_ROWS = 30

@@ -14,11 +14,11 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
+from ..names import matching
+from ..options import Columns
+from ..report import PLACE, ReadReport, listed
 from . import delimited, dumps, records, sources, text, typed
 from .grid import Hints, TextBatch, to_batches
-from .names import matching
-from .options import Columns
-from .report import PLACE, ReadReport, listed
 
 # A path, or a Polars or pandas DataFrame. pandas is optional, so its type cannot be named.
 Source: TypeAlias = str | Path | pl.DataFrame | Any

@@ -24,10 +24,10 @@ from rankline_contract.recommender.history import (
     user_digest,
 )
 
+from ..names import matching
+from ..report import PLACE, ReadReport, part_of_row
 from . import sources
 from .grid import TextBatch
-from .names import matching
-from .report import PLACE, ReadReport, part_of_row
 from .writing import check_target, write_table
 
 ROLES = {

@@ -7,7 +7,7 @@ import polars as pl
 from rankline_contract.base import grammar
 from rankline_contract.errors import DataError
 
-from .report import Cells, listed, quoted
+from ..report import Cells, listed, quoted
 
 _LABELS = {f"{n}{end}": n for n in (0, 1) for end in ("", ".0", ",0")}
 _LABELS |= {"no": 0, "yes": 1, **grammar.TRUTHS}

@@ -10,15 +10,16 @@ import polars as pl
 
 from rankline_contract.errors import ConfigError, DataError
 
-from . import dumps, times
-from .grid import Hints, TextBatch
-from .names import is_numbered, matching
-from .options import ROLES, Columns
+from ..columns import times
+from ..formats import dumps
+from ..formats.grid import Hints, TextBatch
+from ..formats.sources import is_pipe
+from ..formats.table import Source, batches, join
+from ..names import is_numbered, matching
+from ..options import ROLES, Columns
+from ..report import PLACE, Cells, ReadReport, quoted
 from .remembered import DUMP, FILE_SETTINGS, LOG, NO_EARLIER_RUN, Earlier, suited, tell
-from .report import PLACE, Cells, ReadReport, quoted
 from .roles import assign
-from .sources import is_pipe
-from .table import Source, batches, join
 
 _ROLE_ORDER = ("user", "session", "item", "history", "time", "time_of_day", "event", "label")
 

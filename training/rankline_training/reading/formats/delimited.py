@@ -15,9 +15,9 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
+from ..report import listed
 from . import text
 from .header import SAMPLE_ROWS, TITLE_ROWS, recognition, shape
-from .report import listed
 
 # Rows travel as one string with this between the fields; `text.blocks` leaves none in the data.
 GAP = "\0"

@@ -6,10 +6,10 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .delimited import spelled
+from ..columns.values import list_delimiters, split
+from ..formats.delimited import spelled
+from ..report import ReadReport, listed, quoted
 from .filters import CellsOf
-from .report import ReadReport, listed, quoted
-from .values import list_delimiters, split
 
 _PER_EVENT = ("time", "event", "rating", "quantity")
 

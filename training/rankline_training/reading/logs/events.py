@@ -12,14 +12,16 @@ import polars as pl
 from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import session_user
 
-from . import dates, dumps, filters, histories, overlap, times, values
+from ..columns import dates, times, values
+from ..formats import dumps
+from ..formats.table import Source
+from ..names import candidates
+from ..options import INFERRED, Columns
+from ..report import quoted
+from . import filters, histories, overlap
 from .log import OpenLog
-from .names import candidates
-from .options import INFERRED, Columns
 from .remembered import NO_EARLIER_RUN, Earlier
-from .report import quoted
 from .roles import sample
-from .table import Source
 
 
 @dataclass(frozen=True)

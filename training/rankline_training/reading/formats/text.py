@@ -11,7 +11,7 @@ import chardet
 
 from rankline_contract.errors import DataError
 
-from .report import ReadReport
+from ..report import ReadReport
 from .sources import Part
 
 BLOCK_BYTES = 1 << 22

@@ -12,8 +12,8 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .names import suggests
-from .report import PLACE, ReadReport
+from ..names import suggests
+from ..report import PLACE, ReadReport
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from rankline_contract.errors import ConfigError
 
-from . import dumps
-from .dates import ORDERS
-from .grid import TextBatch
-from .names import candidates, matching, meant_by
-from .options import ROLES, Columns, flag
-from .report import ReadReport, quoted
+from ..columns.dates import ORDERS
+from ..formats import dumps
+from ..formats.grid import TextBatch
+from ..names import candidates, matching, meant_by
+from ..options import ROLES, Columns, flag
+from ..report import ReadReport, quoted
 
 LOG, DUMP = "log", "dump"
 FILE_SETTINGS = ("delimiter", "encoding", "sheet")

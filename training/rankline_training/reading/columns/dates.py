@@ -9,7 +9,7 @@ import polars as pl
 
 from rankline_contract.base.times import ISO_TIME
 
-from .report import Cells
+from ..report import Cells
 
 ORDERS = {"day-first": "dmy", "month-first": "mdy", "year-first": "ymd"}
 

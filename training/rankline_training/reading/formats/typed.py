@@ -12,12 +12,12 @@ import polars as pl
 from rankline_contract.base.grammar import LONG_DIGITS
 from rankline_contract.errors import DataError
 
+from ..names import distinct, matching
+from ..report import PLACE, ReadReport, listed, quoted
 from .delimited import GAP
 from .grid import TextBatch
 from .header import TITLE_ROWS, recognition
-from .names import distinct, matching
 from .records import from_objects
-from .report import PLACE, ReadReport, listed, quoted
 from .sources import Part
 
 _BATCH_ROWS = 1 << 18

@@ -11,10 +11,10 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
+from ..names import distinct, numbered, suggests
+from ..report import PLACE, ReadReport, quoted
 from .delimited import GAP
 from .header import SAMPLE_ROWS, find_header, usual_width
-from .names import distinct, numbered, suggests
-from .report import PLACE, ReadReport, quoted
 
 CRITEO = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 _TOTALS = r"(?i)^[\x00\s]*(grand )?(totals?|sum):?\s*\x00"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from .report import PLACE
+from ..report import PLACE
 
 _GENRES = (
     *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime"),

@@ -1,0 +1,1 @@
+"""What a column's text means: ids, numbers, lists and times."""

@@ -1,0 +1,1 @@
+"""From files and DataFrames to batches of text columns, and back."""

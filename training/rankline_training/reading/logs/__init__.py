@@ -1,0 +1,1 @@
+"""A log's roles, its remembered options, and its rows as events."""
