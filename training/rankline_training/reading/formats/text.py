@@ -22,7 +22,7 @@ _SAMPLE_LINES = 2000
 _LEAST_CONFIDENCE = 0.04
 # Stands in for bytes that do not decode, so that their line can be counted. No text holds it.
 _UNDECODED = "\udc80"
-codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))
 
 
 def blocks(part: Part, given: str | None, report: ReadReport) -> Iterator[str]:
