@@ -98,6 +98,7 @@ def export(
     int8: bool = False,
     base: bool = False,
     items: Source | None = None,
+    encoding: str | None = None,
     force: bool = False,
     variant: str | None = None,
     quiet: bool = False,
@@ -111,7 +112,7 @@ def export(
     from rankline_training.export.options import ExportOptions
     from rankline_training.fit.progress import Progress
 
-    options = ExportOptions(format, instances, threads, device, index, recall, int8)
+    options = ExportOptions(format, instances, threads, device, index, recall, int8, encoding)
     say = Progress(quiet).say
     with exporting_to(Path(repository), say):
         return publish.export(

@@ -28,6 +28,9 @@ def export(
     items: Annotated[
         str | None, typer.Option(metavar="FILE", help="The items to recommend, new ones included.")
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="Of --items, if it is not Unicode. Detected unless given.")
+    ] = None,
     index: Annotated[str, typer.Option(help="Search by exact, faiss, or auto by size.")] = "auto",
     recall: Annotated[float, typer.Option(help="The recall that an index is tuned to.")] = 0.97,
     int8: Annotated[bool, typer.Option("--int8", help="Store weights as 8-bit integers.")] = False,
@@ -53,6 +56,7 @@ def export(
         int8=int8,
         base=base,
         items=items,
+        encoding=encoding,
         force=force,
         variant=variant,
     )

@@ -13,13 +13,13 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import IO
 
 import orjson
 
 from rankline_contract.base.files import tighten
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.recommender.history import Erased, session_digest
 
 from ..copies.registry import COMPRESSED
@@ -98,7 +98,7 @@ def _erased_until(line: bytes, erased: Erased, sessions: dict[bytes, float]) -> 
 def _time_of(line: bytes) -> float:
     with suppress(ValueError):
         if found := _TIME.search(line):
-            return datetime.fromisoformat(found[1].decode().replace("Z", "+00:00")).timestamp()
+            return iso_seconds(found[1].decode())
     return -math.inf
 
 

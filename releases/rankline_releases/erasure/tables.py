@@ -5,11 +5,11 @@ from __future__ import annotations
 import csv
 import shutil
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.base.files import tighten
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import (
     CLOCK_SKEW_SECONDS,
@@ -108,7 +108,7 @@ def _is_erased(row: dict[str, str], erased: Erased) -> bool:
     limits = [erased[digest] for digest in map(user_digest, spellings) if digest in erased]
     if not limits or "time" not in row:
         return bool(limits)
-    return datetime.fromisoformat(row["time"].replace("Z", "+00:00")).timestamp() <= limits[0]
+    return iso_seconds(row["time"]) <= limits[0]
 
 
 def _drop_from_parquet(pl: Any, path: Path, erased: Erased) -> None:

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from datetime import datetime, timezone
 from typing import Annotated, Any, TypeVar
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-)
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from typing_extensions import NotRequired, TypedDict
 
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.catalogue.conditions import MAX_ATTRIBUTES
 from rankline_contract.clicks.scoring import MAX_ROWS
 from rankline_contract.errors import RequestError
@@ -23,9 +15,6 @@ from rankline_contract.recommender.query import DEFAULT_K, MAX_K, MAX_LIST, chec
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _IN_ORDER = Field(union_mode="left_to_right")
-_read_datetime = TypeAdapter(datetime).validator.validate_python
-_EPOCH, _NAIVE_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc), datetime(1970, 1, 1)
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 Entry = TypeVar("Entry")
 # It stops at the first bad entry, where a plain list would gather the errors of all.
@@ -158,10 +147,9 @@ def seconds(time: float | str | None) -> int | None:
     if not isinstance(time, str):
         return None if time is None else check_time(time)
     try:
-        moment = _read_datetime(time if _ISO_DATE.match(time) else "")
-    except ValidationError:
+        return check_time(iso_seconds(time))
+    except ValueError:
         raise RequestError(
             f"{time[:40]!r} is not a time. Use epoch seconds as a number, or ISO 8601 such as "
             "2011-12-09T12:50:00Z."
         ) from None
-    return check_time((moment - (_EPOCH if moment.tzinfo else _NAIVE_EPOCH)).total_seconds())

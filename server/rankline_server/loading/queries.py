@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
 import numpy as np
 
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.catalogue.conditions import parse_filter
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
@@ -35,7 +35,7 @@ class QueryMaker:
         self._erased = self._read_erased() if changes is None else changes.erased
         self._catalogue = release.pipeline.catalogue
         self._event_types = release.pipeline.settings.event_types
-        self._exported = datetime.fromisoformat(release.manifest.created).timestamp()
+        self._exported = iso_seconds(release.manifest.created)
 
     def refresh(self) -> None:
         """Call it before each request. The other methods change nothing, and suit any thread."""

@@ -26,7 +26,7 @@ from rankline_server.experiments.report.reading import LogFiles
 from rankline_server.experiments.report.summary import summarise
 from rankline_server.experiments.report.tally import Question, Tally
 from rankline_server.store.base import NewEvent
-from rankline_training.reading import dumps
+from rankline_training.reading.formats import dumps
 
 STORED = Path(__file__).parents[2] / "training/reading/formats"
 SESSION = "ab" * 16

@@ -21,7 +21,7 @@ from ..fit.distributed import ranks
 from ..fit.progress import Progress
 from ..fit.trainer import Trainer
 from ..reading import Columns, Source
-from ..reading.remembered import Earlier
+from ..reading.logs.remembered import Earlier
 from ..recommender.run import finish_run, training_facts, write_arrays
 from ..runs.folder import CHECKPOINTS, ENCODED_ROWS, settle, training_in
 from . import warm_start as continuing

@@ -29,9 +29,11 @@ from ..recommender.run import Run, save_run
 Say = Callable[[str], None]
 
 
-def read_item_file(run: Run, catalogue: Catalogue, source: Source, say: Say) -> AttributeTable:
+def read_item_file(
+    run: Run, catalogue: Catalogue, source: Source, say: Say, encoding: str | None = None
+) -> AttributeTable:
     id_column = run.record["data"].get("columns", {}).get("item")
-    given = read_attributes(source, "item", id_column, known=catalogue.index)
+    given = read_attributes(source, "item", id_column, catalogue.index, encoding)
     for note in given.notes:
         say(note)
     return given

@@ -33,7 +33,7 @@ def offering(
     withdrawn, catalogue = repository.withdrawn().ids, Catalogue.open(run.folder)
     table = None
     if items is not None:
-        table = read_item_file(run, catalogue, items, staged.say)
+        table = read_item_file(run, catalogue, items, staged.say, staged.options.encoding)
         known = {*withdrawn, *catalogue.ids, *_released_ids(repository)}
         # The repository takes it over when the release is accepted.
         ItemList(staged.number, known - set(table.ids)).write(staged.entry / WITHDRAWN_FILE)

@@ -19,6 +19,8 @@ class ExportOptions:
     recall: float = 0.97
     """The share of exact search's items that an index is tuned to find."""
     int8: bool = False
+    encoding: str | None = None
+    """Of the item file, if it is not Unicode."""
 
     def __post_init__(self) -> None:
         if self.model_format not in MODEL_FILES:

@@ -6,12 +6,12 @@ import gzip
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.errors import DataError, RequestError, StorageError
 from rankline_releases.erasure.impressions import SUFFIX
 from rankline_server.http.schemas import seconds
@@ -106,11 +106,10 @@ def parse(line: str | bytes, path: Path) -> Shown | Echo | None:
 
 def _shown(record: dict[str, Any]) -> Shown | None:
     fields, items = [record[name] for name in _NAMES], record.get("items")
-    moment = datetime.fromisoformat(record["time"].replace("Z", "+00:00"))
     is_sound = all(map(isinstance, fields, _TYPES)) and isinstance(items, list | None)
-    if not (is_sound and moment.tzinfo and all(0 <= s <= 1 for s in record["shares"].values())):
+    if not (is_sound and all(0 <= s <= 1 for s in record["shares"].values())):
         return None
-    return Shown._make((moment.timestamp(), *fields, items))
+    return Shown._make((iso_seconds(record["time"]), *fields, items))
 
 
 def _echo(record: dict[str, Any]) -> Echo | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from contextlib import suppress
-from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -14,6 +13,7 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import RECOMMENDER, Manifest, Release
@@ -85,7 +85,7 @@ def _present_state(runtime: Runtime) -> list[Entry]:
         values["triton_up"] = status.triton_up and served.engine.healthy
     if runtime.store is not None:
         values["store_up"] = not (runtime.changes.failing or runtime.writes_fail)
-    age = time.time() - datetime.fromisoformat(served.release.manifest.created).timestamp()
+    age = time.time() - iso_seconds(served.release.manifest.created)
     entries: list[Entry] = [(name, (), [float(value)]) for name, value in values.items()]
     return [*entries, ("release_age_seconds", (served.name,), [round(age)])]
 

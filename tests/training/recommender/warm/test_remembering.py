@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rankline_training.reading.dumps import gather, write_dump
+from rankline_training.reading.formats.dumps import gather, write_dump
 from rankline_training.runs.record import read_record
 
 QUICK = ["--set", "retrieval.epochs=1", "--set", "retrieval.width=8", "--set", "refit=false"]

@@ -18,7 +18,7 @@ from rankline_training.reading import (
     read_attributes,
     read_events,
 )
-from rankline_training.reading.remembered import Earlier
+from rankline_training.reading.logs.remembered import Earlier
 
 from .dataset import Dataset
 from .event_types import describe_types
@@ -48,13 +48,13 @@ class Inputs:
         columns: Columns,
         earlier: Earlier,
     ) -> Inputs:
-        log = read_events(source, columns, earlier)
+        log, encoding = read_events(source, columns, earlier), earlier.encoding(columns)
 
         def read(file: Source | None, role: Literal["item", "user"]) -> AttributeTable | None:
             if file is None:
                 return None
             known = set(log.frame[role].unique()) if log.is_dump else ()
-            return read_attributes(file, role, log.columns.get(role), known)
+            return read_attributes(file, role, log.columns.get(role), known, encoding)
 
         return cls(log, read(items, "item"), read(users, "user"))
 

@@ -9,7 +9,7 @@ from rankline_contract.errors import DataError
 from rankline_contract.recommender.event_types import UNTYPED
 from rankline_contract.recommender.history import LOCAL, POSTED, ZONE_REACH, Erased, session_user
 from rankline_training.reading import EventTable
-from rankline_training.reading.dumps import erased_rows
+from rankline_training.reading.formats.dumps import erased_rows
 from rankline_training.reading.strays import strays
 
 from ..data.inputs import events_of

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from rankline_contract.errors import StorageError
-from rankline_training.reading import dumps
+from rankline_training.reading.formats import dumps
+from rankline_training.reading.logs.remembered import LOG, NO_EARLIER_RUN, Earlier
+from rankline_training.reading.logs.roles import NO_TIME_COLUMN
 from rankline_training.reading.options import ROLES
-from rankline_training.reading.remembered import LOG, NO_EARLIER_RUN, Earlier
-from rankline_training.reading.roles import NO_TIME_COLUMN
 from rankline_training.runs.record import read_record
 
 from ..run import Run
