@@ -68,6 +68,7 @@ def export(
     int8: bool = False,
     base: bool = False,
     items: Source | None = None,
+    encoding: str | None = None,
     force: bool = False,
     variant: str | None = None,
     model: str | Sequence[str] = (),
@@ -82,7 +83,7 @@ def export(
     from rankline_training.export.options import ExportOptions
     from rankline_training.fit.progress import Progress
 
-    options = ExportOptions(format, instances, threads, device, index, recall, int8)
+    options = ExportOptions(format, instances, threads, device, index, recall, int8, encoding)
     say = Progress(quiet).say
     with exporting_to(Path(repository), say):
         return publish.export(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from datetime import datetime, timezone
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +12,7 @@ import typer
 from rankline_contract.errors import ConfigError, StorageError
 
 from ..api.erasure import writing_table
-from .terminal import RepositoryOption, printable, tell
+from .terminal import RepositoryOption, StoreOption, printable, tell
 
 events = typer.Typer(no_args_is_help=True, help="Work with the events that the gateway stores.")
 
@@ -21,14 +21,7 @@ events = typer.Typer(no_args_is_help=True, help="Work with the events that the g
 def dump(
     repository: RepositoryOption,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet or .csv file to write.")],
-    store: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE|URL",
-            envvar="RANKLINE_STORE",
-            help="The gateway's store, as for `serve`. By default store.sqlite in the repository.",
-        ),
-    ] = None,
+    store: StoreOption = None,
     since: Annotated[
         str | None,
         typer.Option(
@@ -45,8 +38,8 @@ def dump(
     from rankline_contract.recommender.history import session_user
     from rankline_releases.copies.registry import DUMP
     from rankline_server.store import open_scan
-    from rankline_training.reading import dumps
-    from rankline_training.reading.writing import check_target
+    from rankline_training.reading.formats import dumps
+    from rankline_training.reading.formats.writing import check_target
 
     check_target(out)
     start = None if since is None else epoch_seconds(since)
@@ -67,18 +60,15 @@ def dump(
 
 
 def epoch_seconds(text: str, option: str = "--since") -> int:
+    from rankline_contract.base.times import iso_seconds
     from rankline_contract.recommender.query import EARLIEST_TIME, LATEST_TIME
 
-    try:
-        if re.fullmatch(r"-?[0-9]+", text):
-            # Eight digits are more likely a date than a time in 1970.
-            if len(text) != 8 and EARLIEST_TIME <= int(text) <= LATEST_TIME:
-                return int(text)
-        else:
-            moment = datetime.fromisoformat(re.sub("Z$", "+00:00", text))
-            return int(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
-    except ValueError:
-        pass
+    with suppress(ValueError):
+        if not re.fullmatch(r"-?[0-9]+", text):
+            return int(iso_seconds(text) // 1)
+        # Eight digits are more likely a date than a time in 1970.
+        if len(text) != 8 and EARLIEST_TIME <= int(text) <= LATEST_TIME:
+            return int(text)
     raise ConfigError(
         f"{option} {text[:40]!r} is not a time. Give epoch seconds, or ISO 8601 such as 2024-01-31 "
         "or 2024-01-31T08:00:00Z."

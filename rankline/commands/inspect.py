@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .columns import with_columns
-from .terminal import JsonOption, printable
+from .terminal import JsonOption, table
 
 if TYPE_CHECKING:
     from rankline_training.reading import Columns
@@ -42,7 +42,8 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    lines = [("Kind", summary["kind"]), ("Rows kept", f"{summary['rows']:,}")]
+    lines = [(key.title(), summary[key]) for key in ("kind", "encoding") if summary[key]]
+    lines.append(("Rows kept", f"{summary['rows']:,}"))
     lines += [("Skipped", f"{count:,} ({why})") for why, count in summary["skipped"].items()]
     lines += [(f"{role.title()} column", name) for role, name in summary["columns"].items()]
     for key in ("users", "anonymous_sessions", "items", "positives"):
@@ -59,5 +60,4 @@ def _as_text(summary: dict[str, Any]) -> str:
             lines.append((label, ", ".join(names)))
     lines += [("Left out", f"{name} ({why})") for name, why in summary.get("left_out", {}).items()]
     lines += [("Note", note) for note in summary["notes"]]
-    width = max(len(label) for label, _ in lines)
-    return "\n".join(f"{label:<{width}}  {printable(text)}" for label, text in lines)
+    return table(lines, indent=0)

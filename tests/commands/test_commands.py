@@ -6,11 +6,26 @@ import polars as pl
 import pytest
 
 import rankline
+from rankline.commands.terminal import table
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, rankline.cli; print(*{'torch', 'polars', 'numpy'} & set(sys.modules))"
+    script = (
+        "import sys, rankline.cli; print(*{'torch', 'polars', 'numpy', 'rich'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_a_table_keeps_every_cell_whole_and_as_text(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "dumb")
+    long = "word " * 5000 + "end"
+    rows = [("東京", "[red]:cat:[/]", ""), ("a\n\x1b[2J", "", long)]
+    assert table(rows).split("\n") == [
+        "  東京        [red]:cat:[/]",
+        "  a\\n\\x1b[2J                 " + long,
+    ]
 
 
 def test_from_a_csv_to_a_served_release(command, serve, ring_log, tmp_path):
@@ -80,3 +95,7 @@ def test_predict_covers_everyone_or_the_listed_users(command, repositories, reta
     assert "1 of them have no history" in result.stderr
     some = pl.read_csv(tmp_path / "some.csv", infer_schema=False)
     assert some["user_id"].to_list() == ["12348"] * 10 + ["'=1+1"] * 10
+
+    (tmp_path / "users.csv").write_text("user_id\nЖюль\n", encoding="cp866")
+    command(*options, tmp_path / "some.csv", tmp_path / "users.csv", "--encoding", "cp866")
+    assert set(pl.read_csv(tmp_path / "some.csv")["user_id"]) == {"Жюль"}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 from typing import Any
 
+from rankline_contract.base.times import iso_seconds
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import RECOMMENDER, Release
 from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
@@ -38,7 +38,7 @@ class LoadedRelease:
         """Without a gateway's `changes`, it goes by what the repository records."""
         self.release, self.engine = release, engine
         self.name, self.kind = release.name, release.kind
-        self.exported = datetime.fromisoformat(release.manifest.created).timestamp()
+        self.exported = iso_seconds(release.manifest.created)
         self.changes = changes or Changes(None)
         self.changes_applied = self._requests = 0
         if self.kind == RECOMMENDER:

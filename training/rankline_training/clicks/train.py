@@ -14,7 +14,7 @@ from rankline_releases.files.runs import ENCODED_ROWS, SAMPLE_FILE
 
 from ..fit.checkpoint import copy_weights, write_arrays, write_tensors
 from ..fit.distributed import ranks
-from ..reading.remembered import Earlier
+from ..reading.logs.remembered import Earlier
 from ..runs.life_cycle import TrainingJob, new_run
 from ..runs.record import DataFacts
 from . import warm_start

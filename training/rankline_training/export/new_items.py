@@ -35,9 +35,11 @@ from ..recommender.new_items import grow
 from ..recommender.run import Run, save_run
 
 
-def read_item_file(run: Run, catalogue: Catalogue, source: Source, say: Say) -> AttributeTable:
+def read_item_file(
+    run: Run, catalogue: Catalogue, source: Source, say: Say, encoding: str | None = None
+) -> AttributeTable:
     id_column = run.record.data.columns.get("item")
-    given = read_attributes(source, "item", id_column, known=catalogue.index)
+    given = read_attributes(source, "item", id_column, catalogue.index, encoding)
     for note in given.notes:
         say(note)
     return given

@@ -12,14 +12,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from rankline_contract.base.grammar import CODE
 from rankline_contract.errors import DataError
 
-from . import dates, movielens, values
-from .grid import Hints
-from .names import atomic_type, bare, candidates, is_code, is_index, matching, spelling
-from .options import INFERRED
-from .report import PLACE, Cells, Report, listed, quoted
-from .table import Source, batches, join
+from .columns import dates, values
+from .formats import movielens
+from .formats.grid import Hints
+from .formats.table import Source, batches, join
+from .names import atomic_type, bare, candidates, is_code, is_index, is_numbered, matching, spelling
+from .options import Columns
+from .report import PLACE, Cells, ReadReport, listed, quoted
 
 _TITLE = "(item|product|movie|book|article|display|full)?(title|name)|headline"
 _PROSE = ".*(description|summary|overview|abstract|synopsis)|desc|text|bio"
@@ -47,13 +49,14 @@ def read_attributes(
     role: Literal["item", "user"],
     id_column: str | None = None,
     known: Container[str] = (),
+    encoding: str | None = None,
 ) -> AttributeTable:
     """Read one row for each item or user. `id_column`, the log's name for it, is tried first.
 
     An id that is `known` as it stands is not cleaned, since those of a dump never were.
     """
-    report = Report()
-    frame, key = _keyed(source, role, id_column, report, known)
+    report = ReadReport()
+    frame, key = _keyed(source, role, id_column, encoding, report, known)
     repeated = ~frame[key].is_last_distinct()
     if repeated.any():
         example = quoted(frame[key].filter(repeated)[0])
@@ -70,19 +73,29 @@ def read_attributes(
     return dataclasses.replace(table, title=next(iter(titles), None))
 
 
-def read_user_ids(source: Source, id_column: str | None = None) -> list[str]:
+def read_user_ids(
+    source: Source,
+    id_column: str | None = None,
+    encoding: str | None = None,
+    report: ReadReport | None = None,
+) -> list[str]:
     """The distinct users of a list, a user file or a log, in the order of first appearance."""
-    frame, key = _keyed(source, "user", id_column, Report())
+    frame, key = _keyed(source, "user", id_column, encoding, report or ReadReport(), ())
     return frame[key].unique(maintain_order=True).to_list()
 
 
 def _keyed(
-    source: Source, role: str, wanted: str | None, report: Report, known: Container[str] = ()
+    source: Source,
+    role: str,
+    wanted: str | None,
+    encoding: str | None,
+    report: ReadReport,
+    known: Container[str],
 ) -> tuple[pl.DataFrame, str]:
     """The rows that have an id, and the name of the id column."""
     # A log with no header has numbered columns, and those numbers say nothing about this file.
-    expected = [wanted] if wanted and not re.fullmatch("(column_)?[0-9]+", wanted) else []
-    first, *rest = batches(source, INFERRED, Hints(expected), report)
+    expected = [wanted] if wanted and not is_numbered(wanted) else []
+    first, *rest = batches(source, Columns(encoding=encoding), Hints(expected), report)
     frame, names = join(batch.frame for batch in (first, *rest)), first.names
     if first.headed:
         found = [name for one in expected for name in matching(names, one)]
@@ -142,8 +155,7 @@ def _add(table: AttributeTable, cells: Cells) -> None:
     elif declared != "token" and not is_code(name) and _is_prose(filled):
         table.text[name] = column.to_list()
     else:
-        # pandas writes the codes of a column with gaps as 12.0.
-        table.categorical[name] = column.str.replace(r"^([0-9]+)\.0$", "${1}").to_list()
+        table.categorical[name] = values.codes(column).to_list()
 
 
 def _sets(lists: pl.Series) -> list[list[str]]:
@@ -164,7 +176,7 @@ def list_delimiter(name: str, filled: pl.Series) -> str | None:
 
 def _measurements(cells: Cells, filled: pl.Series) -> pl.Series | None:
     """The column as numbers or as dates in epoch seconds, if nine values in ten are such."""
-    if is_code(cells.name) or filled.str.contains("^0[0-9]+$|^[0-9]{16,}$").any():
+    if is_code(cells.name) or filled.str.contains(CODE).any():
         return None
     if dates.look_like_dates(filled):
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
@@ -32,12 +33,27 @@ def listed(texts: Iterable[object], most: int = 40) -> str:
 
 
 @dataclass
-class Report:
+class ReadReport:
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, int] = field(default_factory=dict)
     day_order: str | None = None
     """Such as "day-first", if the dates themselves settled that."""
+    encodings: set[str] = field(default_factory=set)
+    """Of the text files that have been read to their end."""
     _parts: list[str] = field(default_factory=list)
+
+    def summary(
+        self, kind: str, rows: int, columns: dict[str, str], details: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The JSON of `rankline inspect`."""
+        start = {"kind": kind, "encoding": ", ".join(sorted(self.encodings)) or None, "rows": rows}
+        return {
+            **start,
+            "skipped": self.skipped,
+            "columns": columns,
+            **details,
+            "notes": self.notes,
+        }
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -67,7 +83,7 @@ class Cells:
     name: str
     values: pl.Series
     places: pl.Series
-    report: Report
+    report: ReadReport
 
     def place(self, rows: pl.Series) -> str:
         """Of the first marked row. A run keeps its notes for good, so they quote no one's data."""

@@ -17,7 +17,7 @@ from rankline_training.reading import (
     read_attributes,
     read_events,
 )
-from rankline_training.reading.remembered import Earlier
+from rankline_training.reading.logs.remembered import Earlier
 from rankline_training.runs.life_cycle import TrainingJob
 from rankline_training.runs.record import DataFacts
 
@@ -44,12 +44,13 @@ class Inputs:
     @classmethod
     def read(cls, job: TrainingJob, earlier: Earlier) -> Inputs:
         log = read_events(job.source, job.columns, earlier)
+        encoding = earlier.encoding(job.columns)
 
         def read(file: Source | None, role: Literal["item", "user"]) -> AttributeTable | None:
             if file is None:
                 return None
             known = set(log.frame[role].unique()) if log.is_dump else ()
-            return read_attributes(file, role, log.columns.get(role), known)
+            return read_attributes(file, role, log.columns.get(role), known, encoding)
 
         return cls(log, read(job.items, "item"), read(job.users, "user"), job.progress)
 

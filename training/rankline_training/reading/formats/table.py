@@ -14,17 +14,19 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
+from ..names import matching
+from ..options import Columns
+from ..report import PLACE, ReadReport, listed
 from . import delimited, dumps, records, sources, text, typed
-from .grid import Batch, Hints, to_batches
-from .names import matching
-from .options import Columns
-from .report import PLACE, Report, listed
+from .grid import Hints, TextBatch, to_batches
 
 # A path, or a Polars or pandas DataFrame. pandas is optional, so its type cannot be named.
 Source: TypeAlias = str | Path | pl.DataFrame | Any
 
 
-def batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
+def batches(
+    source: Source, options: Columns, hints: Hints, report: ReadReport
+) -> Iterator[TextBatch]:
     """At least one batch. All have rows, and the same columns in the same order."""
     first, origins = None, {}
     problem = "is empty: it has no rows of data. Check the export."
@@ -42,14 +44,6 @@ def batches(source: Source, options: Columns, hints: Hints, report: Report) -> I
         raise DataError(f"{name} {problem}")
 
 
-def is_pipe(source: Source) -> bool:
-    """Whether what is read of `source` is gone."""
-    if not isinstance(source, str | PathLike):
-        return False
-    found = sources.files(source if isinstance(source, str) else Path(source))
-    return not all(path.is_file() for path, _ in found)
-
-
 def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """Stack batches. A JSON field can be a list in one and a single value in the next."""
     frames = list(frames)
@@ -65,28 +59,28 @@ def join(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
     )
 
 
-def _any_batches(source: Source, options: Columns, hints: Hints, report: Report) -> Iterator[Batch]:
+def _any_batches(
+    source: Source, options: Columns, hints: Hints, report: ReadReport
+) -> Iterator[TextBatch]:
     if not isinstance(source, str | PathLike):
         yield from _typed("The DataFrame", typed.slices(_data_frame(source)), hints, report)
         return
     found = (
-        pair
-        for part in sources.parts(source if isinstance(source, str) else Path(source))
-        for pair in _part_batches(part, options, hints, report)
+        p for part in sources.parts(source) for p in _part_batches(part, options, hints, report)
     )
     for is_json, run in itertools.groupby(found, key=lambda pair: pair[1]):
         group = (batch for batch, _ in run)
         if is_json:
             # JSON leaves out empty fields, so its columns are known only at the end.
             head = next(group)
-            yield Batch(head.origin, join([head.frame, *(batch.frame for batch in group)]))
+            yield TextBatch(head.origin, join([head.frame, *(batch.frame for batch in group)]))
         else:
             yield from group
 
 
 def _typed(
-    name: str, frames: Iterator[pl.DataFrame], hints: Hints, report: Report
-) -> Iterator[Batch]:
+    name: str, frames: Iterator[pl.DataFrame], hints: Hints, report: ReadReport
+) -> Iterator[TextBatch]:
     first = next(frames)
     frames = itertools.chain([first], frames)
     if hints.log and dumps.has_form(first):
@@ -105,8 +99,8 @@ def _data_frame(source: Any) -> pl.DataFrame:
 
 
 def _part_batches(
-    part: sources.Part, options: Columns, hints: Hints, report: Report
-) -> Iterator[tuple[Batch, bool]]:
+    part: sources.Part, options: Columns, hints: Hints, report: ReadReport
+) -> Iterator[tuple[TextBatch, bool]]:
     """Each batch of a part, and whether it came from JSON."""
     with sources.explained(part.name):
         found, is_json = _open_part(part, options, hints, report)
@@ -118,8 +112,8 @@ def _part_batches(
 
 
 def _open_part(
-    part: sources.Part, options: Columns, hints: Hints, report: Report
-) -> tuple[Iterator[Batch], bool]:
+    part: sources.Part, options: Columns, hints: Hints, report: ReadReport
+) -> tuple[Iterator[TextBatch], bool]:
     if part.kind == "parquet":
         return _typed(part.name, typed.read_parquet(part), hints, report), False
     if part.kind == "workbook":
@@ -134,7 +128,7 @@ def _open_part(
     first = next(blocks, "\n")
     if records.is_json(first):
         frames = records.read_json(part.name, first, blocks, report)
-        return (Batch(part.name, frame) for frame in frames), True
+        return (TextBatch(part.name, frame) for frame in frames), True
     delimiter = delimited.spelled(
         options.delimiter or delimited.find_delimiter(part.name, first, hints.expected, hints.log)
     )
@@ -142,7 +136,7 @@ def _open_part(
     return to_batches(part.name, frames, hints, report, delimiter), False
 
 
-def _aligned(batch: Batch, first: Batch) -> Batch:
+def _aligned(batch: TextBatch, first: TextBatch) -> TextBatch:
     if batch.exact != first.exact:
         batch = dumps.like(batch, first)
     if batch.frame.columns == first.frame.columns:

@@ -9,7 +9,6 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,10 @@ from rankline_contract.recommender.history import (
     user_digest,
 )
 
+from ..names import matching
+from ..report import PLACE, ReadReport, part_of_row
 from . import sources
-from .grid import Batch
-from .names import matching
-from .report import PLACE, Report, part_of_row
+from .grid import TextBatch
 from .writing import check_target, write_table
 
 ROLES = {
@@ -109,7 +108,9 @@ def _are_ids(texts: pl.Series) -> pl.Series:
     return texts.str.contains(_HEX_ID).fill_null(False)
 
 
-def from_typed(name: str, frames: Iterator[pl.DataFrame], report: Report) -> Iterator[Batch]:
+def from_typed(
+    name: str, frames: Iterator[pl.DataFrame], report: ReadReport
+) -> Iterator[TextBatch]:
     start = report.open_part(name, "row") + 1
     for rows in frames:
         yield _batch(name, rows.with_columns(_time_as_text()), start)
@@ -120,7 +121,7 @@ def has_header(part: sources.Part) -> bool:
     return _HEADER.match(part.stream.peek(64)) is not None
 
 
-def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
+def from_csv(name: str, content: bytes, report: ReadReport) -> TextBatch | None:
     """None for a file with a dump's header whose times or ids are written another way."""
     header = _HEADER.match(content)
     if header is None or not _FIRST_TIME.match(content, header.end()):
@@ -143,17 +144,18 @@ def from_csv(name: str, content: bytes, report: Report) -> Batch | None:
         if ending is None or not (ending[1] or rows["user_id"][-1]):
             raise damaged
     rows = rows.with_columns(_TEXT.str.strip_prefix("'"))
+    report.encodings.add("utf-8")
     return _batch(name, rows, report.open_part(name, "row") + 1)
 
 
-def _batch(name: str, rows: pl.DataFrame, start: int) -> Batch:
+def _batch(name: str, rows: pl.DataFrame, start: int) -> TextBatch:
     if EVENT_ID not in rows:
         rows = rows.with_columns(pl.lit(None, pl.String).alias(EVENT_ID))
     places = pl.int_range(start, start + rows.height, eager=True).alias(PLACE)
-    return Batch(name, rows.with_columns(_TEXT.replace("", None), places), exact=True)
+    return TextBatch(name, rows.with_columns(_TEXT.replace("", None), places), exact=True)
 
 
-def like(batch: Batch, first: Batch) -> Batch:
+def like(batch: TextBatch, first: TextBatch) -> TextBatch:
     """`batch` with a column of ids if and only if `first` has one, so that versions can mix."""
     if EVENT_ID not in first.names:
         return dataclasses.replace(batch, frame=batch.frame.drop(EVENT_ID, strict=False))
@@ -163,7 +165,7 @@ def like(batch: Batch, first: Batch) -> Batch:
     return dataclasses.replace(batch, frame=frame)
 
 
-def identities(batch: Batch) -> dict[str, pl.Series]:
+def identities(batch: TextBatch) -> dict[str, pl.Series]:
     """The columns that tell which rows are one event."""
     nothing = pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True)
     texts = batch.frame.select(pl.col(pl.String))
@@ -183,13 +185,7 @@ def _time_as_text() -> pl.Expr:
     return pl.col("time").dt.strftime(_TIME_FORMAT)
 
 
-def seconds(times: pl.Series) -> pl.Series:
-    """Null where a time is not written as a dump's."""
-    moments = times.str.to_datetime(_TIME_FORMAT, time_unit="ms", strict=False)
-    return moments.dt.epoch("ms") // 1000
-
-
-def roles_in(batch: Batch, source: Any) -> dict[str, str]:
+def roles_in(batch: TextBatch, source: Any) -> dict[str, str]:
     """Empty unless this is a dump. Its ids or tombstones tell one that another program saved."""
     if batch.exact:
         return ROLES
@@ -203,7 +199,7 @@ def roles_in(batch: Batch, source: Any) -> dict[str, str]:
     return found if "item" in found and any(path.is_file() for path in _beside(source)) else {}
 
 
-def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, int]]:
+def tombstones(source: Any, report: ReadReport) -> tuple[dict[int, int], dict[int, int]]:
     """All that lie beside the files of `source`, and of those the ones that some file predates."""
     paths, each = _beside(source), []
     for path in paths:
@@ -223,10 +219,8 @@ def tombstones(source: Any, report: Report) -> tuple[dict[int, int], dict[int, i
 
 
 def _beside(source: Any) -> list[Path]:
-    if not isinstance(source, str | PathLike):
-        return []
     found = []
-    for path, _ in sources.files(source if isinstance(source, str) else Path(source)):
+    for path, _ in sources.files(source):
         # It may have been compressed since.
         own, unpacked = tombstones_file(path), tombstones_file(path.with_suffix(""))
         found.append(unpacked if unpacked.exists() and not own.exists() else own)

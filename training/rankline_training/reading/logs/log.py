@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,19 +10,21 @@ import polars as pl
 
 from rankline_contract.errors import ConfigError, DataError
 
-from . import dumps, times
-from .grid import Batch, Hints
-from .names import matching
-from .options import ROLES, Columns
+from ..columns import times
+from ..formats import dumps
+from ..formats.grid import Hints, TextBatch
+from ..formats.sources import is_pipe
+from ..formats.table import Source, batches, join
+from ..names import is_numbered, matching
+from ..options import ROLES, Columns
+from ..report import PLACE, Cells, ReadReport, quoted
 from .remembered import DUMP, FILE_SETTINGS, LOG, NO_EARLIER_RUN, Earlier, suited, tell
-from .report import PLACE, Cells, Report, quoted
 from .roles import assign
-from .table import Source, batches, is_pipe, join
 
 _ROLE_ORDER = ("user", "session", "item", "history", "time", "time_of_day", "event", "label")
 
 
-class Log:
+class OpenLog:
     """Only the first batch has been read. The rest can be read once."""
 
     def __init__(self, source: Source, given: Columns, earlier: Earlier = NO_EARLIER_RUN) -> None:
@@ -44,7 +45,7 @@ class Log:
 
     def _open(self, settings: dict[str, Any]) -> None:
         """`settings` are the remembered ones to read the file's bytes with."""
-        given, earlier, self.report = self.given, self.earlier, Report()
+        given, earlier, self.report = self.given, self.earlier, ReadReport()
         hints = _hints(earlier.options(LOG, given) | given.named())
         self._rest = batches(self.source, replace(given, **settings), hints, self.report)
         self.first = next(self._rest)
@@ -84,7 +85,7 @@ class Log:
             except DataError:
                 raise error from None
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TextBatch]:
         yield self.first
         yield from self._rest
 
@@ -124,7 +125,7 @@ def _hints(options: dict[str, Any]) -> Hints:
     named = [options[role] for role in ROLES if role in options]
     return Hints(
         expected=[name for name in named if not name.isdigit() and name.lower() != "none"],
-        by_number=any(re.fullmatch("(column_)?[0-9]+", name) for name in named),
+        by_number=any(map(is_numbered, named)),
         log=True,
         history="history" in options,
     )

@@ -6,16 +6,16 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 
-from .delimited import spelled
+from ..columns.values import list_delimiters, split
+from ..formats.delimited import spelled
+from ..report import ReadReport, listed, quoted
 from .filters import CellsOf
-from .report import Report, listed, quoted
-from .values import list_delimiters, split
 
 _PER_EVENT = ("time", "event", "rating", "quantity")
 
 
 def unroll(
-    frame: pl.DataFrame, cells: CellsOf, delimiter: str | None, report: Report
+    frame: pl.DataFrame, cells: CellsOf, delimiter: str | None, report: ReadReport
 ) -> pl.DataFrame:
     """Replace `history` with `item`. Other columns hold one value, or one for each item."""
     history = cells(frame, "history")

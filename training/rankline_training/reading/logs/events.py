@@ -12,14 +12,16 @@ import polars as pl
 from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import session_user
 
-from . import dumps, filters, histories, overlap, times, values
-from .log import Log
-from .names import candidates
-from .options import INFERRED, Columns
+from ..columns import dates, times, values
+from ..formats import dumps
+from ..formats.table import Source
+from ..names import candidates
+from ..options import INFERRED, Columns
+from ..report import quoted
+from . import filters, histories, overlap
+from .log import OpenLog
 from .remembered import NO_EARLIER_RUN, Earlier
-from .report import quoted
 from .roles import sample
-from .table import Source
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def read_events(
     source: Source, columns: Columns = INFERRED, earlier: Earlier = NO_EARLIER_RUN
 ) -> EventTable:
     """Read a log of events from a path or a DataFrame, or raise DataError with cause and fix."""
-    log = Log(source, columns, earlier)
+    log = OpenLog(source, columns, earlier)
     if label := log.roles.get("label"):
         name = quoted(label)
         raise DataError(
@@ -60,20 +62,9 @@ def read_events(
     return _events(log)
 
 
-def describe_events(log: Log) -> dict[str, Any]:
+def describe_events(log: OpenLog) -> dict[str, Any]:
     """How a log of events is read, as the JSON of `rankline inspect`."""
     frame = _events(log).frame
-    return {
-        "kind": "events",
-        "rows": frame.height,
-        "skipped": log.report.skipped,
-        "columns": log.roles,
-        **_event_counts(frame),
-        "notes": log.report.notes,
-    }
-
-
-def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
     counts: dict[str, Any] = {"users": frame["user"].n_unique()}
     if "anonymous" in frame.columns:
         counts["anonymous_sessions"] = frame["user"].filter(frame["anonymous"]).n_unique()
@@ -87,10 +78,10 @@ def _event_counts(frame: pl.DataFrame) -> dict[str, Any]:
         kinds = frame.group_by(pl.col("event").fill_null("unknown")).len()
         kinds = kinds.sort("len", "event", descending=[True, False])
         counts["events"] = dict(kinds.head(50).iter_rows())
-    return counts
+    return log.report.summary("events", frame.height, log.roles, counts)
 
 
-def _events(log: Log) -> EventTable:
+def _events(log: OpenLog) -> EventTable:
     options, report = log.options, log.report
     frame = log.rows()
     if log.is_dump:
@@ -103,7 +94,7 @@ def _events(log: Log) -> EventTable:
     if "event" in frame.columns:
         kinds = frame["event"]
         if not log.first.exact:
-            kinds = values.present(kinds, words=True).str.replace(r"^([0-9]+)\.0$", "${1}")
+            kinds = values.codes(values.present(kinds, words=True))
         if kinds.null_count() and not log.is_dump:
             report.note(f"{kinds.null_count():,} row(s) have no event type, and got 'unknown'.")
             kinds = kinds.fill_null("unknown")
@@ -137,7 +128,7 @@ def _events(log: Log) -> EventTable:
     )
 
 
-def _without_empty_roles(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+def _without_empty_roles(log: OpenLog, frame: pl.DataFrame) -> pl.DataFrame:
     """A dump always has columns for types and sessions, which count only if a row has one."""
     if not log.first.exact:
         log.report.note("Another program has rewritten this dump, and may have changed its ids.")
@@ -149,7 +140,7 @@ def _without_empty_roles(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     return frame
 
 
-def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
+def _identified(log: OpenLog, frame: pl.DataFrame) -> pl.DataFrame:
     for role in ("user", "session", "item"):
         if role in frame.columns and not log.first.exact:
             frame = frame.with_columns(values.ids(log.cells(frame, role)).alias(role))
@@ -170,9 +161,10 @@ def _identified(log: Log, frame: pl.DataFrame) -> pl.DataFrame:
     return log.report.drop(frame, frame["item"].is_null(), "missing item")
 
 
-def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
+def _timed(log: OpenLog, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     """With times in epoch seconds and no strays, and whether they are local."""
-    if log.first.exact and not (exact := dumps.seconds(frame["time"])).null_count():
+    exact = dates.plain_seconds(frame["time"]) if log.first.exact else None
+    if exact is not None and not exact.null_count():
         return _without_strays(log, frame, times.without_strays(exact)), False
     written = times.written(frame["time"], frame.get_column("time_of_day", default=None))
     frame = frame.with_columns(time=written)
@@ -189,14 +181,14 @@ def _timed(log: Log, frame: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
     return _without_strays(log, frame, seconds), local
 
 
-def _without_strays(log: Log, frame: pl.DataFrame, seconds: pl.Series) -> pl.DataFrame:
+def _without_strays(log: OpenLog, frame: pl.DataFrame, seconds: pl.Series) -> pl.DataFrame:
     stray = seconds.is_null()
     if stray.any():
         log.report.note(f"{log.cells(frame, 'time').place(stray)} holds the first stray date.")
     return log.report.drop(frame.with_columns(time=seconds), stray, "stray date")
 
 
-def _suggest_options(log: Log, frame: pl.DataFrame) -> None:
+def _suggest_options(log: OpenLog, frame: pl.DataFrame) -> None:
     """Point at columns that would change the result if the user named them."""
     note = log.report.note
     unused = [name for name in log.first.names if name not in log.roles.values()]

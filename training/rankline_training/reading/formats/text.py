@@ -1,0 +1,109 @@
+"""From a stream of bytes to blocks of whole lines."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+
+import chardet
+
+from rankline_contract.errors import DataError
+
+from ..report import ReadReport
+from .sources import Part
+
+BLOCK_BYTES = 1 << 22
+MAX_LINE_LETTERS = 1 << 26
+
+_SAMPLE_LINES = 2000
+# Below this, chardet often takes Western text for another code page's.
+_LEAST_CONFIDENCE = 0.04
+# Stands in for bytes that do not decode, so that their line can be counted. No text holds it.
+_UNDECODED = "\udc80"
+codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))
+
+
+def blocks(part: Part, given: str | None, report: ReadReport) -> Iterator[str]:
+    """The part's text in blocks that end in a newline, with every line ending made `\\n`."""
+    lines, rest = 0, ""
+    for encoding, text, is_last in _decoded(part, given, report):
+        if not lines and len(re.findall(r"[\x02-\x08\x0e-\x1a]", text[:1000])) > 20:
+            raise DataError(f"{part.name} is not a text file. Export it as CSV or Parquet.")
+        if (fault := text.find(_UNDECODED)) >= 0:
+            line = lines + text.count("\n", 0, fault) + 1
+            raise DataError(
+                f"{part.name}, line {line} is not valid {encoding} text. Correct the line, save "
+                "the file as UTF-8, or name its encoding, as in --encoding cp1252."
+            )
+        if len(rest) + len(text.partition("\n")[0]) > MAX_LINE_LETTERS:
+            raise DataError(
+                f"{part.name}, line {lines + 1} is longer than {MAX_LINE_LETTERS:,} characters. "
+                "Write one record a line."
+            )
+        text = rest + text
+        end = len(text) if is_last else text.rfind("\n") + 1
+        if block := text[:end]:
+            lines += block.count("\n")
+            yield block if block.endswith("\n") else block + "\n"
+        rest = text[end:]
+
+
+def _decoded(part: Part, given: str | None, report: ReadReport) -> Iterator[tuple[str, str, bool]]:
+    """The encoding, some text, and whether that is the last. ASCII leaves the encoding open."""
+    encoding = given if given and "\n".encode(given) == b"\n" else "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)("rankline.mark")
+    newlines, is_open = io.IncrementalNewlineDecoder(None, translate=True), True
+    is_wide = b"\0" in part.stream.peek(64)[:64]
+    while data := part.stream.read(BLOCK_BYTES):
+        if is_open and (is_wide or not data.isascii()):
+            data += part.stream.read(BLOCK_BYTES) + part.stream.readline(BLOCK_BYTES)
+            encoding, is_open = _encoding(data if is_wide else _sample(data), given), False
+            decoder = codecs.getincrementaldecoder(encoding)("rankline.mark")
+            if encoding not in (given, *report.encodings) and not encoding.startswith("utf"):
+                report.note(f"{part.name} was read as {encoding}. If it is not, give --encoding.")
+        is_last = not part.stream.peek(1)
+        try:
+            text = decoder.decode(data, is_last)
+        except UnicodeError:  # Some codecs, such as utf-16, refuse a stream by its start.
+            text = _UNDECODED
+        # Fixed-width exports pad with NULs, and joined files keep a BOM in the middle.
+        text = text.replace("\0", "").replace("\ufeff", "")
+        yield encoding, newlines.decode(text, is_last), is_last
+    report.encodings.add(encoding)
+
+
+def _sample(data: bytes) -> bytes:
+    """The fields that are not ASCII. Among a log's ids and times, chardet would lose them."""
+    lines = [line for line in data.splitlines() if not line.isascii()][:_SAMPLE_LINES]
+    fields = re.split(rb'[\0-\x1f,;"]+', b"\n".join(lines))
+    return b"".join(field + b" " for field in dict.fromkeys(fields) if not field.isascii())
+
+
+def _encoding(sample: bytes, given: str | None) -> str:
+    """`given` is for the files that are not Unicode, so that one option can serve several.
+
+    Where the guess is in doubt, the text stays UTF-8: an error is better than wrong letters.
+    """
+    guess = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        # It reads a backslash as a yen sign. Windows saves Shift-JIS as cp932.
+        exclude_encodings=["shift_jis_2004"],
+        prefer_superset=True,
+        compat_names=False,
+    )
+    found = guess["encoding"] or ""
+    if found.startswith(("utf-8", "utf-16", "utf-32")):
+        return found
+    letters = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
+    is_damaged_utf8 = 2 * letters.count("\ufffd") <= len(letters)
+    # A few letters of another encoding can pass for that, and the option must then be heard.
+    if given and not (is_damaged_utf8 and len(letters) > 20):
+        return given
+    if is_damaged_utf8 or not found:
+        return "utf-8"
+    if sample.decode(found, "replace") == sample.decode("cp1252", "replace"):
+        return "cp1252"
+    return found if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"
