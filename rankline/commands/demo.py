@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rankline_releases.text import table
+
 from ..api import functions
 from .evaluate import report_text
 from .serve import EngineOption, announce
-from .terminal import stopping_on_signals, table, tell
+from .terminal import stopping_on_signals, tell
 
 if TYPE_CHECKING:
     from rankline_client import Client

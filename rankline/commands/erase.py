@@ -8,8 +8,10 @@ from typing import Annotated
 
 import typer
 
+from rankline_releases.text import printable
+
 from ..api import erasure
-from .terminal import JsonOption, printable
+from .terminal import JsonOption
 
 _PENDING = 3
 

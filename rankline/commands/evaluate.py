@@ -8,8 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from rankline_releases.text import table
+
 from ..api import functions
-from .terminal import JsonOption, table
+from .terminal import JsonOption
 
 
 def evaluate(

@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from rankline_contract.errors import ConfigError, StorageError
+from rankline_releases.text import printable
 
 from ..api.erasure import writing_table
-from .terminal import RepositoryOption, StoreOption, printable, tell
+from .terminal import RepositoryOption, StoreOption, tell
 
 events = typer.Typer(no_args_is_help=True, help="Work with the events that the gateway stores.")
 

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rankline_releases.text import table
+
 from .columns import with_columns
-from .terminal import JsonOption, table
+from .terminal import JsonOption
 
 if TYPE_CHECKING:
     from rankline_training.reading import Columns

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rankline_contract.errors import StorageError
+from rankline_releases.text import table
 
-from .terminal import JsonOption, RepositoryOption, open_repository, table
+from .terminal import JsonOption, RepositoryOption, open_repository
 from .variants import PINNED, variant_table
 
 if TYPE_CHECKING:
@@ -48,16 +49,17 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    from rankline_contract.manifest.release import GATE_FILE, GATE_MARK, Manifest
+    from rankline_contract.manifest.release import Manifest
+    from rankline_releases.verdict import TEXT_FILE, was_refused
 
     try:
-        manifest = Manifest.read(folder)
+        manifest, refused = Manifest.read(folder), was_refused(folder)
     except StorageError as error:
         return {"created": "", "format": "", "stages": [], "error": str(error)}
     stages = list(manifest.tensor_models)
     found = {"created": manifest.created, "format": manifest.model_format, "stages": stages}
-    if (gate := folder / GATE_FILE).exists() and GATE_MARK.encode() in gate.read_bytes():
-        found["gate"] = f"failed the gate: see {gate}"
+    if refused:
+        found["gate"] = f"failed the gate: see {folder / TEXT_FILE}"
     chain = list(map(str, getattr(manifest.settings, "table_releases", ())))
     return found | ({"table_releases": chain} if chain else {})
 

@@ -14,9 +14,10 @@ from typing import Annotated, Any
 import typer
 
 from rankline_contract.errors import ConfigError
+from rankline_releases.text import printable, table
 
 from .events import epoch_seconds
-from .terminal import JsonOption, RepositoryOption, StoreOption, printable, table
+from .terminal import JsonOption, RepositoryOption, StoreOption
 
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _WIDTH = 100

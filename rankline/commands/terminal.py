@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import signal
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from rankline_releases.text import printable
 
 if TYPE_CHECKING:
     from rankline_releases.repository import Repository
@@ -34,28 +35,8 @@ def open_repository(path: Path) -> Repository:
     return Repository.at(path)
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, with which a file could otherwise steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def tell(message: str) -> None:
     typer.echo("\n".join(map(printable, message.split("\n"))), err=True)
-
-
-def table(rows: Sequence[Sequence[str]], indent: int = 2) -> str:
-    """Plain text, as wide as its cells need, so that a pipe gets every row whole."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    grid = Table.grid(padding=(0, 2))
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=sys.maxsize, height=1, color_system=None, force_jupyter=False)
-    with console.capture() as capture:
-        console.print(grid)
-    return "\n".join((" " * indent + line).rstrip() for line in capture.get().splitlines())
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rankline_contract.errors import ConfigError
+from rankline_releases.text import table
 
 from .report import report
-from .terminal import JsonOption, RepositoryOption, open_repository, table
+from .terminal import JsonOption, RepositoryOption, open_repository
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.live import Live

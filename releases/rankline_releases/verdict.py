@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rankline_contract.base.files import read_versioned_json, write_json
+from rankline_contract.base.files import read_versioned_json, write_json, write_text
 from rankline_contract.errors import StorageError
+
+from .text import table
 
 FORMAT_VERSION = 1
 VERDICT_FILE = "verdict.json"
@@ -34,8 +36,15 @@ class Verdict:
     def falls(self) -> list[str]:
         return [finding.fall for finding in self.findings if finding.fall]
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path) -> str:
+        """Returns the comparison as text."""
+        rows = [["", f"Release {self.compared_with}", f"Release {folder.name}", ""]]
+        rows += [[f.name, f.live, f.new, FALL_MARK if f.fall else ""] for f in self.findings]
+        left_out = [f"Left out of the comparison: {fault}" for fault in self.faults]
+        text = "\n".join([*left_out, table(rows, indent=0, right=(1, 2))])
         write_json(folder / VERDICT_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_text(folder / TEXT_FILE, "\n".join([text, *self.falls, ""]))
+        return text
 
     @classmethod
     def read(cls, folder: Path) -> Verdict:

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import rankline
-from rankline.commands.terminal import table
+from rankline_releases.text import table
 
 
 def test_help_imports_nothing_heavy():

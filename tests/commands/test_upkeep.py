@@ -1,4 +1,4 @@
-"""Variants, the rollback hold and pruning, on a repository of six tiny releases."""
+"""Variants, a rollback's pin and pruning, on a repository of six tiny releases."""
 
 import itertools
 import json
@@ -118,7 +118,7 @@ def test_a_rollback_holds_until_it_is_lifted(run, root, lifting):
     assert read_live(root) == held and run("releases list --json")["held"]
     assert "lifted" in run(lifting) and repository.release_of(None) == 3
     assert repository.advance(5, None) and repository.release_of(None) == 5
-    assert "No rollback holds" in run("releases resume")
+    assert "No release is pinned" in run("releases resume")
 
 
 def test_the_salt_changes_only_when_asked_or_between_experiments(run, root):

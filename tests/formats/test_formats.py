@@ -12,8 +12,8 @@ import tritonclient.grpc as triton
 import rankline
 from rankline_contract.manifest import release
 from rankline_contract.recommender import history
+from rankline_releases.files import runs
 from rankline_training.recommender.run import Run
-from rankline_training.runs import record as run_record
 
 HERE = Path(__file__).parent
 
@@ -43,9 +43,9 @@ def assert_answers_as_then(recommender, stored):
 
 
 def test_the_current_formats_have_an_archive():
-    versions = run_record.FORMAT_VERSION, release.FORMAT_VERSION, history.FORMAT_VERSION
+    versions = runs.FORMAT_VERSION, release.FORMAT_VERSION, history.FORMAT_VERSION
     assert (HERE / "run{}-release{}-history{}.tar.xz".format(*versions)).exists()
-    assert (HERE / f"click-run{versions[0]}-release{release.PLAIN_FORMAT_VERSION}.tar.xz").exists()
+    assert (HERE / f"click-run{versions[0]}-release{versions[1]}.tar.xz").exists()
 
 
 def test_a_stored_run_evaluates_and_exports(stored):

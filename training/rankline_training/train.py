@@ -14,13 +14,13 @@ from rankline_contract.recommender.history import read_erased
 from .clicks.config import CLICK_RECIPES, ClickRecipe
 from .clicks.data import is_labelled
 from .config.loading import load, read_recipe
-from .export.provenance import live_run
 from .recommender import plans
 from .recommender import train as recommender
 from .recommender.config import RECIPES, Recipe
 from .recommender.run import Run
 from .recommender.warm.recipe import continued, inherited
 from .runs.life_cycle import TrainingJob
+from .runs.provenance import live_run
 from .runs.record import read_record
 
 _DEFAULT = "default"

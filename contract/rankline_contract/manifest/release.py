@@ -25,8 +25,6 @@ from .live import read_live
 FORMAT_VERSION, OLDEST_FORMAT_VERSION = 3, 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
-# What the promotion gate found, as text, and its mark on each clear fall.
-GATE_FILE, GATE_MARK = "gate.txt", "<- fell"
 RECOMMENDER, CLICK = "recommender", "click"
 ENTRY_MODEL = "recommend"
 ENTRY_MODELS = {RECOMMENDER: ENTRY_MODEL, CLICK: "score"}

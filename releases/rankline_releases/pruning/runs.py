@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from rankline_contract.base.files import flocked, read_json, sync
+from rankline_contract.base.files import flocked, read_json, read_versioned_json, sync
 from rankline_contract.errors import StorageError
 
 from ..copies.registry import RUN, Copy, changing_copies, read_copies, register
 from ..copies.survey import PROVENANCE_FILE, published_run, survey
 from ..files import runs as names
-from ..files.runs import REPORT_FILE
 from ..repository import Repository
 
 _UNCHECKED = {
-    *(names.RUN_FILE, names.NIGHTLY_FILE, names.HISTORY_FILE, names.SAMPLE_FILE, REPORT_FILE),
+    *(names.RUN_FILE, names.NIGHTLY_FILE, names.HISTORY_FILE, names.SAMPLE_FILE),
     *(names.UNFINISHED_FILE, names.LOCK_FILE, names.CHECKPOINTS, names.ENCODED_ROWS),
-    "tensorboard",
+    *(names.REPORT_FILE, "tensorboard"),
 }
 
 
@@ -80,7 +79,7 @@ def _reason_to_keep(folder: Path, run: Copy | None, needed: dict[str | None, str
     # An interrupted removal may have left only the record.
     if names.NIGHTLY_FILE not in own and own != {names.RUN_FILE}:
         return f"it has no {names.NIGHTLY_FILE}"
-    record = read_json(folder / names.RUN_FILE)
+    record = read_versioned_json(folder / names.RUN_FILE, names.FORMAT_VERSION)
     if not isinstance(record.get("checksums"), dict):
         raise StorageError(f"{folder / names.RUN_FILE} is damaged: it lacks checksums.")
     if record.get("id") in needed:

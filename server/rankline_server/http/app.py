@@ -70,7 +70,7 @@ class Gateway(FastAPI):
         for route in (r for r in self.routes if isinstance(r, ApiRoute) and r.include_in_schema):
             if keys.guard_writes if route.policy.writes else keys.guard_reads:
                 schema["components"]["securitySchemes"] = SECURITY_SCHEMES
-                for method in map(str.lower, route.methods):
+                for method in map(str.lower, route.methods or ()):
                     operation = schema["paths"][route.path_format][method]
                     operation["security"] = [{name: []} for name in SECURITY_SCHEMES]
         return schema

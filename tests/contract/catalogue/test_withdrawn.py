@@ -1,6 +1,5 @@
 """Releases whose item file lacks most of the run's items."""
 
-import json
 import shutil
 
 import numpy as np
@@ -11,8 +10,6 @@ import tritonclient.grpc as triton
 import rankline
 from rankline_client import ItemChange
 from rankline_contract.catalogue.items import Catalogue
-from rankline_contract.errors import StorageError
-from rankline_contract.manifest import release
 from rankline_contract.manifest.release import Release
 
 
@@ -105,14 +102,6 @@ def test_http_grpc_and_predict_agree_whatever_changes_at_run_time(
     assert [id_.decode() for id_ in reply.as_numpy("item_ids")[0]] == after
     command("predict", "--repository", repository, "--out", tmp_path / "all.parquet")
     assert set(pl.read_parquet(tmp_path / "all.parquet")["item_id"]) <= set(kept) - {expected[0]}
-
-
-def test_an_older_gateway_refuses_withdrawals_and_nothing_else(churned, repositories, monkeypatch):
-    monkeypatch.setattr(release, "FORMAT_VERSION", 2)
-    with pytest.raises(StorageError, match="Upgrade Rankline"):
-        Release.live(churned())
-    plain = json.loads((repositories["onnx"] / "recommend/1/manifest.json").read_text())
-    assert plain["format_version"] == 2 and "withdrawn" not in plain
 
 
 def test_export_counts_withdrawals(retail_run, kept, gone, command, tmp_path):

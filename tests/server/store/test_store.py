@@ -111,7 +111,7 @@ def test_an_event_keeps_its_id_through_reads_scans_and_a_login(using):
 
 def test_a_retry_counts_once_for_as_long_as_the_event_is_stored(using, monkeypatch):
     # Whatever may be forgotten is forgotten at the next tidying.
-    for module in ("redis", "sqlite_writes"):
+    for module in ("redis.store", "sqlite.writes"):
         monkeypatch.setattr(f"rankline_server.store.{module}.RECEIPT_SECONDS", -7_200)
     own, visit = event("i", "u", event_id="own"), event("i", session="s", event_id="visit")
 

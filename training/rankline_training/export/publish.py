@@ -17,12 +17,12 @@ from rankline_releases.repository import Repository
 
 from ..reading import Source
 from ..recommender.run import Run
+from ..runs.provenance import Provenance
 from ..runs.record import read_record
 from ..runs.stored import StoredRun
 from .gate import promotion
 from .offer import offering
 from .options import ExportOptions
-from .provenance import Provenance
 from .recommender import leave_out, stage_recommender
 from .staging import Staged
 

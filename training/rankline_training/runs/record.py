@@ -10,9 +10,7 @@ from pydantic import BaseModel, ValidationError, field_validator
 from rankline_contract.base.files import read_versioned_json
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import CLICK
-from rankline_releases.files.runs import RUN_FILE, UNFINISHED_FILE, tighten_run
-
-FORMAT_VERSION = 2
+from rankline_releases.files.runs import FORMAT_VERSION, RUN_FILE, UNFINISHED_FILE, tighten_run
 
 
 class WarmStart(BaseModel):

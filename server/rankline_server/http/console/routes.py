@@ -13,7 +13,8 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from rankline_contract.manifest.release import GATE_FILE, RECOMMENDER, Release
+from rankline_contract.manifest.release import RECOMMENDER, Release
+from rankline_releases.verdict import TEXT_FILE
 from rankline_server.common.background import in_thread
 from rankline_server.engines.shedding import ALWAYS_ROOM_FOR, Overloaded
 from rankline_server.loading.release import LoadedRelease
@@ -128,7 +129,7 @@ async def lists(call: ApiCall, body: _Question) -> bytes:
 
 def _gate_findings(release: Release) -> str | None:
     """What export wrote down when it compared this release with the one that was live."""
-    path = release.repository / release.manifest.entry_model / release.name / GATE_FILE
+    path = release.repository / release.manifest.entry_model / release.name / TEXT_FILE
     try:
         with path.open(encoding="utf-8", errors="replace") as file:
             return file.read(_MAX_BYTES)

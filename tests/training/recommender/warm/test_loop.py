@@ -12,9 +12,9 @@ import pytest
 import rankline
 from rankline_contract.manifest.live import read_live
 from rankline_training.export.gate import findings
-from rankline_training.export.provenance import OwnTest
 from rankline_training.fit.checkpoint import Checkpoint
 from rankline_training.recommender.run import Run
+from rankline_training.runs.provenance import OwnTest
 
 
 def history(run, user):

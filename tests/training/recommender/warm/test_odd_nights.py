@@ -11,8 +11,8 @@ from rankline_contract.base.files import checksum
 from rankline_contract.recommender.history import erased_to_json, user_digest
 from rankline_training.export.gate import findings
 from rankline_training.export.gate.figures import Figures
-from rankline_training.export.provenance import Provenance
 from rankline_training.recommender.run import Run
+from rankline_training.runs.provenance import Provenance
 from rankline_training.runs.record import RunRecord
 
 

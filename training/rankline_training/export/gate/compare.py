@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from rankline_releases.verdict import Finding
+
 from . import findings as rules
 from .figures import Figures, Trail, is_recent
-from .findings import Answers, Finding
+from .findings import Answers
 from .rival import Rival
 from .trial import Trial
 

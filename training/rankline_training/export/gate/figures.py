@@ -11,8 +11,7 @@ from rankline_contract.base.files import read_versioned_json, write_json
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import Snapshot
 from rankline_training.reading.strays import strays
-
-from ..provenance import OwnTest, Provenance
+from rankline_training.runs.provenance import OwnTest, Provenance
 
 FIGURES_FILE = "gate.json"
 FORMAT_VERSION = 1

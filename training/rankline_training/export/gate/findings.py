@@ -10,8 +10,9 @@ from datetime import datetime, timedelta, timezone
 import numpy as np
 
 from rankline_contract.recommender.matching import DAY
+from rankline_releases.verdict import Finding
+from rankline_training.runs.provenance import LEAST_CASES, OwnTest
 
-from ..provenance import LEAST_CASES, OwnTest
 from .figures import ITEMS, Figures, Trail, is_recent
 
 # The falls that are tolerated, as shares of the live release's figure.
@@ -22,15 +23,6 @@ SLIDE = 1.5
 # In standard errors. Chance alone gives such a fall once in a hundred times.
 _CLEAR = 2.33
 _INCOMPLETE = "Is the input file complete?"
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    live: str
-    new: str
-    fall: str | None = None
-    """Why this stands in the way of promotion, if it does."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +68,9 @@ def volume(trail: Trail, new: Figures, live: int) -> Iterator[Finding]:
     last = trail[-1]
     if last.read is not None and new.read is not None:
         read = counted("The warm start's input", last.read, new.read, WARM_INPUT, _INCOMPLETE)
-        # A file that merely goes back less far brings as much news.
-        as_much_news = last.new and new.new and new.new >= last.new * (1 - WARM_INPUT)
-        yield replace(read, fall=None) if as_much_news else read
+        # A file that merely goes back less far brings as many new events.
+        as_many_new = last.new and new.new and new.new >= last.new * (1 - WARM_INPUT)
+        yield replace(read, fall=None) if as_many_new else read
     if last.newest is not None and new.newest is not None:
         before, now = _date(last.newest), _date(new.newest)
         fall = f"The log ends on {now}, and the live release's on {before}. {_INCOMPLETE}"

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from rankline_contract.base.files import write_text
 from rankline_contract.errors import NotPromotedError, StorageError
 from rankline_contract.manifest.live import LIVE, read_live
-from rankline_contract.manifest.release import GATE_FILE, GATE_MARK, Release
+from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import read_erased
 from rankline_releases.repository import Repository
 from rankline_releases.triton_config import CONFIG_FILE
+from rankline_releases.verdict import Verdict, was_refused
 from rankline_training.recommender.run import Run
+from rankline_training.runs.provenance import Provenance
 
-from ..provenance import Provenance
 from .compare import compare
 from .figures import ITEMS, Figures, end_of, size_of, write_trail
-from .findings import Finding
 from .rival import Rival
 from .trial import Trial
 
@@ -55,12 +54,9 @@ def judge(
     findings, trail = compare(rival, numbers, now, None if is_same_run else trial)
     write_trail(folder, trail)
     faults = dict.fromkeys(fault for each in rivals.values() for fault in each.faults)
-    table = _table(Finding("", f"Release {numbers[0]}", f"Release {number}"), *findings)
-    text = "\n".join([*(f"Left out of the comparison: {fault}" for fault in faults), table])
-    say(text)
-    falls = [finding.fall for finding in findings if finding.fall]
-    write_text(folder / GATE_FILE, "\n".join([text, *falls, ""]))
-    return falls
+    verdict = Verdict(numbers[0], findings, list(faults))
+    say(verdict.write(folder))
+    return verdict.falls
 
 
 def _measured(now: Figures, run: Run, trial: Trial) -> Figures:
@@ -80,12 +76,7 @@ def _rivals(repository: Repository, variant: str | None) -> list[int]:
     # live.json is lost, or nothing was ever promoted, which is what writes the config.
     if not (repository.root / repository.entry_model / CONFIG_FILE).exists():
         return []
-
-    def was_refused(number: int) -> bool:
-        path = repository.folder(number) / GATE_FILE
-        return path.exists() and GATE_MARK.encode() in path.read_bytes()
-
-    return sorted(repository.numbers(), key=lambda number: (was_refused(number), -number))
+    return sorted(repository.numbers(), key=lambda n: (was_refused(repository.folder(n)), -n))
 
 
 def promote(repository: Repository, number: int, variant: str | None, falls: list[str]) -> None:
@@ -97,13 +88,4 @@ def promote(repository: Repository, number: int, variant: str | None, falls: lis
         raise NotPromotedError(number, falls, advice)
     if not repository.advance(number, variant):
         advice = f"Run `rankline {by_hand}`, or `rankline releases resume` for later exports."
-        raise NotPromotedError(number, ["A rollback holds the live release."], advice)
-
-
-def _table(*rows: Finding) -> str:
-    width = max(len(row.name) for row in rows)
-    lines = (
-        f"{row.name:<{width}}  {row.live:>12}  {row.new:>12}  {GATE_MARK if row.fall else ''}"
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
+        raise NotPromotedError(number, ["A rollback has pinned the live release."], advice)

@@ -20,8 +20,8 @@ from rankline_contract.recommender.matching import DAY
 from rankline_releases.copies.survey import PROVENANCE_FILE
 from rankline_releases.repository import Repository
 from rankline_training.reading.strays import strays
+from rankline_training.runs.provenance import Provenance
 
-from ..provenance import Provenance
 from .figures import ITEMS, Figures, Trail, end_of, read_trail, size_of
 
 Part = TypeVar("Part")

@@ -15,7 +15,7 @@ from rankline_contract.manifest.release import CLICK, MANIFEST_FILE
 from rankline_releases.copies.survey import PROVENANCE_FILE
 from rankline_releases.files.runs import RUN_FILE
 
-from ..runs.record import RunRecord
+from .record import RunRecord
 
 FORMAT_VERSION = 1
 # The spread of fewer cases says little of the error.
