@@ -62,7 +62,7 @@ class ItemAttributes:
 
     @classmethod
     def open(cls, folder: Path, size: int) -> ItemAttributes:
-        """A run or release made without an item file, or by an early version, has none."""
+        """A run or release made without an item file has none."""
         path = folder / ATTRIBUTES_FILE
         try:
             attributes = cls(size, _mapped(path))

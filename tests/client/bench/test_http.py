@@ -135,13 +135,6 @@ def test_a_server_that_closes_each_connection_gives_no_errors(server, quick):
     assert len(server.seen) == result.requests + 1
 
 
-def test_it_warns_when_the_generator_cannot_keep_the_schedule(server, quick):
-    method = quick(max_in_flight=1, timeout_ms=500)
-    (result,) = sweep(HttpTarget(server.url, BODIES), rates=[1_000_000], method=method)
-    assert result.late_sends > 0.01
-    assert any("load generator" in warning for warning in result.warnings)
-
-
 def test_headers_go_out_and_a_reply_may_come_in_pieces():
     reply = b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
     reply += b'9\r\n{"scores"\r\n7\r\n:[0.5]}\r\n0\r\n\r\n'

@@ -29,7 +29,7 @@ seeded = settings(derandomize=True, max_examples=60, deadline=None)
 def replay(monkeypatch):
     """Measures scripted one-second windows of (answers, latency in ms), on a clock of its own."""
 
-    def run(windows, *, rate=None, busy=0.1, **options):
+    def run(windows, *, rate=None, busy=0.1, late=0, **options):
         load = Load(SimpleNamespace(samples=[(0,)]), None)
         load.start = lambda: None
         script = iter([(10, 9_000), *windows])
@@ -41,6 +41,8 @@ def replay(monkeypatch):
                 load.answered.append(answered)
                 load.due.append(answered - ms / 1000)
             load.finished += count
+            load.scheduled += count
+            load.late += late
             clock.now += seconds
 
         now = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now * busy)
@@ -83,6 +85,26 @@ def test_the_chance_of_poisson_arrivals_is_not_overload(replay):
 def test_a_busy_generator_is_called_the_bottleneck(replay):
     (warning,) = replay([(100, 1)] * 3, busy=0.95).warnings
     assert "generator is the bottleneck: it was busy 95%" in warning
+
+
+def test_it_warns_when_the_generator_cannot_keep_the_schedule(replay):
+    result = replay([(100, 1)] * 3, rate=100, late=2)
+    assert result.late_sends == 0.02
+    assert any("over 1 ms late for 2.0%" in warning for warning in result.warnings)
+
+
+def test_sends_behind_the_schedule_count_as_late(monkeypatch):
+    async def run():
+        sender = SimpleNamespace(samples=[(0,)], send=lambda *_: None)
+        load = OpenLoop(sender, None, 100, Method())
+        monkeypatch.setattr("rankline_client.bench.load.monotonic", lambda: 5.0)
+        load.start()
+        monkeypatch.setattr("rankline_client.bench.load.monotonic", lambda: 5.0305)
+        load._send_due()
+        load.stop()
+        return load.scheduled, load.late
+
+    assert asyncio.run(run()) == (4, 2)
 
 
 @seeded

@@ -8,6 +8,7 @@ from pytest import approx
 from rankline_contract.served_tables import ServedTables
 from rankline_training.tables import DataNorm, DenseRule, TableConfig, write_base, write_delta
 from rankline_training.tables.rows import owners_of, shards_of
+from rankline_training.tables.table import _grow_older
 
 ADAM_STATE = [0.14, -0.13, 0.001249, 0.004246, 1 - 0.9**2, 1 - 0.999**2]
 
@@ -38,6 +39,16 @@ def test_optimisers(tables, rule, first, second, state):
     assert table.dump()[7]["embedx"] == approx(second + state, 1e-5)
 
 
+def shrink(table):
+    """Paddle's examples take the two halves of `end_day` apart."""
+    table._sweep(table._decay)
+
+
+def age(table):
+    table._sweep(_grow_older)
+    table._next_day()
+
+
 def test_admission_and_a_decayed_vector_survives_a_save(tables, tmp_path):
     table = tables()
     table.give(7, 50, 4, gradients=1)
@@ -49,7 +60,7 @@ def test_admission_and_a_decayed_vector_survives_a_save(tables, tmp_path):
     *vector, g2sum = table.dump()[7]["embedx"]
     assert g2sum == 0 and all(0 < abs(value) <= 1e-4 for value in vector)
 
-    table.whole_table().shrink()
+    shrink(table.whole_table())
     table.save(tmp_path)
     loaded = tables()
     loaded.load(tmp_path)
@@ -74,14 +85,14 @@ def test_ageing(tables, tmp_path, table_class):
     died, bases = {}, {1: [], 2: [], 3: []}
     for day in range(1, 34):
         before = table.dump()
-        table.whole_table().shrink()
+        shrink(table.whole_table())
         for key in before.keys() - table.dump().keys():
             row = before[key]
             died[key] = day, 0.98 * table.config.score(row["show"], row["click"])
         write_base(table, tmp_path)
         for key in ServedTables([tmp_path]).keys().tolist():
             bases[key].append(day)
-        table.whole_table().age()
+        age(table.whole_table())
     assert died == {1: (1, approx(0.784)), 2: (12, approx(0.784717)), 3: (32, approx(1.990756))}
     assert bases == {1: [], 2: [], 3: list(range(1, 18))}
 
@@ -92,7 +103,7 @@ def test_what_a_delta_and_a_base_take(tables, tmp_path):
     write_base(table, tmp_path / "old")
     table.give(4, shows=3, gradients=1)
     for _ in range(17):
-        table.whole_table().age()
+        age(table.whole_table())
     # (score, gained, unseen days): (3.8, 0.3, 0), (3.8, 0.2, 0), (1, 1, 0) and (3.8, 0.3, 17)
     table.give([1, 2, 3], shows=[3, 2, 10], gradients=1)
 

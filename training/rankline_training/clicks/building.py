@@ -21,7 +21,7 @@ from rankline_training.fit.distributed import ranks
 from rankline_training.tables import DenseRule, TableConfig
 
 from .config import SHARDED_COLUMNS, ClickRecipe
-from .data import Rows
+from .data import RowSource
 
 _LARGEST_BATCH = {"cpu": 2_048, "cuda": 16_384}
 _SMALLEST_BATCH, _FEWEST_STEPS = 64, 400
@@ -34,7 +34,7 @@ _ACCESSOR_KEY = re.compile(r"sparse_(accessor|optimizer|learning|initial|weight|
 _DENSE_RULE_KEY = re.compile(r"dense_(optimizer|learning|naive|ada_|mom_)")
 
 
-def adapt(recipe: ClickRecipe, train: Rows) -> ClickRecipe:
+def adapt(recipe: ClickRecipe, train: RowSource) -> ClickRecipe:
     rows, (_, keys) = len(train), sample_of(train)
     device = ranks.choose_device(recipe.device, recipe.precision)
     epochs = recipe.epochs or min(max(round(_ROWS_TO_SEE / rows), 1), _MOST_EPOCHS)
@@ -64,7 +64,7 @@ def adapt(recipe: ClickRecipe, train: Rows) -> ClickRecipe:
     return recipe
 
 
-def sample_of(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+def sample_of(rows: RowSource) -> tuple[np.ndarray, np.ndarray]:
     """Numbers and keys from all over the file, which may be sorted."""
     starts = range(0, len(rows), max(len(rows) // _SAMPLE_STRETCHES, _STRETCH_ROWS))
     blocks = [rows.read(start, start + _STRETCH_ROWS) for start in starts]

@@ -18,7 +18,7 @@ from ..fit.schedule import Record, best_score
 from ..fit.trainer import Trainer
 from . import building
 from .config import ClickRecipe
-from .data import LabelledData, Rows, count_vocabulary
+from .data import LabelledData, RowSource, count_vocabulary
 from .evaluation import metrics
 from .evaluation.baseline import logistic_regression
 from .run import ClickRun
@@ -102,7 +102,7 @@ class ClickStages:
             )
         return tables
 
-    def _task(self, rows: Rows, recipe: ClickRecipe | None = None) -> ClickTask:
+    def _task(self, rows: RowSource, recipe: ClickRecipe | None = None) -> ClickTask:
         ids = np.asarray if self.vocabulary is None else self.vocabulary.rows
         return ClickTask(self.model, self.tables, ids, rows, recipe or self.recipe)
 
@@ -121,7 +121,7 @@ class ClickStages:
             sparse=self.tables,
         )
 
-    def _refit(self, phase: str, rows: Rows) -> None:
+    def _refit(self, phase: str, rows: RowSource) -> None:
         """One pass, with budgets in proportion to its rows."""
         recipe, share = self.recipe, len(rows) / len(self.data.train)
         budgets = {

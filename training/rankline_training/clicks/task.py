@@ -16,7 +16,7 @@ from ..config.registry import is_own
 from ..fit.distributed import ranks
 from ..fit.distributed.samplers import consecutive
 from .config import ClickRecipe
-from .data import Block, Rows, Stream
+from .data import Block, RowSource, Stream
 from .embeddings.batch import ClickBatch
 from .models.network import ClickNetwork
 
@@ -36,7 +36,7 @@ class ClickTask:
         model: ClickNetwork,
         tables: Any,
         ids: Callable[[np.ndarray], np.ndarray],
-        rows: Rows,
+        rows: RowSource,
         recipe: ClickRecipe,
     ) -> None:
         self.model, self.tables, self.ids, self.rows, self.recipe = model, tables, ids, rows, recipe
@@ -68,7 +68,7 @@ class ClickTask:
         return total / batch.total
 
     @torch.no_grad()
-    def predict(self, rows: Rows) -> Predictions:
+    def predict(self, rows: RowSource) -> Predictions:
         def work(start: int, stop: int) -> np.ndarray:
             batch = self.prepare(rows.read(start, stop))
             return np.column_stack((batch.labels.numpy(), self._logits(batch).cpu().numpy()))

@@ -73,17 +73,8 @@ class SparseTable:
                 stacklevel=2,
             )
 
-    def shrink(self) -> int:
-        """Decay the counters, delete the rows that have faded, and return how many."""
-        return self._sweep(self._decay)
-
-    def age(self) -> int:
-        """Start a new day. Returns the number of rows that move to disk."""
-        self._sweep(_grow_older)
-        return self._next_day()
-
     def end_day(self) -> dict[str, int]:
-        """`shrink` and then `age`, in one pass."""
+        """Decay the counters, delete the rows that have faded, and move idle ones to disk."""
         deleted = self._sweep(lambda rows: self._decay(rows) & _grow_older(rows))
         return {"deleted": deleted, "demoted": self._next_day(), "rows": len(self)}
 

@@ -13,7 +13,7 @@ from .options import Features, Holdout
 
 if TYPE_CHECKING:
     from .counting import count_vocabulary
-    from .data import Block, LabelledData, Rows
+    from .data import Block, LabelledData, RowSource
     from .describing import describe
     from .opening import is_labelled, open_rows, reopen_rows
     from .scoring import scoring_batches
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "counting": ("count_vocabulary",),
-    "data": ("Block", "LabelledData", "Rows"),
+    "data": ("Block", "LabelledData", "RowSource"),
     "describing": ("describe",),
     "opening": ("is_labelled", "open_rows", "reopen_rows"),
     "scoring": ("scoring_batches",),

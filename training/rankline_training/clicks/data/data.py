@@ -32,7 +32,7 @@ class Block:
         return len(self.labels)
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
     positives: int
 
     def __len__(self) -> int: ...
@@ -49,9 +49,9 @@ class LabelledData:
     """
 
     schema: RowSchema
-    train: Rows
-    validation: Rows
-    test: Rows
+    train: RowSource
+    validation: RowSource
+    test: RowSource
     columns: dict[str, str]
     fingerprint: str
     sample: list[dict[str, Any]] = field(repr=False)

@@ -22,7 +22,7 @@ from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.logs.remembered import NO_EARLIER_RUN, Earlier
 from rankline_training.reading.report import listed
 
-from .data import PARTS, LabelledData, Rows, StoredRows
+from .data import PARTS, LabelledData, RowSource, StoredRows
 from .in_place import open_in_place, prepare_in_place
 from .options import Features, Holdout
 from .preparing import prepare
@@ -108,7 +108,7 @@ def reopen_rows(work_folder: Path) -> LabelledData:
     record = _read_record(folder)
     try:
         schema = RowSchema.from_json(record["schema"])
-        parts: Sequence[Rows]
+        parts: Sequence[RowSource]
         if "binary" in record:
             parts = open_in_place(record, schema)
         else:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .data import Block, Rows
+from .data import Block, RowSource
 
 CHUNK_ROWS = 256
 WINDOW_ROWS = 1 << 17
@@ -37,7 +37,7 @@ class Stream:
 
     def __init__(
         self,
-        rows: Rows,
+        rows: RowSource,
         batch_size: int,
         *,
         seed: int = 0,
@@ -132,7 +132,7 @@ class Stream:
             yield Block(labels, numbers, keys, len(batch))
 
 
-def _read_rows(rows: Rows, wanted: Indices) -> list[NDArray[Any]]:
+def _read_rows(rows: RowSource, wanted: Indices) -> list[NDArray[Any]]:
     """The labels, numbers and keys of the sorted rows `wanted`, with near ones read together."""
 
     def arrays(block: Block) -> list[NDArray[Any]]:

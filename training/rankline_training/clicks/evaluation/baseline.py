@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numba import njit
 
-from ..data import Block, LabelledData, Rows, Stream
+from ..data import Block, LabelledData, RowSource, Stream
 from ..task import ROWS_AT_ONCE, Predictions
 from .metrics import auc, platt
 
@@ -64,7 +64,7 @@ class _Regression:
         places = np.where(keys, (keys % self._size).view(np.int64) + self._first_id, self._missing)
         return _run(self.state, numbers, places, labels, learn)
 
-    def predict(self, rows: Rows) -> Predictions:
+    def predict(self, rows: RowSource) -> Predictions:
         labels, logits = [], []
         for start in range(0, len(rows), ROWS_AT_ONCE):
             block = rows.read(start, min(start + ROWS_AT_ONCE, len(rows)))
