@@ -73,6 +73,7 @@ METRICS: dict[str, tuple[Any, str, str]] = {
     "triton_restarts": (Counter, "", "Times that Triton was started again."),
 }
 
+_TYPE_NAMES: dict[Any, str] = {Counter: "counter", _HISTOGRAM: "histogram"}
 _making_series = threading.Lock()
 
 
@@ -177,4 +178,9 @@ def exposition(folder: Path, present: Iterable[tuple[str, list[str], float]] = (
         with suppress(FileNotFoundError):
             families += MultiProcessCollector.merge(sorted(folder.glob("*.db")))
             break
+    # Those with no series yet are declared, so that a query editor or a rule's check knows them.
+    found = {family.name for family in families}
+    for name, (kind, _, meaning) in METRICS.items():
+        if f"rankline_{name}" not in found:
+            families.append(Metric(f"rankline_{name}", meaning, _TYPE_NAMES.get(kind, "gauge")))
     return generate_latest(SimpleNamespace(collect=lambda: families))

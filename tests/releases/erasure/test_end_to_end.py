@@ -113,6 +113,7 @@ def test_an_erased_user_is_in_no_file_and_others_can_read_nobody_s(
         assert http.post("/v1/recommend", json={"user_id": GONE}).json()["source"] == "popular"
         visit("i5", user_id=STAYS)
         eventually(lambda: report()["lists_left_out"]["erased"] == 4)
+        eventually(lambda: report()["variants"][0]["lists"] > 1)
         (live,) = report()["variants"]
         assert (live["users"], live["lists"], report()["lines_skipped"]) == (1, 2, 0)
         run("events", "dump", *where, "--out", dump)

@@ -21,10 +21,10 @@ from rankline_contract.recommender.history import (
     session_user,
     user_digest,
 )
-from rankline_server.experiments.impression_log import Split, event_line, list_line
+from rankline_server.experiments.impression_log import TrafficSplit, event_line, list_line
 from rankline_server.experiments.report.reading import LogFiles
 from rankline_server.experiments.report.summary import summarise
-from rankline_server.experiments.report.tally import Question, Tally
+from rankline_server.experiments.report.tally import ConversionTally, Question
 from rankline_server.store.base import NewEvent
 from rankline_training.reading.formats import dumps
 
@@ -126,7 +126,7 @@ def test_the_command_erases_from_a_running_gateway_s_store(project, serve, comma
 
 
 def report_of(folder, erased):
-    files, tally = LogFiles([folder]), Tally(Question())
+    files, tally = LogFiles([folder]), ConversionTally(Question())
     tally.add_events(files.echoes())
     tally.add_lists(files.lists(), erased)
     return summarise(tally), files.skipped
@@ -142,7 +142,7 @@ def report_of(folder, erased):
 )
 @example([(None, True, False), ("stays", False, False)])
 def test_the_report_is_the_same_once_the_log_has_lost_a_user(visits):
-    split, lines = Split.of("salt", {"b": ((0, 5_000),)}), []
+    split, lines = TrafficSplit.of("salt", {"b": ((0, 5_000),)}), []
     for number, (user, theirs, clicks) in enumerate([*visits, ("gone", True, False)]):
         session = "theirs" if theirs and user != "stays" else None if user else "another"
         visitor = SimpleNamespace(user_id=user, session_id=session, variant=None)

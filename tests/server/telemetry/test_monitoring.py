@@ -104,7 +104,9 @@ def test_restarts_add_no_files_and_closed_releases_keep_none_open(tmp_path):
 
 def test_a_folder_that_cannot_be_written_stops_no_release_and_is_logged(tmp_path, caplog):
     Meter(tmp_path / "gone", 0, "1").series("requests", "/", "200").inc()
-    assert "metrics will be missing" in caplog.text and exposition(tmp_path / "gone") == b""
+    assert "metrics will be missing" in caplog.text and all(
+        line.startswith(b"#") for line in exposition(tmp_path / "gone").splitlines()
+    )
 
 
 def test_every_metric_is_documented():

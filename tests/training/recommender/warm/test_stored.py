@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 
 import rankline
-from rankline_training.export import provenance
 from rankline_training.recommender.data import run_events
 from rankline_training.recommender.run import Run
+from rankline_training.runs import provenance
 
 FORMATS = Path(__file__).parents[3] / "formats"
 CURRENT = f"warm-log{run_events.FORMAT_VERSION}-provenance{provenance.FORMAT_VERSION}.tar.xz"
