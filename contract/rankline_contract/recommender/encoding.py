@@ -76,7 +76,7 @@ def encode(
 def user_attributes(queries: Sequence[Query], settings: Settings) -> np.ndarray:
     # A tensor cannot be empty in Triton, so there is always one attribute.
     codes = np.zeros((len(queries), max(settings.user_attributes, 1)), np.int32)
-    for row, query in zip(codes, queries, strict=True):
+    for row, query in enumerate(queries):
         if query.history.user_attributes is not None:
-            row[: settings.user_attributes] = query.history.user_attributes
+            codes[row, : settings.user_attributes] = query.history.user_attributes
     return codes

@@ -36,7 +36,7 @@ class Retrieved:
 
 def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The top `k`, ties by item index."""
-    if len(items) > 4 * k:
+    if len(items) > 2 * k:
         # Written so that a NaN stays in, to be noticed, and never shortens the list.
         contenders = ~(scores < np.partition(scores, -k)[-k])
         items, scores = items[contenders], scores[contenders]
@@ -58,6 +58,12 @@ def top_retrieved(
     retrieved: Retrieved, eligible: Eligible, k: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best `k` eligible items of the whole catalogue, even where the shortlist runs out."""
+    return best_first(*_top_in_any_order(retrieved, eligible, k), k)
+
+
+def _top_in_any_order(
+    retrieved: Retrieved, eligible: Eligible, k: int
+) -> tuple[np.ndarray, np.ndarray]:
     kept = eligible.keeps(retrieved.items).nonzero()[0][:k]
     if len(kept) < k:
         return nearest(retrieved.user_vector, eligible, k)
@@ -65,7 +71,8 @@ def top_retrieved(
     if len(returned := eligible.returned()):
         items = np.concatenate((items, returned))
         scores = np.append(scores, eligible.catalogue.vectors[returned] @ retrieved.user_vector)
-    return best_first(items, scores, k)
+        return best_first(items, scores, k)
+    return items, scores
 
 
 def nearest(vector: np.ndarray, eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,15 +132,17 @@ def top_popular(eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
 def propose(retrieved: Retrieved, seen: np.ndarray, eligible: Eligible, count: int) -> np.ndarray:
     """Up to `count` candidates in index order, at most half of them for having been seen."""
     again = _most_habitual(seen[eligible.keeps(seen)], count // 2)
-    fresh, _ = top_retrieved(retrieved, eligible.without(again), count - len(again))
+    fresh, _ = _top_in_any_order(retrieved, eligible.without(again), count - len(again))
     return np.sort(np.concatenate((again, fresh)))
 
 
 def _most_habitual(seen: np.ndarray, count: int) -> np.ndarray:
     if not len(seen) or not count:
         return NO_ITEMS
-    items, places = np.unique(seen, return_inverse=True)
+    # np.unique takes three times as long.
+    items = np.sort(seen)
+    items = items[np.concatenate(((True,), items[1:] != items[:-1]))]
     if len(items) <= count:
         return items
     later_counts_more = np.arange(1, len(seen) + 1)
-    return best_first(items, np.bincount(places, later_counts_more), count)[0]
+    return best_first(items, np.bincount(items.searchsorted(seen), later_counts_more), count)[0]
