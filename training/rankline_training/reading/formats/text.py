@@ -6,6 +6,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 import chardet
 
@@ -17,9 +18,23 @@ from .sources import Part
 BLOCK_BYTES = 1 << 22
 MAX_LINE_LETTERS = 1 << 26
 
-_SAMPLE_LINES = 2000
-# Below this, chardet often takes Western text for another code page's.
-_LEAST_CONFIDENCE = 0.04
+_SAMPLE_LINES = 100
+# Prices such as £5, with no words beside them, fit any code page.
+_NO_EVIDENCE = 0.005
+_UNICODE = [
+    f"utf-{kind}" for kind in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")
+]
+_CODE_PAGES = [
+    "cp1250",
+    "cp1251",
+    "cp1252",
+    "cp1253",
+    "cp1254",
+    "cp932",
+    "cp949",
+    "gb18030",
+    "big5",
+]
 # Stands in for bytes that do not decode, so that their line can be counted. No text holds it.
 _UNDECODED = "\udc80"
 codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))
@@ -59,7 +74,7 @@ def _decoded(part: Part, given: str | None, report: ReadReport) -> Iterator[tupl
     while data := part.stream.read(BLOCK_BYTES):
         if is_open and (is_wide or not data.isascii()):
             data += part.stream.read(BLOCK_BYTES) + part.stream.readline(BLOCK_BYTES)
-            encoding, is_open = _encoding(data if is_wide else _sample(data), given), False
+            encoding, is_open = _encoding(data if is_wide else _not_ascii(data), given), False
             decoder = codecs.getincrementaldecoder(encoding)("rankline.mark")
             if encoding not in (given, *report.encodings) and not encoding.startswith("utf"):
                 report.note(f"{part.name} was read as {encoding}. If it is not, give --encoding.")
@@ -74,36 +89,18 @@ def _decoded(part: Part, given: str | None, report: ReadReport) -> Iterator[tupl
     report.encodings.add(encoding)
 
 
-def _sample(data: bytes) -> bytes:
-    """The fields that are not ASCII. Among a log's ids and times, chardet would lose them."""
-    lines = [line for line in data.splitlines() if not line.isascii()][:_SAMPLE_LINES]
-    fields = re.split(rb'[\0-\x1f,;"]+', b"\n".join(lines))
-    return b"".join(field + b" " for field in dict.fromkeys(fields) if not field.isascii())
-
-
 def _encoding(sample: bytes, given: str | None) -> str:
-    """`given` is for the files that are not Unicode, so that one option can serve several.
-
-    Where the guess is in doubt, the text stays UTF-8: an error is better than wrong letters.
-    """
-    guess = chardet.detect(
-        sample,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        # It reads a backslash as a yen sign. Windows saves Shift-JIS as cp932.
-        exclude_encodings=["shift_jis_2004"],
-        prefer_superset=True,
-        compat_names=False,
+    """`given` is for the files that are not Unicode, so that one option can serve several."""
+    among = _UNICODE if given else _UNICODE + _CODE_PAGES
+    found = chardet.detect(
+        sample, include_encodings=among, no_match_encoding=None, compat_names=False
     )
-    found = guess["encoding"] or ""
-    if found.startswith(("utf-8", "utf-16", "utf-32")):
-        return found
-    letters = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
-    is_damaged_utf8 = 2 * letters.count("\ufffd") <= len(letters)
-    # A few letters of another encoding can pass for that, and the option must then be heard.
-    if given and not (is_damaged_utf8 and len(letters) > 20):
-        return given
-    if is_damaged_utf8 or not found:
-        return "utf-8"
-    if sample.decode(found, "replace") == sample.decode("cp1252", "replace"):
-        return "cp1252"
-    return found if guess["confidence"] >= _LEAST_CONFIDENCE else "utf-8"
+    if found["confidence"] <= _NO_EVIDENCE:
+        return given or "cp1252"
+    return found["encoding"] or given or "utf-8"
+
+
+def _not_ascii(data: bytes) -> bytes:
+    """The first such lines, which may lie far beyond what chardet reads."""
+    lines = (line for line in data.splitlines(keepends=True) if not line.isascii())
+    return b"".join(islice(lines, _SAMPLE_LINES))
