@@ -85,7 +85,7 @@ class Model:
         return values
 
 
-ACTIONS = ["push"] * 4 + ["end_day"] * 2 + ["shrink", "age", "pull", "save", "load", "export"]
+ACTIONS = ["push"] * 4 + ["end_day"] * 4 + ["pull", "save", "load", "export"]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)

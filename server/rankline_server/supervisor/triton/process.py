@@ -89,6 +89,10 @@ class TritonProcess:
         workspace = self._workspace
         return None if workspace is None else workspace / "http"
 
+    @property
+    def metrics_url(self) -> str:
+        return f"http://{LOOPBACK}:{self._metrics_port}/metrics"
+
     def __enter__(self) -> TritonProcess:
         self.start()
         return self

@@ -92,7 +92,7 @@ def test_grpc_clients_can_read_statistics_but_change_nothing(server):
 def test_http_is_only_on_a_socket_that_others_cannot_reach(server):
     assert server.http_socket.is_socket()
     assert not server.http_socket.parent.stat().st_mode & 0o077
-    index = f"http://127.0.0.1:{server._metrics_port}/v2/repository/index"
+    index = server.metrics_url.replace("metrics", "v2/repository/index")
     assert httpx.post(index, trust_env=False).is_client_error
 
 
