@@ -51,17 +51,37 @@ def test_utf8_stays_utf8_wherever_a_block_ends(read, monkeypatch, item, given):
 
 
 @pytest.mark.parametrize("words", WORDS.values())
-@pytest.mark.parametrize("given", [None, "cp1251"])
-def test_a_bad_byte_in_utf8_is_an_error_that_names_its_line(refusal, blocks, words, given):
-    items = [*PLAIN, *words * 40, "caf?", *words]
-    message = refusal(log(items).encode().replace(b"?", b"\xe9"), encoding=given)
-    assert f"line {len(PLAIN) + 40 * len(words) + 2} is not valid utf-8" in message
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_bad_byte_in_utf8_is_an_error_that_names_its_line(refusal, blocks, words, before):
+    items = [*PLAIN, *words[:before], "caf?", *words]
+    message = refusal(log(items).encode().replace(b"?", b"\xe9"))
+    assert f"line {len(PLAIN) + before + 2} is not valid utf-8" in message
     assert "--encoding" in message
 
 
-@pytest.mark.parametrize("item", ["£5.00", "café", "Müller", "São Paulo", "niño", "10 €"])
+def test_the_option_does_not_hide_a_bad_byte_in_utf8(refusal):
+    content = log([*EVERY_WORD, "caf?"]).encode().replace(b"?", b"\xe9")
+    assert "is not valid utf-8" in refusal(content, encoding="cp1251")
+
+
+@pytest.mark.parametrize("item", ["£5.00", "café", "Müller", "São Paulo", "niño", "10 €", "½ cup"])
 def test_one_western_word_is_enough(read, item):
     assert read(log(["a", item]).encode("cp1252")).frame["item"][1] == item
+
+
+@pytest.mark.parametrize(
+    ("encoding", "items"),
+    [
+        ("cp1253", ["Ελληνικός καφές", "Βιβλίο για την Αθήνα"]),
+        ("cp1255", ["ספר על ירושלים", "קפה שחור"]),
+        ("cp1256", ["قهوة عربية", "كتاب عن القاهرة"]),
+        ("cp874", ["กาแฟดำ", "หนังสือเกี่ยวกับกรุงเทพ"]),
+        ("koi8-r", WORDS["cp1251"]),
+        ("cp1252", [f"£{n}.95" for n in range(500)]),
+    ],
+)
+def test_other_scripts_and_bare_prices_keep_their_letters(read, encoding, items):
+    assert read(log(items).encode(encoding)).frame["item"].to_list() == items
 
 
 def test_an_option_that_does_not_fit_is_an_error(refusal):

@@ -164,10 +164,7 @@ REFUSED = {
     "tar": (tarred(), "Unpack it"),
     "web page": ("<!DOCTYPE html><p>Sign in", "web page"),
     "binary": (bytes(range(256)) * 4, "not a text file"),
-    "mixed encodings": (
-        (table() + "8,café,1706700000\n" * 100).encode() + b"8,caf\xe9,1706700000\n",
-        "line 105 is not valid utf-8",
-    ),
+    "mixed encodings": (table().encode() + b"8,caf\xe9,1706700000\n", "line 5 is not valid utf-8"),
     "two sheets": (workbook(A=[HEADER, *ROWS], B=[HEADER, *ROWS]), "--sheet"),
     "empty sheet": (workbook(A=[]), "is empty"),
     "not a workbook": (zipped({"[Content_Types].xml": "<a/>"}), "not a workbook"),

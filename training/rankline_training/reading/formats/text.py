@@ -18,23 +18,9 @@ from .sources import Part
 BLOCK_BYTES = 1 << 22
 MAX_LINE_LETTERS = 1 << 26
 
-_SAMPLE_LINES = 100
-# Prices such as £5, with no words beside them, fit any code page.
-_NO_EVIDENCE = 0.005
-_UNICODE = [
-    f"utf-{kind}" for kind in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")
-]
-_CODE_PAGES = [
-    "cp1250",
-    "cp1251",
-    "cp1252",
-    "cp1253",
-    "cp1254",
-    "cp932",
-    "cp949",
-    "gb18030",
-    "big5",
-]
+_SAMPLE_LINES = 2000
+# Below this, chardet often takes Western text, or prices such as £5, for another code page's.
+_LEAST_CONFIDENCE = 0.04
 # Stands in for bytes that do not decode, so that their line can be counted. No text holds it.
 _UNDECODED = "\udc80"
 codecs.register_error("rankline.mark", lambda error: (_UNDECODED, error.end))
@@ -91,16 +77,27 @@ def _decoded(part: Part, given: str | None, report: ReadReport) -> Iterator[tupl
 
 def _encoding(sample: bytes, given: str | None) -> str:
     """`given` is for the files that are not Unicode, so that one option can serve several."""
-    among = _UNICODE if given else _UNICODE + _CODE_PAGES
-    found = chardet.detect(
-        sample, include_encodings=among, no_match_encoding=None, compat_names=False
+    guess = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        # It reads a backslash as a yen sign. Windows saves Shift-JIS as cp932.
+        exclude_encodings=["shift_jis_2004"],
+        prefer_superset=True,
+        compat_names=False,
     )
-    if found["confidence"] <= _NO_EVIDENCE:
-        return given or "cp1252"
-    return found["encoding"] or given or "utf-8"
+    found = guess["encoding"] or given or "utf-8"
+    if found.startswith("utf") and guess["encoding"]:
+        return found
+    # One bad byte must be an error, and not turn every other letter into a code page's.
+    letters = re.findall(r"[^\0-\x7f]", sample.decode(errors="replace"))
+    # A few letters of another encoding can pass for UTF-8, and the option must then be heard.
+    if 2 * letters.count("\ufffd") <= len(letters) and (not given or len(letters) > 20):
+        return "utf-8"
+    return given or (found if guess["confidence"] >= _LEAST_CONFIDENCE else "cp1252")
 
 
 def _not_ascii(data: bytes) -> bytes:
-    """The first such lines, which may lie far beyond what chardet reads."""
-    lines = (line for line in data.splitlines(keepends=True) if not line.isascii())
-    return b"".join(islice(lines, _SAMPLE_LINES))
+    """The first such fields. Among a log's ids and times, chardet would lose them."""
+    lines = (line for line in data.splitlines() if not line.isascii())
+    fields = re.split(rb'[\0-\x1f,;"]+', b"\n".join(islice(lines, _SAMPLE_LINES)))
+    return b"".join(field + b" " for field in dict.fromkeys(fields) if not field.isascii())
