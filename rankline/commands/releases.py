@@ -53,12 +53,12 @@ def _describe(folder: Path) -> dict[str, Any]:
     from rankline_releases.verdict import TEXT_FILE, was_refused
 
     try:
-        manifest, refused = Manifest.read(folder), was_refused(folder)
+        manifest = Manifest.read(folder)
     except StorageError as error:
         return {"created": "", "format": "", "stages": [], "error": str(error)}
     stages = list(manifest.tensor_models)
     found = {"created": manifest.created, "format": manifest.model_format, "stages": stages}
-    if refused:
+    if was_refused(folder):
         found["gate"] = f"failed the gate: see {folder / TEXT_FILE}"
     chain = list(map(str, getattr(manifest.settings, "table_releases", ())))
     return found | ({"table_releases": chain} if chain else {})

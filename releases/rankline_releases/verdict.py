@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -57,7 +58,7 @@ class Verdict:
 
 
 def was_refused(folder: Path) -> bool:
-    if (folder / VERDICT_FILE).exists():
+    with suppress(StorageError):
         return bool(Verdict.read(folder).falls)
-    # A release of Rankline 0.1.0 has only the text.
+    # A release of Rankline 0.1.0 has only the text, and damage must not stop an export.
     return (text := folder / TEXT_FILE).exists() and FALL_MARK.encode() in text.read_bytes()

@@ -25,3 +25,5 @@ def test_a_release_with_only_the_text_keeps_its_verdict(tmp_path):
     assert not was_refused(tmp_path)
     (tmp_path / "gate.txt").write_text("Events  900  450  <- fell\n")
     assert was_refused(tmp_path)
+    (tmp_path / "verdict.json").write_text("{")
+    assert was_refused(tmp_path)
