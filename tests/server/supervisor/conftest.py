@@ -8,7 +8,7 @@ import re
 import shutil
 import threading
 from collections import Counter
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -86,9 +86,6 @@ class Site:
             return live if share is None else variants.with_share(live, name, share)
 
         Repository.at(self.root).change(edit)
-
-    def remove_variants(self):
-        Repository.at(self.root).change(lambda live: reduce(variants.without, live.variants, live))
 
     def listing(self):
         return json.loads(self.call("/v1/releases")[1])

@@ -28,6 +28,7 @@ def switches(site):
 
 def test_ten_switches_under_load_fail_nothing_and_mix_nothing(site, eventually):
     labels = ["", "gRPC "] if site.grpc_url else [""]
+    earlier = len(site.log())
     with site.under_load(grpc=bool(site.grpc_url)) as outcomes:
         for turn in range(10):
             done, name = switches(site), "21"[turn % 2]
@@ -46,7 +47,7 @@ def test_ten_switches_under_load_fail_nothing_and_mix_nothing(site, eventually):
     if site.grpc_url:
         eventually(lambda: len(site.processes("triton_python_backend_stub")) == 3)
         assert site.serves(1)
-    assert "starting again" not in site.log()
+    assert "starting again" not in site.log()[earlier:]
 
 
 def newer(content):

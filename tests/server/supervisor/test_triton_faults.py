@@ -23,7 +23,7 @@ if "serve" in sys.orig_argv:
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def site(run_site):
     with run_site("--engine", "triton", "--triton-timeout", 0.5, prelude=CURSE) as site:
         yield site
@@ -64,8 +64,6 @@ def test_a_variants_models_are_watched_and_dropped_if_they_crash_triton(site, ev
     eventually(lambda: "could not load it again" in site.listing()["refused"].get("2", ""))
     eventually(lambda: site.serves(1) and site.metric("rankline_triton_up"))
     assert site.routes() == {"live": "1", "canary": None}
-    fatal.unlink()
-    site.remove_variants()
 
 
 def test_a_release_that_crashes_triton_is_refused_and_cannot_block_a_rollback(

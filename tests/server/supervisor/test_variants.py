@@ -22,7 +22,7 @@ def three_releases(new_site, tiny_runs):
     return root
 
 
-@pytest.fixture(scope="module", params=["local", "triton"])
+@pytest.fixture(params=["local", "triton"])
 def started(request, three_releases, new_site, run_site):
     site = new_site()
     shutil.copytree(three_releases, site.root, dirs_exist_ok=True)
@@ -39,8 +39,7 @@ def started(request, three_releases, new_site, run_site):
 @pytest.fixture
 def site(started, eventually):
     """Release 1 is live, and all users are the canary's, on release 2."""
-    if (started.root / "aside").exists():
-        (started.root / "aside").rename(started.root / MODEL)
+    (started.root / "aside").rename(started.root / MODEL)
     started.point_at(1)
     started.set_variant("canary", 2, 1)
     eventually(lambda: started.serves(1) and mapped(started, 3) == [0, 0])

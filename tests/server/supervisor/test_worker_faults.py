@@ -19,7 +19,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def site(run_site):
     with run_site("--engine", "local", prelude=CURSE) as site:
         yield site

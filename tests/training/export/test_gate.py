@@ -222,7 +222,8 @@ def test_erased_users_are_no_fall_and_hide_none(recorded, live, days, train, lat
     (live / "erased.json").write_text(json.dumps(erased_to_json(erased)))
     if not recorded:
         damage(live, "-recommend/1/gate.json")
-    assert "Users fell" in refusal(later["short"], live)
+    # The export erases those users from the run too.
+    assert "Users fell" in refusal(shutil.copytree(later["short"], tmp_path / "short"), live)
     assert not refusal(train(days(70, 73), tmp_path / "run", warm_start=live), live)
 
 
