@@ -6,7 +6,7 @@ import pytest
 TRITON, STUB = r"^\S*/tritonserver ", r"triton_python_backend_stub \S*/{}/1/"
 # While the file exists, loading release 2's tensor model ends Triton.
 CURSE = """
-import pathlib, sys
+import contextlib, pathlib, sys
 
 if "serve" in sys.orig_argv:
     import psutil
@@ -15,8 +15,9 @@ if "serve" in sys.orig_argv:
     async def load(self, model, config=None, load=Control.load):
         if model == "r2_retrieve" and pathlib.Path(__file__).with_name("fatal").exists():
             for process in psutil.Process().children(recursive=True):
-                if process.name() == "tritonserver":
-                    process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if process.name() == "tritonserver":
+                        process.kill()
         await load(self, model, config)
 
     Control.load = load

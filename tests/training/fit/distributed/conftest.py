@@ -56,7 +56,9 @@ def started(tmp_path_factory):
         finally:
             if process.poll() is None:
                 for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
+                    # A rank may be ending by itself.
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
                 process.kill()
             process.wait()
 
