@@ -20,6 +20,7 @@ from .commands.export import export
 from .commands.inspect import inspect
 from .commands.predict import predict
 from .commands.releases import releases
+from .commands.replay import replay
 from .commands.serve import serve
 from .commands.terminal import tell
 from .commands.train import train
@@ -29,7 +30,7 @@ _MISTAKE, _NOT_PROMOTED = 2, 3
 _WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, inspect, train, evaluate, export, serve, predict, bench, erase):
+for command in (demo, inspect, train, evaluate, export, serve, replay, predict, bench, erase):
     app.command()(command)
 app.add_typer(releases, name="releases")
 app.add_typer(variants, name="variants")

@@ -143,6 +143,23 @@ class Client:
         body |= messages.who(user_id, session_id, variant)
         return self._make(calls.similar(item_id, body))
 
+    def trending(
+        self,
+        *,
+        k: int = 10,
+        exclude: Iterable[Id] = (),
+        filter: Filter | None = None,
+        attributes: Attributes = False,
+        time: Time | None = None,
+        user_id: Id | None = None,
+        session_id: Id | None = None,
+        variant: str | None = None,
+    ) -> Recommendations:
+        """The items with the most visitors lately."""
+        rules = exclude, None, time, filter, attributes
+        body = messages.list_body(user_id, None, k, *rules, session_id, variant)
+        return self._make(calls.listing("/v1/trending", body))
+
     def score(
         self,
         rows: Iterable[Mapping[str, Any]],
@@ -227,6 +244,7 @@ class AsyncClient:
     retrieve = _awaited(Client.retrieve)
     rank = _awaited(Client.rank)
     similar = _awaited(Client.similar)
+    trending = _awaited(Client.trending)
     score = _awaited(Client.score)
     change_items = _awaited(Client.change_items)
     erase_user = _awaited(Client.erase_user)

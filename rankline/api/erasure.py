@@ -88,7 +88,8 @@ def _erase_in_store(
     """Returns the tombstones of `ids` and all of the store's, and what is pending there."""
     import asyncio
 
-    from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS, user_digest
+    from rankline_contract.base.times import CLOCK_SKEW_SECONDS
+    from rankline_contract.recommender.history import user_digest
     from rankline_server import store as stores
     from rankline_server.store.erasure import OTHER_STORE_FILE
 

@@ -48,9 +48,13 @@ def train(
 
 def evaluate(run: str | Path) -> dict[str, Any]:
     """A run's test report, as `rankline evaluate --json` prints it."""
-    from rankline_training.runs.record import read_record
+    from rankline_contract.manifest.release import CLICK
+    from rankline_training.runs.record import read_record, served_row
 
-    return read_record(Path(run)).evaluation
+    record = read_record(Path(run))
+    if record.kind == CLICK:
+        return record.evaluation
+    return record.evaluation | {"served": served_row(record.evaluation)}
 
 
 def export(

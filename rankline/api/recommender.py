@@ -24,11 +24,18 @@ from rankline_client.protocol.messages import (
 )
 from rankline_contract.errors import RequestError
 from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.baselines import POPULAR
 from rankline_contract.recommender.query import DEFAULT_K, Answer
 from rankline_server.engines.engine import LocalEngine
 from rankline_server.http.bodies import Body, explain
 from rankline_server.http.queries import query_of
-from rankline_server.http.schemas import ListRequest, RankRequest, Rules, SimilarRequest
+from rankline_server.http.schemas import (
+    ListRequest,
+    RankRequest,
+    Rules,
+    SimilarRequest,
+    TrendingRequest,
+)
 from rankline_server.loading.release import LoadedRelease
 
 
@@ -106,6 +113,22 @@ class Recommender:
         answer = self._pipeline.similar(as_id(item_id), query_of(self._loaded, request))
         if answer is None:
             raise RequestError(f"Release {self.release} has no item {as_id(item_id)!r}.")
+        return self._reply(answer, request)
+
+    def trending(
+        self,
+        *,
+        k: int = DEFAULT_K,
+        exclude: Iterable[Id] = (),
+        filter: Filter | None = None,
+        attributes: Attributes = False,
+        time: Time | None = None,
+    ) -> Recommendations:
+        """The items with the most visitors lately, as of the end of the release's log."""
+        body = list_body(None, None, k, exclude, None, time, filter, attributes)
+        request = _checked(TrendingRequest, body)
+        self._loaded.refresh()
+        (answer,) = self._pipeline.baseline(POPULAR, [query_of(self._loaded, request)])
         return self._reply(answer, request)
 
     def _run(self, operation: Any, request: Rules) -> Recommendations:

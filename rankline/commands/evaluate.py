@@ -26,14 +26,21 @@ def evaluate(
 def report_text(report: dict[str, Any]) -> str:
     if "samples_per_second" in report:
         return _click_text(report)
-    tables = {f"Test: {report['split']}, {report['users']:,} users": report["metrics"]}
-    if new := report.get("new_items"):
-        tables[f"Only items new to the user (exclude_seen), {new['users']:,} users"] = new[
-            "metrics"
-        ]
+    by_user = report["split"] in ("last-basket", "last-item")
+    unit, served = "users" if by_user else "requests", report["served"]
+    sections = {
+        f"Test: {report['split']}": report,
+        "First-time visitors": report.get("first_time"),
+        "Only items new to the user (exclude_seen)": report.get("new_items"),
+    }
+    parts = [
+        f"{title}, {part['users']:,} {unit}\n{metrics_table(part['metrics'], served)}"
+        for title, part in sections.items()
+        if part and part["metrics"]
+    ]
     if "request_times" in report:
-        tables["The served order, when requests carry other times"] = report["request_times"]
-    parts = [f"{title}\n{_metrics_table(metrics)}" for title, metrics in tables.items() if metrics]
+        title = "The served order, when requests carry other times"
+        parts.append(f"{title}\n{metrics_table(report['request_times'], served)}")
     return "\n" + "\n\n".join([*parts, *report["notes"]])
 
 
@@ -49,6 +56,9 @@ def _click_text(report: dict[str, Any]) -> str:
     )
 
 
-def _metrics_table(metrics: dict[str, dict[str, float]]) -> str:
-    rows = [(name, f"{m['hr@10']:.4f}", f"{m['ndcg@10']:.4f}") for name, m in metrics.items()]
-    return table([(" " * 17, "HR@10", "NDCG@10"), *rows])
+def metrics_table(metrics: dict[str, dict[str, float]], served: str) -> str:
+    rows = [
+        (name, f"{m['hr@10']:.4f}", f"{m['ndcg@10']:.4f}", "served" * (name == served))
+        for name, m in metrics.items()
+    ]
+    return table([(" " * 17, "HR@10", "NDCG@10", ""), *rows])

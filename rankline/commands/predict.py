@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -134,7 +135,6 @@ def _recommend(
     import polars as pl
 
     from rankline_contract.recommender.history import read_erased
-    from rankline_contract.recommender.pipeline import FROM_MODEL
     from rankline_contract.recommender.query import Query
     from rankline_server.engines.engine import LocalEngine
     from rankline_training.fit.progress import Progress
@@ -145,7 +145,7 @@ def _recommend(
     disliked = _disliked(store, release.repository)
     total = len(snapshot if listed is None else listed)
     schema = {"user_id": pl.String, "rank": pl.Int32, "item_id": pl.String, "score": pl.Float32}
-    unknown = 0
+    unknown, now = 0, int(time.time())
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal unknown
@@ -155,10 +155,11 @@ def _recommend(
             while ids := list(islice(remaining, _USERS_AT_ONCE)):
                 offer.refresh()
                 queries = [
-                    Query(snapshot.find(id_), k, disliked.get(id_, ()), exclude_seen) for id_ in ids
+                    Query(snapshot.find(id_), k, disliked.get(id_, ()), exclude_seen, now)
+                    for id_ in ids
                 ]
                 answers = engine.run_now(release.pipeline.recommend(queries))
-                unknown += sum(answer.source != FROM_MODEL for answer in answers)
+                unknown += sum(not len(query.history.items) for query in queries)
                 rows = [
                     (user_id, rank, *item)
                     for user_id, answer in zip(ids, answers, strict=True)

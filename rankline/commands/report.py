@@ -51,6 +51,7 @@ class Listing(str, Enum):
     retrieve = "retrieve"
     rank = "rank"
     similar = "similar"
+    trending = "trending"
     score = "score"
 
 

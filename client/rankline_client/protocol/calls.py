@@ -53,12 +53,15 @@ class RouteCall(Generic[Result]):
 
 
 def similar(item_id: Id, body: dict[str, Any]) -> RouteCall[Recommendations]:
+    return listing(f"/v1/items/{in_path(item_id)}/similar", body)
+
+
+def listing(path: str, body: dict[str, Any]) -> RouteCall[Recommendations]:
     query = {
         name: part if isinstance(part, list | str) else json.dumps(part)
         for name, part in body.items()
     }
-    path = f"/v1/items/{in_path(item_id)}/similar?{urlencode(query, doseq=True)}"
-    return RouteCall("GET", path, Recommendations)
+    return RouteCall("GET", f"{path}?{urlencode(query, doseq=True)}", Recommendations)
 
 
 @contextmanager

@@ -37,7 +37,16 @@ class Strings(Sequence[str]):
         self._offsets: Any = arrays[f"{prefix}.offsets"].data.cast("B").cast("q")
         self._slots: Any = arrays[f"{prefix}.slots"].data.cast("B").cast("i")
         self._last = len(self._slots) - 1
-        self._positions = range(len(self._offsets) - 1)
+        self._stored = len(self._offsets) - 1
+        self._positions = range(self._stored)
+        self._added: list[str] = []
+        self._added_at: dict[str, int] = {}
+
+    def append(self, text: str) -> None:
+        """For this process alone."""
+        self._added.append(text)
+        self._positions = range(len(self) + 1)
+        self._added_at[text] = len(self) - 1
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -46,6 +55,8 @@ class Strings(Sequence[str]):
         found = self._positions[position]
         if isinstance(found, range):
             return [self[each] for each in found]
+        if found >= self._stored:
+            return self._added[found - self._stored]
         return str(self._bytes[self._offsets[found] : self._offsets[found + 1]], "utf-8")
 
     def find(self, text: str, default: Any = None) -> Any:
@@ -56,7 +67,7 @@ class Strings(Sequence[str]):
             if self._bytes[offsets[position] : offsets[position + 1]] == wanted:
                 return position
             slot = (slot + 1) & self._last
-        return default
+        return self._added_at.get(text, default)
 
 
 class Positions(Mapping[str, int]):

@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from datetime import date
 
+# A client's clock may run this far ahead, so a tombstone reaches as far past its erasure.
+CLOCK_SKEW_SECONDS = 300
+
 # It means the same to `re.fullmatch` and to Polars. Eight digits alone are a number, not a date.
 ISO_TIME = (
     r"^(?:(?P<date>[0-9]{4}-[0-9]{2}-[0-9]{2})$|(?P<day>[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt _]|[0-9]{8}T)"

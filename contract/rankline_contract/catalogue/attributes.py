@@ -47,7 +47,7 @@ def _heading(**header: object) -> Arrays:
 
 class ItemAttributes:
     def __init__(self, size: int, arrays: Arrays | None = None) -> None:
-        self.size = size
+        self.size = self._stored_size = size
         self.title: str | None = None
         """The attribute that names an item for people."""
         self.prose: list[str] = []
@@ -104,8 +104,16 @@ class ItemAttributes:
         column = self._columns.get(name)
         if not isinstance(column, Changed):
             column = self._columns[name] = Changed(column, self.size)
-        if item is not None and (name not in self.revised or self.revised[name].item(item) < time):
+        revised = self.revised.get(name, ())
+        if item is not None and (item >= len(revised) or revised[item] < time):
             column.set(item, value)
+
+    def grow(self, size: int) -> None:
+        """Make room for new items, which have no attributes yet."""
+        for name, column in self._columns.items():
+            grown = column if isinstance(column, Changed) else Changed(column, self._stored_size)
+            grown.size, self._columns[name] = size, grown
+        self.size = size
 
     def passing(self, rules: Rules) -> np.ndarray:
         """A mask over the catalogue. Every item lacks an attribute that is not known."""

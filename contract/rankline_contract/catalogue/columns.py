@@ -131,7 +131,7 @@ class Changed:
     """
 
     def __init__(self, stored: Column | None, size: int) -> None:
-        self.stored, self._size = stored, size
+        self.stored, self.size, self._stored_size = stored, size, size
         self._values: dict[int, tuple[Value | None, int, int]] = {}
         self._entries = np.zeros(0, _ENTRY)
         self._used = 0
@@ -150,7 +150,7 @@ class Changed:
 
     def value(self, item: int) -> Value | None:
         if item not in self._values:
-            return self.stored.value(item) if self.stored else None
+            return self.stored.value(item) if self.stored and item < self._stored_size else None
         value = self._values[item][0]
         return list(value) if isinstance(value, list) else value
 
@@ -171,7 +171,9 @@ class Changed:
         return self._over(self.stored.between(low, high) if self.stored else None, hits)
 
     def _over(self, stored: np.ndarray | None, hits: Any) -> np.ndarray:
-        mask = np.zeros(self._size, np.bool_) if stored is None else stored
+        mask = np.zeros(self.size, np.bool_)
+        if stored is not None:
+            mask[: len(stored)] = stored
         entries = self._entries[: self._used]
         mask[entries["item"]] = False
         mask[entries["item"][hits & (entries["kind"] >= _NUMBER)]] = True

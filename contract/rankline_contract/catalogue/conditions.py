@@ -60,6 +60,8 @@ class ItemChange:
     available: bool | None = None
     time: float = math.inf
     """In epoch microseconds. An item file that changes one of the attributes later overrides it."""
+    by_visitors: bool = False
+    """It only says that several visitors have come to the item."""
 
 
 def as_number(value: Scalar) -> float:

@@ -49,7 +49,7 @@ class Eligible:
         """About what part of the offered items is available and passes the filter."""
         size = self.catalogue.offered
         share = 1 - self.catalogue.unavailable_count / size
-        return share if self.matches is None else share * self.matches.count / size
+        return share if self.matches is None else share * min(self.matches.count / size, 1)
 
     def mask(self) -> np.ndarray:
         available = self.catalogue.available

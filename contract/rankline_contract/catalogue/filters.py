@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Set
-from functools import cached_property
 
 import numpy as np
 
 from .attributes import ItemAttributes
 from .conditions import Rules
+from .trends import Trends, leading
 
 CACHE_BYTES = 64 << 20
 # A filter is narrow if it keeps at most one item in this many. Its items are then listed too.
@@ -23,22 +24,24 @@ _ENTRY_BYTES, _VALUE_BYTES = 2_000, 200
 class Matches:
     """Of the offered items, available or not, so that stock can change and the cache stay."""
 
-    def __init__(self, mask: np.ndarray, most_popular_first: np.ndarray) -> None:
-        self.mask, self._order = mask, most_popular_first
-        self.count = int(np.count_nonzero(mask))
+    def __init__(self, mask: np.ndarray) -> None:
+        self.mask, self.count = mask, int(np.count_nonzero(mask))
         self.listed = mask.nonzero()[0] if self.count * _NARROW <= len(mask) else None
+        self._ordered: tuple[weakref.ref[Trends], np.ndarray] | None = None
 
-    @cached_property
-    def by_popularity(self) -> np.ndarray:
-        """Holds every match, most popular first. That of a wide filter holds other items too."""
-        return self._order if self.listed is None else self._order[self.mask[self._order]]
+    def most_popular(self, trends: Trends, count: int) -> np.ndarray:
+        """Those of a wide filter have other items among them."""
+        if self.listed is None:
+            return trends.top(count)
+        if self._ordered is None or self._ordered[0]() is not trends:
+            order = leading(trends.scores[self.listed], self.count)
+            self._ordered = weakref.ref(trends), self.listed[order]
+        return self._ordered[1][:count]
 
 
 class FilterCache:
-    def __init__(
-        self, attributes: ItemAttributes, most_popular_first: np.ndarray, withdrawn: np.ndarray
-    ) -> None:
-        self._attributes, self._order, self._withdrawn = attributes, most_popular_first, withdrawn
+    def __init__(self, attributes: ItemAttributes, withdrawn: np.ndarray) -> None:
+        self._attributes, self._withdrawn = attributes, withdrawn
         self._entries: OrderedDict[Rules, tuple[Matches, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -48,7 +51,7 @@ class FilterCache:
             if entry := self._entries.get(rules):
                 self._entries.move_to_end(rules)
                 return entry[0]
-            matches = Matches(self._attributes.passing(rules) & ~self._withdrawn, self._order)
+            matches = Matches(self._attributes.passing(rules) & ~self._withdrawn)
             size = _most_bytes(rules, matches)
             while self._entries and self._bytes + size > CACHE_BYTES:
                 self._bytes -= self._entries.popitem(last=False)[1][1]

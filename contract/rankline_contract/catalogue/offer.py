@@ -23,6 +23,8 @@ UNAVAILABLE_FILE = "unavailable.json"
 class ItemList(NamedTuple):
     version: int = 0
     ids: Set[str] = frozenset()
+    time: int = 0
+    """When an item file was read, in epoch microseconds."""
 
     @classmethod
     def read(cls, path: Path) -> ItemList:
@@ -30,13 +32,17 @@ class ItemList(NamedTuple):
         if not path.exists():
             return cls()
         content = read_versioned_json(path, FORMAT_VERSION)
-        version, ids = content.get("version"), content.get("ids")
-        if type(version) is not int or type(ids) is not list or set(map(type, ids)) - {str}:
+        version, ids, time = content.get("version"), content.get("ids"), content.get("time", 0)
+        if (
+            {type(version), type(time)} != {int}
+            or type(ids) is not list
+            or set(map(type, ids)) - {str}
+        ):
             raise StorageError(f"{path} is damaged: it needs a version and a list of ids.")
-        return cls(version, frozenset(ids))
+        return cls(version, frozenset(ids), time)
 
     def write(self, path: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, "version": self.version}
+        content = {"format_version": FORMAT_VERSION, "version": self.version, "time": self.time}
         write_text(path, json.dumps(content | {"ids": sorted(self.ids)}) + "\n")
 
 
@@ -49,7 +55,8 @@ class Offer:
         """A gateway with a store has its `own_availability`, which only starts from the file."""
 
         def withdraw(listed: ItemList) -> None:
-            catalogue.withdraw(listed.ids, only=listed.version >= number)
+            time = listed.time if listed.version else None
+            catalogue.withdraw(listed.ids, listed.version >= number, time)
 
         self._files: dict[str, Callable[[ItemList], None]] = {
             str(repository / WITHDRAWN_FILE): withdraw,

@@ -22,7 +22,7 @@ from ..recommender.query import Query
 from ..recommender.settings import Settings
 from .live import read_live
 
-FORMAT_VERSION, OLDEST_FORMAT_VERSION = 3, 2
+FORMAT_VERSION, OLDEST_FORMAT_VERSION = 4, 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
 RECOMMENDER, CLICK = "recommender", "click"
@@ -48,6 +48,8 @@ class Manifest:
     kind: str
     withdrawn: int = 0
     """How many of its items cannot be recommended. Version 2 has none."""
+    log_read: float | None = None
+    """When its run read the log, in epoch seconds. Before version 4, the export stands for that."""
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -97,7 +99,7 @@ class Release:
         """A made-up request that calls every tensor model."""
         if self.kind == CLICK:
             return self.scorer.score([self.scorer.encode_rows([{}])])
-        return self.pipeline.recommend([Query(History(np.zeros(2, np.int32)))])
+        return self.pipeline.models_alone().recommend([Query(History(np.zeros(2, np.int32)))])
 
     def follow_offer(self, own_availability: bool = False) -> Offer:
         """From now on, recommend only what the repository offers."""

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from ..catalogue.items import POPULARITY_FEATURES, Catalogue
+from ..catalogue.items import Catalogue
+from ..catalogue.trends import ANY_ITEM, POPULARITY_FEATURES, REPEAT_RATE, Trends
 from .encoding import request_time
 from .query import Query
 from .selection import Retrieved
@@ -25,12 +26,31 @@ _WITH_ITEM = (
     "count_of_other_types",
 )
 _USER = ("events", "has_times", "baskets", "gap", "tenure")
-FEATURES = (*_SIMILARITY, *POPULARITY_FEATURES, *_WITH_ITEM, *_USER)
+_FOLLOWING = (
+    "follows_last_now",
+    "follows_last",
+    "follows_earlier",
+    "left_last_now",
+    "left_last",
+    "left_earlier",
+)
+# A stored ranker reads as many as there were in its day, so a new feature goes at the end.
+FEATURES = (
+    *_SIMILARITY,
+    *POPULARITY_FEATURES[:4],
+    *_WITH_ITEM,
+    *_USER,
+    *POPULARITY_FEATURES[4:],
+    "is_new",
+    "is_retrieved",
+    *_FOLLOWING,
+)
+_POPULARITY = [FEATURES.index(name) for name in POPULARITY_FEATURES]
+_WITH_ITEM_AT, _USER_AT, IS_NEW, _IS_RETRIEVED, _FOLLOWING_AT = map(
+    FEATURES.index, (_WITH_ITEM[0], _USER[0], "is_new", "is_retrieved", _FOLLOWING[0])
+)
 
-_POPULARITY_AT = len(_SIMILARITY)
-_WITH_ITEM_AT = _POPULARITY_AT + len(POPULARITY_FEATURES)
-_USER_AT = _WITH_ITEM_AT + len(_WITH_ITEM)
-
+_EARLIER_ITEMS = 4
 _LATEST_EVENTS = 32
 _SIMILAR_EVENTS = 512
 _ONES = np.ones(_SIMILAR_EVENTS, np.float32)
@@ -45,25 +65,43 @@ def candidate_features(
     catalogue: Catalogue,
     settings: Settings,
 ) -> np.ndarray:
-    """[candidates, FEATURES] for distinct candidates in index order."""
+    """[candidates, features] for distinct candidates in index order."""
     # A row for each feature, since NumPy fills long rows much faster than short ones.
     features = np.zeros((len(FEATURES), len(candidates)), np.float32)
-    features[:_POPULARITY_AT] = _similarity(query, retrieved, candidates, catalogue)
-    popularity = catalogue.popularity_at(query.time if settings.gaps else None)
-    features[_POPULARITY_AT:_WITH_ITEM_AT] = popularity.take(candidates, axis=0).T
+    items, trends = query.history.items, catalogue.trends_at(settings.moment(query))
+    popularity = trends.table.take(candidates, axis=0).T
+    features[_POPULARITY[: len(popularity)]] = popularity
     user = _past(query, candidates, settings, features[_WITH_ITEM_AT:_USER_AT])
-    features[_USER_AT:] = np.array(user, np.float32)[:, None]
-    return features.T
+    features[_USER_AT : _USER_AT + len(_USER)] = np.array(user, np.float32)[:, None]
+    if trends.transitions is not None:
+        features[_FOLLOWING_AT:] = _following(items, candidates, catalogue.keys, trends)
+    if catalogue.unlearned is not None:
+        features[IS_NEW] = is_new = catalogue.unlearned.take(candidates)
+        features[_POPULARITY[REPEAT_RATE], is_new] = 0
+        items = items[~catalogue.unlearned.take(items)]
+    if retrieved.answered:
+        features[: len(_SIMILARITY)] = _similarity(items, retrieved, candidates, catalogue)
+        features[_IS_RETRIEVED] = 1
+    return features[: settings.features].T
 
 
 def _similarity(
-    query: Query, retrieved: Retrieved, candidates: np.ndarray, catalogue: Catalogue
+    items: np.ndarray, retrieved: Retrieved, candidates: np.ndarray, catalogue: Catalogue
 ) -> np.ndarray:
-    past = catalogue.vectors.take(query.history.items[-_SIMILAR_EVENTS:], axis=0)
-    latest = past[-_LATEST_EVENTS:]
-    user = retrieved.user_vector
-    tastes = np.array((user, _mean(past), _mean(latest)))
-    return tastes @ catalogue.vectors.take(candidates, axis=0).T
+    past = catalogue.vectors.take(items[-_SIMILAR_EVENTS:], axis=0)
+    tastes = np.array((retrieved.user_vector, _mean(past), _mean(past[-_LATEST_EVENTS:])))
+    return tastes @ catalogue.vectors_of(candidates).T
+
+
+def _following(
+    items: np.ndarray, candidates: np.ndarray, keys: np.ndarray, trends: Trends
+) -> np.ndarray:
+    """How many visitors lately went from the user's last items to each candidate, and to any."""
+    assert trends.transitions is not None
+    targets = np.concatenate((keys.take(candidates), ANY_ITEM))
+    counts = trends.transitions.between(keys[items[-_EARLIER_ITEMS - 1 :]], targets, trends.time)
+    rows = np.log1p(np.vstack((counts[-1].T, counts[:-1, :, 1].sum(0))))
+    return np.vstack((rows[:, :-1], rows[:, -1:].repeat(len(candidates), axis=1)))
 
 
 def _mean(rows: np.ndarray) -> np.ndarray:

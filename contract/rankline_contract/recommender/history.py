@@ -17,8 +17,6 @@ from ..errors import StorageError
 from .event_types import EventTypes
 
 FORMAT_VERSION = 2
-# A client's clock may run this far ahead, so a tombstone reaches as far past its erasure.
-CLOCK_SKEW_SECONDS = 300
 ERASED_FILE = "erased.json"
 ERASED_FORMAT_VERSION = 1
 

@@ -101,6 +101,25 @@ def unlearned_types(
     return [name for name in names if name not in known]
 
 
+def predicted_types(
+    names: Collection[str | None], event_types: EventTypes | None, posted_types: Collection[str]
+) -> set[str | None]:
+    """Those whose events make an item popular. An event with no type always does."""
+    codes = _type_codes(list(names), event_types, posted_types).tolist()
+    targets = [True, False] if event_types is None else event_types.targets
+    return {name for name, code in zip(names, codes, strict=True) if code >= 0 and targets[code]}
+
+
+def last_visits(history: History, event_types: EventTypes | None) -> dict[int, int]:
+    """The time of the latest event of a predicted type on each item."""
+    if history.times is None:
+        return {}
+    if event_types is not None and history.types is not None:
+        history = history.part(np.take(event_types.targets, history.types))
+    assert history.times is not None
+    return dict(zip(history.items.tolist(), history.times.tolist(), strict=True))
+
+
 def _type_codes(
     types: Sequence[str | None], event_types: EventTypes | None, posted_types: Collection[str]
 ) -> np.ndarray:

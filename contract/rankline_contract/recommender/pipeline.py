@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from ..base.arrays import Arrays
 from ..base.tensor_calls import MAX_BATCH, RANK, Steps
 from ..catalogue.eligibility import Eligible
 from ..catalogue.items import NO_ITEMS, Catalogue
+from ..catalogue.trends import Trends
 from ..errors import ScoreError
+from .baselines import BASELINES, POPULAR
 from .encoding import encode, user_attributes
-from .features import FEATURES, candidate_features
+from .features import IS_NEW, candidate_features
 from .query import Answer, Query
 from .selection import (
     NO_SCORES,
@@ -31,7 +34,7 @@ from .settings import Settings
 _EVENTS_WORTH_A_CALL = 128
 # Where fewer items are eligible, scoring just those is quicker than a shortlist that holds enough.
 _LEAST_SHORTLISTED_SHARE = 0.25
-FROM_MODEL, FROM_POPULARITY = "model", "popular"
+FROM_MODEL = "model"
 
 
 def shortlists(
@@ -78,28 +81,33 @@ class Pipeline:
         self.settings = settings
         self.catalogue = catalogue
 
+    def models_alone(self) -> Pipeline:
+        """Without the baseline that may answer in their place."""
+        return Pipeline(replace(self.settings, baseline=None), self.catalogue)
+
     def retrieve(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """The first stage alone."""
-        found = yield from shortlists(queries, self.settings, self._least(queries, 0))
+        if self.settings.baseline:
+            return self.baseline(self.settings.baseline, queries)
+        found = yield from self.first_stage(queries, self._least(queries, 0))
         return [
             self._listed(query, *top_retrieved(retrieved, self.eligible(query), query.k))
-            if retrieved
-            else self._popular(query)
+            if retrieved and retrieved.answered
+            else self._by_baseline(POPULAR, query)
             for query, retrieved in zip(queries, found, strict=True)
         ]
 
     def recommend(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """Both stages, or the first where the release has no ranker."""
-        if not self.settings.has_ranker:
+        if self.settings.baseline or not self.settings.has_ranker:
             return (yield from self.retrieve(queries))
-        least = self._least(queries, self.settings.candidates)
-        found = yield from shortlists(queries, self.settings, least)
+        found = yield from self.first_stage(queries, self._least(queries, self.settings.candidates))
         candidates = [self.candidates(*pair) for pair in zip(queries, found, strict=True)]
         scores = yield from self._ranker_scores(queries, found, candidates)
         return [
             self._listed(query, *best_first(items, item_scores, query.k))
             if retrieved
-            else self._popular(query)
+            else self._by_baseline(POPULAR, query)
             for query, retrieved, items, item_scores in zip(
                 queries, found, candidates, scores, strict=True
             )
@@ -111,24 +119,27 @@ class Pipeline:
         Those that are excluded, filtered or unavailable are left out. The caller chose them, so
         seen ones stay unless the query itself says otherwise.
         """
-        found = yield from shortlists(queries, self.settings)
+        baseline = self.settings.baseline
+        found = [None] * len(queries) if baseline else (yield from self.first_stage(queries))
         looked_up = [self.catalogue.look_up(query.candidates) for query in queries]
         candidates = []
         for query, (items, _) in zip(queries, looked_up, strict=True):
             items = np.unique(items[items >= 0])
             candidates.append(items[self._eligible(query, bool(query.exclude_seen)).keeps(items)])
-        ranked = None
-        if self.settings.has_ranker:
-            ranked = yield from self._ranker_scores(queries, found, candidates)
+        ranked = yield from self._ranker_scores(queries, found, candidates)
 
         answers = []
         for row, (query, retrieved) in enumerate(zip(queries, found, strict=True)):
-            items, unknown = candidates[row], looked_up[row][1]
-            source, scores = FROM_POPULARITY, self.catalogue.recent_popularity[items]
-            if retrieved:
-                vectors = self.catalogue.vectors
-                own = vectors[items] @ retrieved.user_vector if ranked is None else ranked[row]
-                source, scores = FROM_MODEL, _finite(own)
+            items, unknown, source = candidates[row], looked_up[row][1], FROM_MODEL
+            if retrieved is None:
+                source = baseline if baseline and len(query.history.items) else POPULAR
+                own, own_scores = BASELINES[source](query.history, trends := self.trends(query))
+                scores = trends.scores[items]
+                scores[np.isin(items, own)] = own_scores[np.isin(own, items)]
+            elif self.settings.has_ranker:
+                scores = ranked[row]
+            else:
+                scores = _finite(self.catalogue.cosines(items, retrieved.user_vector))
             items, scores = best_first(items, scores, len(items))
             answer = self._answer(query, items, scores.tolist(), source)
             if unknown:
@@ -136,43 +147,79 @@ class Pipeline:
             answers.append(answer)
         return answers
 
-    def popular(self, queries: Sequence[Query]) -> list[Answer]:
-        """The most popular eligible items, with no tensor call."""
-        return [self._popular(query) for query in queries]
+    def baseline(self, name: str, queries: Sequence[Query]) -> list[Answer]:
+        """With no tensor call."""
+        return [self._by_baseline(name, query) for query in queries]
 
     def similar(self, item_id: str, query: Query) -> Answer | None:
         """The eligible items whose vectors are nearest to one item's. None if it is unknown."""
-        item = self.catalogue.index.get(item_id)
-        if item is None:
+        catalogue = self.catalogue
+        if (item := catalogue.index.get(item_id)) is None:
             return None
         others = self.eligible(query).without(np.array([item], np.int32))
-        return self._listed(query, *nearest(self.catalogue.vectors[item], others, query.k))
+        if catalogue.unlearned is not None and catalogue.unlearned[item]:
+            return self._by_baseline(POPULAR, query, others)
+        return self._listed(query, *nearest(catalogue.vectors[item], others, query.k))
+
+    def first_stage(
+        self, queries: Sequence[Query], least: int = 0
+    ) -> Steps[list[Retrieved | None]]:
+        """None where the models have nothing to go on."""
+        settings = self.settings
+        if self.catalogue.unlearned is None:
+            return (yield from shortlists(queries, settings, least))
+        found = yield from shortlists(list(map(self._learned_part, queries)), settings, least)
+        if (
+            not settings.has_ranker
+            or settings.features <= IS_NEW
+            or "events" in settings.inputs[RANK]
+        ):
+            return found
+        vector = np.zeros(self.catalogue.vectors.shape[1], np.float32)
+        unanswered = Retrieved(NO_ITEMS, NO_SCORES, vector, answered=False)
+        return [
+            retrieved or (unanswered if len(query.history.items) else None)
+            for query, retrieved in zip(queries, found, strict=True)
+        ]
 
     def candidates(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
         """What the ranker is shown for a query, in index order."""
         if retrieved is None:
             return NO_ITEMS
-        count = max(self.settings.candidates, query.k)
-        return propose(retrieved, query.history.items, self.eligible(query), count)
+        count, eligible = max(self.settings.candidates, query.k), self.eligible(query)
+        trends, trending = self.trends(query), self.settings.trending
+        return propose(retrieved, query.history.items, eligible, count, trends, trending)
 
     def ranker_inputs(self, query: Query, retrieved: Retrieved, items: np.ndarray) -> Arrays:
         """Candidates padded into rows of one width, which lets Triton batch any two requests."""
-        settings = self.settings
+        settings, catalogue = self.settings, self.catalogue
         rows = -(-len(items) // settings.candidates)
-        features = np.zeros((rows * settings.candidates, len(FEATURES)), np.float32)
-        features[: len(items)] = candidate_features(
-            query, retrieved, items, self.catalogue, settings
-        )
+        features = np.zeros((rows * settings.candidates, settings.features), np.float32)
+        features[: len(items)] = candidate_features(query, retrieved, items, catalogue, settings)
         padded = np.zeros(rows * settings.candidates, np.int32)
         padded[: len(items)] = items
+        if catalogue.unlearned is not None:
+            # The ranker has no row for them. The feature `is_new` tells them from the first item.
+            padded[catalogue.unlearned.take(padded)] = 0
         inputs = {
             "features": features.reshape(rows, settings.candidates, -1),
             "items": padded.reshape(rows, -1),
             "user_attributes": user_attributes([query] * rows, settings),
         }
         if "events" in settings.inputs[RANK]:
-            inputs |= encode([query] * rows, settings, width=settings.max_length)
+            inputs |= encode(
+                [self._learned_part(query)] * rows, settings, width=settings.max_length
+            )
         return {name: inputs[name] for name in settings.inputs[RANK]}
+
+    def _learned_part(self, query: Query) -> Query:
+        unlearned = self.catalogue.unlearned
+        if unlearned is None or not (is_new := unlearned.take(query.history.items)).any():
+            return query
+        return replace(query, history=query.history.part(~is_new))
+
+    def trends(self, query: Query) -> Trends:
+        return self.catalogue.trends_at(self.settings.moment(query))
 
     def _ranker_scores(
         self,
@@ -184,7 +231,7 @@ class Pipeline:
         parts = {
             row: self.ranker_inputs(queries[row], retrieved, candidates[row])
             for row, retrieved in enumerate(found)
-            if retrieved and len(candidates[row])
+            if retrieved and len(candidates[row]) and self.settings.has_ranker
         }
         if not parts:
             return scores
@@ -201,10 +248,6 @@ class Pipeline:
 
     def eligible(self, query: Query) -> Eligible:
         return self._eligible(query, self.settings.excludes_seen(query))
-
-    def allowed(self, query: Query) -> np.ndarray:
-        """A mask over the whole catalogue, for baselines that score all of it."""
-        return self.eligible(query).mask()
 
     def _eligible(self, query: Query, exclude_seen: bool) -> Eligible:
         catalogue = self.catalogue
@@ -235,9 +278,15 @@ class Pipeline:
             raise ScoreError
         return self._answer(query, items, values, FROM_MODEL)
 
-    def _popular(self, query: Query) -> Answer:
-        items, scores = top_popular(self.eligible(query), query.k)
-        return self._answer(query, items, scores.tolist(), FROM_POPULARITY)
+    def _by_baseline(self, name: str, query: Query, eligible: Eligible | None = None) -> Answer:
+        eligible, trends = eligible or self.eligible(query), self.trends(query)
+        name = name if len(query.history.items) else POPULAR
+        own, scores = BASELINES[name](query.history, trends)
+        kept = eligible.keeps(own)
+        own, scores = best_first(own[kept], scores[kept], query.k)
+        rest = top_popular(eligible.without(own), trends, query.k - len(own))
+        scores = np.concatenate((scores, trends.scores[rest]))
+        return self._answer(query, np.concatenate((own, rest)), scores.tolist(), name)
 
     def _answer(
         self, query: Query, items: np.ndarray, scores: list[float | None], source: str

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,7 +47,7 @@ def _query(row: Arrays, pipeline: Pipeline) -> Query:
         k=check_k(int(row["k"][0])) if "k" in row else DEFAULT_K,
         exclude=list(filter(None, _texts(row["exclude"], "exclude"))) if "exclude" in row else (),
         exclude_seen=bool(row["exclude_seen"][0]) if "exclude_seen" in row else None,
-        time=check_time(row["time"][0]) if "time" in row else None,
+        time=check_time(row["time"][0]) if "time" in row else int(time.time()),
     )
 
 

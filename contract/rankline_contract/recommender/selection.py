@@ -9,13 +9,12 @@ import numpy as np
 
 from ..catalogue.eligibility import Eligible
 from ..catalogue.index import ItemIndex
-from ..catalogue.items import NO_ITEMS
+from ..catalogue.items import GATHER_COST, NO_ITEMS
+from ..catalogue.trends import Trends
 from .history import History
 from .settings import Settings
 
 NO_SCORES = np.empty(0, np.float32)
-# Scoring scattered items costs this many times as much, for each, as scoring a run of them.
-_GATHER_COST = 4
 # The index's own scores are rounded, so a few more than are wanted get their exact ones.
 _RESCORED_SPARE = 4
 # A first search makes room for this many banned items. If more are in the way, it goes deeper.
@@ -32,6 +31,8 @@ class Retrieved:
     items: np.ndarray
     scores: np.ndarray
     user_vector: np.ndarray
+    answered: bool = True
+    """False, with a vector of zeros, if retrieval has met no item of the history."""
 
 
 def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -81,9 +82,7 @@ def nearest(vector: np.ndarray, eligible: Eligible, k: int) -> tuple[np.ndarray,
     index = catalogue.search_index
     items = None if index is None else _from_index(index, vector, eligible, k)
     items = eligible.items() if items is None else np.concatenate((items, eligible.returned()))
-    if len(items) * _GATHER_COST > len(catalogue):
-        return best_first(items, (catalogue.vectors @ vector).take(items), k)
-    return best_first(items, catalogue.vectors.take(items, axis=0) @ vector, k)
+    return best_first(items, catalogue.cosines(items, vector), k)
 
 
 def _from_index(
@@ -102,7 +101,7 @@ def _from_index(
     if share < 1:
         depth = int(with_room(depth, share))
     while depth <= index.depths[-1]:
-        if share < 1 and share * eligible.catalogue.offered * _GATHER_COST < index.scanned(depth):
+        if share < 1 and share * eligible.catalogue.offered * GATHER_COST < index.scanned(depth):
             break
         items = index.search(vector, depth)
         items = items[eligible.keeps(items)]
@@ -117,23 +116,36 @@ def with_room(count: int, share: float) -> float:
     return (count + 3 * math.sqrt(count * (1 - share))) / share
 
 
-def top_popular(eligible: Eligible, k: int) -> tuple[np.ndarray, np.ndarray]:
-    catalogue, matches = eligible.catalogue, eligible.matches
-    order = catalogue.most_popular_first if matches is None else matches.by_popularity
-    depth = 2 * k + len(eligible.banned)
+def top_popular(eligible: Eligible, trends: Trends, k: int) -> np.ndarray:
+    matches, depth = eligible.matches, 2 * k + min(len(eligible.banned), _BANNED_SPARE)
     while True:
-        items = order[:depth]
-        items = items[eligible.keeps(items)][:k]
-        if len(items) == k or depth >= min(len(order), catalogue.offered + len(catalogue.returned)):
-            return items, catalogue.recent_popularity[items]
+        items = trends.top(depth) if matches is None else matches.most_popular(trends, depth)
+        kept = items[eligible.keeps(items)][:k]
+        if len(kept) == k or len(items) < depth:
+            return kept
         depth *= 8
 
 
-def propose(retrieved: Retrieved, seen: np.ndarray, eligible: Eligible, count: int) -> np.ndarray:
-    """Up to `count` candidates in index order, at most half of them for having been seen."""
-    again = _most_habitual(seen[eligible.keeps(seen)], count // 2)
-    fresh, _ = _top_in_any_order(retrieved, eligible.without(again), count - len(again))
-    return np.sort(np.concatenate((again, fresh)))
+def propose(
+    retrieved: Retrieved,
+    seen: np.ndarray,
+    eligible: Eligible,
+    count: int,
+    trends: Trends,
+    trending: int,
+) -> np.ndarray:
+    """Up to `count` candidates in index order.
+
+    At most half are the user's own and `trending` of them popular. The rest are retrieval's, or
+    popular too where it has not answered.
+    """
+    items = _most_habitual(seen[eligible.keeps(seen)], count // 2)
+    if trending := trending if retrieved.answered else count - len(items):
+        items = np.concatenate((items, top_popular(eligible.without(items), trends, trending)))
+    if retrieved.answered:
+        found, _ = _top_in_any_order(retrieved, eligible.without(items), count - len(items))
+        items = np.concatenate((items, found))
+    return np.sort(items)
 
 
 def _most_habitual(seen: np.ndarray, count: int) -> np.ndarray:

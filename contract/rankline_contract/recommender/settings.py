@@ -33,6 +33,12 @@ class Settings:
     baskets: bool
     """Whether events at one time are a single step in the user's history."""
     event_types: EventTypes | None
+    features: int = 21
+    """The ranker reads this many of the features, from the first."""
+    trending: int = 0
+    """Of the candidates, how many are chosen for trending."""
+    baseline: str | None = None
+    """The one that answers in place of the models."""
 
     @property
     def has_ranker(self) -> bool:
@@ -44,6 +50,10 @@ class Settings:
 
     def excludes_seen(self, query: Query) -> bool:
         return self.exclude_seen if query.exclude_seen is None else query.exclude_seen
+
+    def moment(self, query: Query) -> int | None:
+        """For popularity. A log without times has only its latest."""
+        return query.time if self.gaps else None
 
     @classmethod
     def from_json(cls, content: dict) -> Settings:

@@ -18,8 +18,9 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.base.files import flocked
+from rankline_contract.base.times import CLOCK_SKEW_SECONDS
 from rankline_contract.errors import StorageError
-from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS, Erased
+from rankline_contract.recommender.history import Erased
 
 from ..copies.registry import (
     COPIES_FILE,

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rankline_contract.base.files import tighten
-from rankline_contract.base.times import iso_seconds
+from rankline_contract.base.times import CLOCK_SKEW_SECONDS, iso_seconds
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import (
-    CLOCK_SKEW_SECONDS,
     Erased,
     read_erased_file,
     session_user,

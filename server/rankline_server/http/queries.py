@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,10 +29,12 @@ def query_of(
     request: Any,
     stored: Sequence[StoredEvent] = (),
 ) -> Query:
-    """`request` is a ListRequest, a RankRequest or a SimilarRequest."""
+    """`request` is a ListRequest, a RankRequest, a SimilarRequest or a TrendingRequest."""
     query = Query(_history(loaded, request, stored))
+    if not isinstance(request, SimilarRequest):
+        query.exclude_seen = request.exclude_seen
     if type(request) is not SimilarRequest:
-        query.exclude_seen, query.time = request.exclude_seen, seconds(request.time)
+        query.time = int(time.time()) if request.time is None else seconds(request.time)
     if type(request) is RankRequest:
         query.candidates = list(map(str, request.candidates))
     else:
@@ -48,7 +51,7 @@ def query_of(
 
 def _history(loaded: LoadedRelease, request: Any, stored: Sequence[StoredEvent]) -> History:
     past, catalogue = loaded.logged_history(request.user_id), loaded.catalogue
-    if type(request) is SimilarRequest:
+    if isinstance(request, SimilarRequest):
         history = NO_HISTORY
     elif request.history is not None:
         history = _mapped(loaded, request.history)

@@ -26,7 +26,7 @@ class _Answer(BaseModel):
 
 class Reply(_Answer):
     items: list[Item] = Field(description="Best first. Scores compare only within one reply.")
-    source: str = Field(description="`model`, or the fallback that answered, such as `popular`.")
+    source: str = Field(description="`model`, or the baseline that answered, such as `popular`.")
     unknown_items: list[str]
 
 
@@ -37,14 +37,14 @@ class Scores(_Answer):
 class EventsStored(BaseModel):
     accepted: int = Field(description="New events, which are now durable.")
     duplicates: int = Field(description="Events whose `event_id` had been counted before.")
-    unknown_items: list[str] = Field(description="Stored, for a later release that knows them.")
+    unknown_items: list[str] = Field(description="Stored, but not in the catalogue yet.")
     unknown_types: list[str] = Field(description="Stored, for a later release to learn.")
     request_id: str
 
 
 class ItemsChanged(BaseModel):
     updated: int
-    unknown_items: list[str] = Field(description="Stored, for a later release that knows them.")
+    unknown_items: list[str] = Field(description="Stored, but they could not join the catalogue.")
     pending: list[str] = Field(
         description="With status 202, why the repository lacks the new availability, which "
         "`predict`, `rankline.load` and gRPC read there. The gateway keeps trying."

@@ -31,7 +31,7 @@ from ..telemetry.metrics import Meter, gauge_total
 from .connections import Connections
 from .keys import Keys
 
-_SWEEP_SECONDS = 0.25
+_SWEEP_SECONDS, _COUNTING_SECONDS = 0.25, 0.1
 _BYTES_IN_ALL_BODIES = 128 << 20
 # Large bodies never take the room of ordinary ones.
 _SMALL_BODY_BYTES = 64 << 10
@@ -123,7 +123,8 @@ class Runtime:
                 self.releases.for_each, LoadedRelease.reopen_snapshot
             )
             chores = [self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()]
-            chores += [] if self.store is None else [self.store.health.keep_up()]
+            if self.store is not None:
+                chores += self.store.health.keep_up(), self._keep_counting()
             for chore in (*chores, keep_publishing(self.changes, repository)):
                 # The stack holds each task, which the loop does only weakly.
                 stack.callback(asyncio.create_task(chore).cancel)
@@ -139,6 +140,11 @@ class Runtime:
             meter.series("shown_lines_dropped")
         loaded.take_traffic(meter, self.reads)
         return loaded
+
+    async def _keep_counting(self) -> None:
+        while True:
+            self.releases.for_each(LoadedRelease.poll_counts)
+            await asyncio.sleep(_COUNTING_SECONDS)
 
     async def _keep_sweeping(self) -> None:
         gauge = Meter(self.setup.metrics_folder, self.setup.place).series

@@ -100,6 +100,10 @@ class SimilarRequest(Rules, Who):
     k: int = Field(DEFAULT_K, ge=1, le=MAX_K)
 
 
+class TrendingRequest(SimilarRequest):
+    time: Time | None = None
+
+
 class ScoreRequest(Who):
     model_config = _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
 

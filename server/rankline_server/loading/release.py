@@ -19,6 +19,7 @@ from ..engines.engine import Engine
 from ..engines.shedding import LoadShedder
 from ..store.changes import Changes
 from ..telemetry.metrics import Meter
+from .counting import LiveCounts
 
 DRAIN_SECONDS = 10
 _DRAIN_POLL_SECONDS = 0.01
@@ -41,11 +42,17 @@ class LoadedRelease:
         self.exported = iso_seconds(release.manifest.created)
         self.changes = changes or Changes(None)
         self.changes_applied = self._requests = 0
+        self.counts: LiveCounts | None = None
         if self.kind == RECOMMENDER:
             self.pipeline, self.catalogue = release.pipeline, release.pipeline.catalogue
             self.snapshot = release.open_snapshot()
-            self._offer = release.follow_offer(self.changes.has_store)
+            self._offer = release.follow_offer(self.changes.store is not None)
             self._erased_file = None if changes else self._read_erased()
+            if (store := self.changes.store) is not None:
+                log_read = release.manifest.log_read or self.exported
+                self.counts = LiveCounts(self.pipeline, log_read, store, self.changes)
+                # Here, off the event loop.
+                self.catalogue.by_key  # noqa: B018
             self.refresh()
 
     def take_traffic(self, meter: Meter, shedder: LoadShedder) -> None:
@@ -82,8 +89,14 @@ class LoadedRelease:
         """The part of that which a query needs, since it may name a new attribute."""
         if self.changes_applied != self.changes.serial:
             serial, changes = self.changes.items_after(self.changes_applied)
-            self.catalogue.apply_changes(changes)
+            # What had visitors before the release's log ended is in the release, or was dropped.
+            since = self.counts.since if self.counts else 0
+            self.catalogue.apply_changes(c for c in changes if not c.by_visitors or c.time > since)
             self.changes_applied = serial
+
+    def poll_counts(self) -> None:
+        if self.counts is not None:
+            self.counts.poll()
 
     def logged_history(self, user_id: str | int | None) -> History:
         if user_id is None:

@@ -31,6 +31,8 @@ from ..engines.engine import Engine, LocalEngine, TritonEngine, short_turns
 from .release import LoadedRelease
 
 _RETRY_SECONDS = 5.0
+# After this, a release serves while it counts the rest of the stored visits.
+_COUNTING_SECONDS = 20.0
 
 
 class Releases:
@@ -194,7 +196,10 @@ class Releases:
             return self._prepare(release, self._engine_for(release))
 
         with short_turns():
-            return await asyncio.get_running_loop().run_in_executor(self._loader, load)
+            loaded = await asyncio.get_running_loop().run_in_executor(self._loader, load)
+        if loaded.counts is not None:
+            await loaded.counts.catch_up(_COUNTING_SECONDS)
+        return loaded
 
     def _engine_for(self, release: Release) -> Engine:
         if self._setup.triton_url:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol
 
 import orjson
 
+from rankline_contract.catalogue.visits import Visit
 from rankline_contract.errors import ConfigError, ServingError
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_contract.recommender.query import MAX_LIST
@@ -21,6 +22,9 @@ RECEIPT_SECONDS = 30 * 86_400
 """How long an `event_id` is known after its event was erased or has expired."""
 CHANGES_PAGE = 5_000
 SCAN_PAGE = 5_000
+VISITS_PAGE = 2_000
+VISIT_SECONDS = 30 * 86_400
+"""How long a visit is kept, for workers that start later."""
 ERASED = "erased"
 
 Change = tuple[str, str]
@@ -48,6 +52,10 @@ class NewEvent(NamedTuple):
     request_id: str | None = None
     id: int = 0
     """The store gives it, and it never changes."""
+    is_visit: bool = False
+    """Whether it counts towards its item's popularity."""
+    logged: int | None = None
+    """When the training log last has this user on this item."""
 
 
 class WriteHealth:
@@ -109,6 +117,12 @@ class Store(Protocol):
         Versions follow the clock, so they go on rising in a store that has lost its data.
         """
 
+    async def visits_after(self, version: int) -> list[Visit]:
+        """A page of later visits, oldest first. They name no visitor, and outlive sessions.
+
+        An event that is not its visitor's latest on its item makes none. An erasure deletes them.
+        """
+
     async def tidy(self) -> list[str]:
         """Purge what is erased or has expired. Returns why erased data may still be on disk."""
 
@@ -139,6 +153,10 @@ def id_from(digest: bytes) -> int:
 
 def tombstone(digest: int, until: int) -> Change:
     return orjson.dumps((ERASED, digest)).decode(), str(until)
+
+
+def in_order(events: Iterable[NewEvent]) -> list[NewEvent]:
+    return sorted(events, key=lambda event: (event.time, event.received))
 
 
 def logins(events: Sequence[NewEvent]) -> list[tuple[str, str]]:

@@ -25,7 +25,7 @@ from .base import CHANGES_PAGE, ERASED, Change, Store, StoredChange, StoreError
 
 LEASE_SECONDS = 0.25
 _POLL_SECONDS = 0.1
-_AVAILABLE, _ATTRIBUTE = "available", "attribute"
+_AVAILABLE, _ATTRIBUTE, _NAMED, _VISITED = "available", "attribute", "named", "visited"
 _TYPE, _MOST_TYPES = "type", 256
 # A large write goes in parts, with time between them for every worker to take each one in.
 _PART, _PART_PAUSE_SECONDS = 2_000, 0.02
@@ -37,7 +37,12 @@ def item_entries(change: ItemChange) -> list[Change]:
     entries = [_entry((_ATTRIBUTE, change.item_id, name), value) for name, value in fields]
     if change.available is not None:
         entries.append(_entry((_AVAILABLE, change.item_id), change.available))
-    return entries
+    return entries or [_entry((_NAMED, change.item_id), True)]
+
+
+def visited_entry(item_id: str) -> Change:
+    """Says that several visitors have come to an item that a release lacks."""
+    return _entry((_VISITED, item_id), True)
 
 
 def _entry(key: tuple[object, ...], value: object) -> Change:
@@ -46,14 +51,14 @@ def _entry(key: tuple[object, ...], value: object) -> Change:
 
 def _item_change(key: str, version: int, text: str) -> ItemChange:
     (kind, item_id, *name), value = orjson.loads(key), orjson.loads(text)
-    if kind == _AVAILABLE:
-        return ItemChange(item_id, None, value)
-    return ItemChange(item_id, {name[0]: value}, None, version)
+    attributes = {name[0]: value} if kind == _ATTRIBUTE else None
+    available = value if kind == _AVAILABLE else None
+    return ItemChange(item_id, attributes, available, version, kind == _VISITED)
 
 
 class Changes:
     def __init__(self, store: Store | None) -> None:
-        self._store = store
+        self.store = store
         self.erased: dict[int, int] = {}
         self.erasures = 0
         """Rises whenever `erased` changes."""
@@ -61,8 +66,7 @@ class Changes:
         """The version of the latest change to an item."""
         self.availability_version = 0
         self.posted_types: frozenset[str] = frozenset()
-        """Noted only while the release has no types."""
-        self.has_store = store is not None
+        """Noted only while a release has no types."""
         self.trusted_until = 0.0 if store else math.inf
         self.failing = False
         self.ever_read = store is None
@@ -88,12 +92,12 @@ class Changes:
 
     async def put(self, entries: Sequence[Change]) -> None:
         """Store them, and return when this worker's copy has them."""
-        assert self._store is not None
+        assert self.store is not None
         async with self._large_write if len(entries) > _PART else nullcontext():
             for start in range(0, len(entries), _PART):
                 if start:
                     await asyncio.sleep(_PART_PAUSE_SECONDS)
-                await self._store.put_changes(entries[start : start + _PART])
+                await self.store.put_changes(entries[start : start + _PART])
                 self.store_answered()
                 # A read that is under way may have begun before the write.
                 await self._read()
@@ -112,7 +116,7 @@ class Changes:
                 self.erasures += 1
 
     async def keep_up(self) -> None:
-        while self._store is not None:
+        while self.store is not None:
             await asyncio.sleep(_POLL_SECONDS)
             await self._read()
 
@@ -133,11 +137,11 @@ class Changes:
         await asyncio.shield(self._reading)
 
     async def _read_pages(self) -> None:
-        assert self._store is not None
+        assert self.store is not None
         try:
             while True:
                 started = monotonic()
-                version, page = await self._store.changes_after(self._version)
+                version, page = await self.store.changes_after(self._version)
                 self._take(page)
                 self._version = version
                 if len(page) < CHANGES_PAGE:
@@ -164,7 +168,7 @@ class Changes:
                 self.add_erased({name: orjson.loads(text)})
             elif kind == _TYPE and len(self.posted_types) < _MOST_TYPES:
                 self.posted_types |= {name}
-            elif kind in (_AVAILABLE, _ATTRIBUTE):
+            elif kind in (_AVAILABLE, _ATTRIBUTE, _NAMED, _VISITED):
                 # It moves to the end, which keeps the entries in the order of their versions.
                 self._items.pop(key, None)
                 self._items[key] = version, text

@@ -10,12 +10,8 @@ from typing import Any
 
 import orjson
 
-from rankline_contract.recommender.history import (
-    CLOCK_SKEW_SECONDS,
-    Erased,
-    session_digest,
-    user_digest,
-)
+from rankline_contract.base.times import CLOCK_SKEW_SECONDS
+from rankline_contract.recommender.history import Erased, session_digest, user_digest
 
 from .base import CHANGES_PAGE, ERASED, NewEvent, Store
 

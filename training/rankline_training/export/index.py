@@ -179,7 +179,7 @@ def _user_vectors(eager: EagerEngine, histories: list[History]) -> np.ndarray:
 
 def _made_up(histories: list[History], catalogue: Catalogue) -> list[History]:
     """Add visitors who have seen one item, a popular one more often."""
-    weights = np.expm1(catalogue.recent_popularity.astype(np.float64)) + 1e-9
+    weights = np.expm1(catalogue.trends.scores) + 1e-9
     random = np.random.default_rng(0)
     items = random.choice(len(catalogue), (_LEAST_QUERIES, 1), p=weights / weights.sum())
     return [*histories, *map(History, items.astype(np.int32))]

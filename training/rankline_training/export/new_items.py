@@ -80,6 +80,8 @@ def with_items(
 
     popularity = np.pad(catalogue.arrays["popularity"], ((0, 0), (0, len(new_ids)), (0, 0)))
     arrays = catalogue.arrays | {"popularity": popularity, OFFERED: offered}
+    if "counts" in arrays:
+        arrays["counts"] = np.pad(arrays["counts"], ((0, len(new_ids)), (0, 0)))
     if len(offered) == len(table.ids):
         del arrays[OFFERED]
     catalogue = EagerEngine(models, run.settings, table.ids, arrays).pipeline.catalogue

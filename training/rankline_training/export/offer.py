@@ -36,7 +36,8 @@ def offering(
         table = read_item_file(run, catalogue, items, staged.say, staged.options.encoding)
         known = {*withdrawn, *catalogue.ids, *_released_ids(repository)}
         # The repository takes it over when the release is accepted.
-        ItemList(staged.number, known - set(table.ids)).write(staged.entry / WITHDRAWN_FILE)
+        listed = ItemList(staged.number, known - set(table.ids), time.time_ns() // 1000)
+        listed.write(staged.entry / WITHDRAWN_FILE)
     elif not withdrawn.isdisjoint(catalogue.ids):
         table = _the_rest(catalogue, withdrawn, repository)
     # Named like the staging folder, so that an erasure finds it if the export is killed.

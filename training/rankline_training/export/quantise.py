@@ -26,7 +26,8 @@ from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
 
 from ..recommender.data.split import Case
-from ..recommender.evaluation.evaluate import RANKER, top_lists
+from ..recommender.evaluation.backtest import Backtest
+from ..recommender.evaluation.lists import RANKER, top_lists
 from ..recommender.evaluation.metrics import ndcg_of_each
 from ..recommender.models.graphs import EagerEngine, RetrievalGraph
 from .staging import Staged
@@ -92,7 +93,8 @@ def with_int8(
     graphs = copy.deepcopy(eager.graphs, memo)
     quantised = eager.having(graphs, Pipeline(eager.pipeline.settings, catalogue))
 
-    after, targets = top_lists(quantised, cases, RANKER), [case.targets for case in cases]
+    after = top_lists(Backtest(quantised), cases, [RANKER])[RANKER]
+    targets = [case.targets for case in cases]
     kept = sum(len(np.intersect1d(*pair)) for pair in zip(before, after, strict=True))
     total = sum(map(len, before))
     agreement = kept / total if total else 1.0
@@ -139,7 +141,7 @@ def _lists_and_tables(eager: EagerEngine, cases: list[Case]) -> tuple[list[np.nd
         if isinstance(module, nn.Embedding)
     ]
     try:
-        return top_lists(eager, cases, RANKER), called
+        return top_lists(Backtest(eager), cases, [RANKER])[RANKER], called
     finally:
         for hook in hooks:
             hook.remove()

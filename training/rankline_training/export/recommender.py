@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from rankline_contract.base.files import write_json
+from rankline_contract.base.strings import pack_strings
 from rankline_contract.catalogue.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
 from rankline_contract.errors import StorageError
@@ -40,6 +41,10 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
             f"Some item vectors of {run.folder} are not finite, so its training diverged. Nothing "
             "was published. Train again with a lower retrieval.learning_rate."
         )
+    if warning := run.record.evaluation.get("warning"):
+        staged.say(warning)
+    elif baseline := run.settings.baseline:
+        staged.say(f"The release serves the baseline {baseline}")
     measured: dict[str, Any] = {"format_version": MEASUREMENTS_VERSION, "int8": None}
     eager, measured["index"] = with_index(eager, histories, staged)
     if staged.options.int8:
@@ -57,7 +62,8 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
     _write_catalogue(pipeline.catalogue, run, staged)
     requests = _load_test_data(histories, pipeline)
     withdrawn = len(pipeline.catalogue) - pipeline.catalogue.offered
-    return staged.seal(pipeline.settings, requests, snapshot.arrays, withdrawn=withdrawn)
+    facts = {"withdrawn": withdrawn, "log_read": run.record.training.began}
+    return staged.seal(pipeline.settings, requests, snapshot.arrays, **facts)
 
 
 def leave_out(staged: Staged, manifest: Manifest, erased: Erased) -> None:
@@ -75,7 +81,7 @@ def _write_catalogue(catalogue: Catalogue, run: Run, staged: Staged) -> None:
         shutil.copyfile(run.folder / file, staged.entry / file)
     (staged.entry / ARRAYS_FILE).write_bytes(save(catalogue.arrays))
     if len(catalogue) >= _MAPPED_IDS:
-        (staged.entry / LOOKUP_FILE).write_bytes(save(catalogue.lookup_arrays()))
+        (staged.entry / LOOKUP_FILE).write_bytes(save(pack_strings(catalogue.ids, "ids")))
 
 
 def _load_test_data(histories: list[History], pipeline: Pipeline) -> dict[str, Any]:

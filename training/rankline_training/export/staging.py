@@ -65,11 +65,12 @@ class Staged:
         requests: Any,
         history: Arrays | None = None,
         borrowed: Mapping[str, str] | None = None,
-        withdrawn: int = 0,
+        **facts: Any,
     ) -> Manifest:
         """Add the pipeline's code, and record the checksum of everything written so far.
 
-        `borrowed` has the checksums of earlier releases' files that this one reads.
+        `borrowed` has the checksums of earlier releases' files that this one reads. `facts` are
+        further fields of the manifest.
         """
         root = self.repository.root
         shutil.copytree(
@@ -91,7 +92,7 @@ class Staged:
             settings=settings,
             checksums={**(borrowed or {}), **own},
             kind=self.repository.kind,
-            withdrawn=withdrawn,
+            **facts,
         )
         write_json(self.entry / MANIFEST_FILE, manifest.to_json())
         self.write_personal(manifest, requests, history)

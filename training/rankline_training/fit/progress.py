@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,8 @@ from rich import progress as bars
 from rich.console import Console
 
 Say = Callable[[str], None]
+
+_LINE_SECONDS = 5
 
 
 class Progress:
@@ -32,3 +35,18 @@ class Progress:
         ) as display:
             task = display.add_task(title, total=1)
             yield lambda done: display.update(task, completed=done)
+
+    @contextmanager
+    def lines(self, title: str) -> Iterator[Callable[[float], None]]:
+        """Like `bar`, for work that says nothing else: off a terminal, a line now and then."""
+        self.say(title)
+        said = time.monotonic()
+
+        def tell(done: float) -> None:
+            nonlocal said
+            if time.monotonic() - said > _LINE_SECONDS:
+                self.say(f"{title}: {done:.0%}")
+                said = time.monotonic()
+
+        with self.bar("") as show:
+            yield show if self._console.is_terminal else tell

@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from rankline_contract.recommender.baselines import BASELINES
+
 from ..config.base import (
     WEIGHT_BYTES,
     Count,
@@ -47,7 +49,9 @@ RANKERS = Registry(
 
 
 class Split(Section):
-    method: Literal["last-basket", "last-item", "time"] = "last-basket"
+    AUTOMATIC = ("method",)
+
+    method: Literal["last-basket", "last-item", "time"] | None = None
     share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
 
 
@@ -154,6 +158,7 @@ class Recipe(Section):
 
     retrieval: SerializeAsAny[Retrieval] = Retrieval()
     ranker: SerializeAsAny[Ranking] | None = Ranking()
+    serve: Literal["best", "models", "popular", "recently-viewed", "buy-again"] = "best"
     candidates: Annotated[int, Field(ge=1, le=1000)] = 200
     split: Split = Split()
     events: Events = Events()
@@ -179,7 +184,7 @@ class Recipe(Section):
 
 
 def _alone(model: str, **settings: Any) -> dict[str, Any]:
-    return {"ranker": None, "retrieval": {"model": model, **settings}}
+    return {"ranker": None, "serve": "models", "retrieval": {"model": model, **settings}}
 
 
 # Each retrieval model is a recipe too, and some have better settings for standing alone.
@@ -191,3 +196,5 @@ RECIPES |= {
     "hllm": _alone("hllm", effort=1.5),
     "llm-id": _alone("llm-id", heads=2),
 }
+# A baseline's models are never trained. They only hold the item vectors that `similar` reads.
+RECIPES |= {name: _alone("hstu", blocks=1) | {"serve": name} for name in BASELINES}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.settings import Gaps, Settings
 
 from ..config.base import filled
@@ -15,6 +16,7 @@ from .data.dataset import Dataset
 
 _LEAST_REPEAT_RATE = 0.02
 _LARGE_BASKET = 4
+_TRENDING_PART = 4
 _SPARSE_EVENTS_PER_ITEM = 12
 _LARGEST_BATCH = {"cpu": 2048, "cuda": 4096}
 _FULL_SOFTMAX_ITEMS = {"cpu": 20_000, "cuda": 500_000}
@@ -79,6 +81,8 @@ def pipeline_settings(recipe: Recipe, data: Dataset, inputs: dict[str, list[str]
         gaps=_gaps(data, baskets),
         baskets=baskets,
         event_types=data.event_types,
+        features=len(FEATURES),
+        trending=recipe.candidates // _TRENDING_PART,
     )
 
 

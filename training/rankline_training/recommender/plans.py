@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import polars as pl
 
 from rankline_contract.errors import DataError
+from rankline_contract.recommender.baselines import BASELINES
 from rankline_contract.recommender.history import Erased
 
+from ..config.base import filled
 from ..fit.trainer import Trainer
 from ..runs.record import DataFacts, WarmStart
 from .config import Recipe
 from .data.dataset import Dataset, build_dataset
 from .data.inputs import Inputs, events_of
+from .data.pace import moves_fast
 from .data.retention import retained
 from .data.run_events import RunLog
 from .data.split import split, split_fresh
@@ -83,7 +87,8 @@ def continuing(parent: Run, also: Erased, inputs: Inputs, recipe: Recipe) -> Tra
     if not data.until(ranked.ends).is_target.any():
         raise DataError(NOTHING_TO_LEARN)
     recipe = adapt_warm(recipe, data)
-    stages = partial(WarmStages, parent, recipe, data, ranked, test)
+    kind: Any = Stages if recipe.serve in BASELINES else partial(WarmStages, parent)
+    stages = partial(kind, recipe, data, ranked, test)
     return TrainingPlan(recipe, data, facts, "newest events", erased, stages)
 
 
@@ -97,8 +102,11 @@ def _joined(earlier: RunLog, inputs: Inputs, erased: Erased) -> tuple[pl.DataFra
 def _with_new_models(
     recipe: Recipe, data: Dataset, facts: DataFacts, erased: Erased
 ) -> TrainingPlan:
-    validation, test = split(data, recipe.split)
-    if not len(test.users):
+    if recipe.split.method is None:
+        method = "time" if moves_fast(data, recipe.split.share) else "last-basket"
+        recipe = recipe.model_copy(update={"split": filled(recipe.split, method=method)})
+    validation, test = split(data, recipe.split, recipe.ranker is not None)
+    if not len(test.returning(data).users):
         raise DataError(
             "No user has events at two different times, so there is nothing to predict or to test. "
             "Check the columns with `rankline inspect`. If the times are too coarse to order "
@@ -109,7 +117,7 @@ def _with_new_models(
         raise DataError(NOTHING_TO_LEARN)
     recipe = adapt(recipe, early)
     stages = partial(Stages, recipe, data, validation, test)
-    return TrainingPlan(recipe, data, facts, recipe.split.method, erased, stages)
+    return TrainingPlan(recipe, data, facts, str(recipe.split.method), erased, stages)
 
 
 def _latest(*records: Erased) -> dict[int, int]:

@@ -40,7 +40,7 @@ def record_calls(eager: EagerEngine, histories: list[History]) -> dict[str, list
     untimed = [replace(history, times=None) for history in chosen[:5]]
     # The first call is traced, so it has several rows. It is also stored as the warm-up request,
     # among files that are never rewritten, so it is nobody's history.
-    pipeline = eager.pipeline
+    pipeline = eager.pipeline.models_alone()
     made_up = History(np.arange(pipeline.settings.max_length) % len(pipeline.catalogue))
     for turn, batch in enumerate(([made_up] * 3, chosen, [shortest], [longest, shortest], untimed)):
         queries = [Query(history, 10 + 100 * turn, exclude_seen=turn % 2 == 1) for history in batch]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,32 +12,41 @@ import torch
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
-from rankline_contract.recommender.features import FEATURES
+from rankline_contract.catalogue.items import OFFERED, UNLEARNED
+from rankline_contract.recommender.baselines import BASELINES
+from rankline_contract.recommender.features import FEATURES, IS_NEW
 from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.settings import Settings
 from rankline_releases.files.runs import LOG_FILE
 
 from ..fit.checkpoint import write_arrays
-from ..fit.schedule import best_score
 from ..fit.trainer import Trainer
 from .config import Ranking, Recipe
 from .data.attributes import CODES_FILE, USER_CODES_FILE, write_fields
 from .data.dataset import Dataset
-from .data.popularity import popularity_table
+from .data.pace import choose_half_lives
+from .data.popularity import Timeline, no_popularity
 from .data.run_events import RunLog
-from .data.split import Case, HeldOutEvents
-from .defaults import pipeline_settings
-from .evaluation.evaluate import RETRIEVAL, case_scores, evaluate, new_item_cases, without_times
+from .data.split import Case, HeldOutEvents, steps_among
+from .defaults import pipeline_settings, uses_baskets
+from .evaluation.backtest import Backtest
+from .evaluation.choice import Choice, choose
+from .evaluation.evaluate import evaluate, new_item_cases, without_times
+from .evaluation.lists import RANKER, RETRIEVAL, case_scores, last_stage
 from .models.graphs import EagerEngine
-from .tasks.ranking import CandidateLists, RankingTask
+from .tasks.ranking import CandidateLists, RankingTask, proposals
 from .tasks.retrieval import RetrievalTask
 
-_VALIDATION_USERS = 3_000
-_TEST_USERS = 50_000
-# One validation user in this many is kept from the ranker's training set, to validate it.
-_RANKER_FOLDS = 5
+_VALIDATION_CASES = 3_000
+# The papers that leave the last item out test on every user.
+_TEST_CASES, _BENCHMARK_CASES = 10_000, 50_000
 # A refit on held-out events takes this share of the first fit's length, and of its rate.
 _REFIT_LENGTH, _REFIT_RATE = 0.1, 0.25
+# Validation steps of one user in so many are kept from the ranker. Of few steps, it is one in two.
+_RANKER_FOLDS, _ENOUGH_KEPT_BACK = 5, 1_000
+# In some of the ranker's lists, this share of the items poses as new.
+_POSING_AS_NEW = 0.25
+_MOMENTS_WITHOUT_RETRIEVAL = 4_000
 
 
 class Stages:
@@ -53,13 +63,18 @@ class Stages:
         self.early = data.until(validation.ends)
         self.before_test = data.until(test.ends)
         self.served = data if recipe.refit else self.before_test
-        self.early_popularity = popularity_table(self.early)
-        self.test_popularity = popularity_table(self.before_test)
+        self.is_live = data.times is not None and (
+            recipe.split.method == "time" or data.fresh is not None
+        )
+        """Whether the held-out events are later than all others, as posted ones are."""
+        self.half_lives, self.transitions = self._counting()
+        self.choice = Choice(recipe.serve if recipe.serve in BASELINES else None)
         self.configs: dict[str, Any] = {RETRIEVE: recipe.retrieval, RANK: recipe.ranker}
         self.curves: dict[str, list[dict[str, Any]]] = {}
         self.notes: list[str] = []
         self.models: dict[str, Any] = {}
-        self.tested, self.test_scores = test.sample(_TEST_USERS), np.empty(0)
+        most = _TEST_CASES if uses_baskets(recipe) else _BENCHMARK_CASES
+        self.tested, self.test_scores = test.sample(most), np.empty(0)
         self._start_models()
         self.encoder = self.models[RETRIEVE]
         self.sparse = self.encoder.sparse_tables(recipe.retrieval, data, trainer)
@@ -67,13 +82,20 @@ class Stages:
 
     def run(self) -> tuple[EagerEngine, dict[str, Any]]:
         """Train everything. Returns the pipeline to serve and its test report."""
-        self._fit_retrieval()
-        if self.recipe.ranker is not None:
-            self._fit_ranker(self.recipe.ranker)
+        validation = self.validation.returning(self.data)
+        if self.recipe.serve in BASELINES:
+            self.encoder.head_start(self.recipe.retrieval, self._task(self.served).data)
+            self._choose(validation.cases(self.data, _VALIDATION_CASES))
+            return self._finished(self._test())
+        self._fit_retrieval(validation)
+        if self.recipe.ranker is None:
+            self._choose(validation.cases(self.data, _VALIDATION_CASES))
+        else:
+            self._choose(self._fit_ranker(self.recipe.ranker, validation))
         self._refit("with-validation", self.early, self.before_test)
         report = self._test()
         self._refit("with-test", self.before_test, self.served)
-        return self._finished(), report
+        return self._finished(report)
 
     def write_files(self, folder: Path, erased: Erased) -> list[str]:
         """Write what warm starts, the gate and new items need, and return the files' names."""
@@ -87,6 +109,10 @@ class Stages:
             write_fields(folder / USER_CODES_FILE, fields)
             files.append(USER_CODES_FILE)
         return files
+
+    def _counting(self) -> tuple[np.ndarray, bool]:
+        """The half-lives of the counts, and whether they follow transitions."""
+        return choose_half_lives(self.before_test), self.recipe.split.method == "time"
 
     def _start_models(self) -> None:
         config, build = self.recipe.retrieval, partial(self._build, RETRIEVE)
@@ -118,35 +144,82 @@ class Stages:
         } | self.configs[stage].arguments()
 
     def _test(self) -> dict[str, Any]:
-        self.trainer.progress.say("Testing")
-        eager, cases = self._eager(self.test_popularity), self.tested.cases_in_order(self.data)
-        report, self.test_scores = evaluate(eager, self.before_test, cases)
+        if self.is_live:
+            backtest = self._backtest(self.data, self._unlearned(self.before_test))
+        else:
+            backtest = Backtest(self._eager(self._timeline(self.before_test).arrays()))
+        cases = self.tested.cases_in_order(self.data)
+        with self.trainer.progress.lines(f"Testing on {len(cases):,} requests") as show:
+            models = self._model_rows()
+            report, self.test_scores = evaluate(backtest, models, self.before_test, cases, show)
         return report
 
-    def _finished(self) -> EagerEngine:
+    def _finished(self, report: dict[str, Any]) -> tuple[EagerEngine, dict[str, Any]]:
         self.encoder.finish()
-        popularity = popularity_table(self.served) if self.recipe.refit else self.test_popularity
-        return self._eager(popularity)
+        arrays = self._timeline(self.served).arrays()
+        if not self.recipe.refit and len(unlearned := self._unlearned(self.served)):
+            arrays[UNLEARNED] = unlearned
+        self.notes += filter(None, (self.choice.note, self.choice.warning))
+        return self._eager(arrays), report | {"warning": self.choice.warning}
+
+    def _model_rows(self) -> list[str]:
+        if self.recipe.serve in BASELINES:
+            return []
+        return [RANKER, RETRIEVAL] if RANK in self.models else [RETRIEVAL]
 
     def _settings(self) -> Settings:
         inputs = {stage: list(model.inputs) for stage, model in self.models.items()}
-        return pipeline_settings(self.recipe, self.early, inputs)
+        settings = pipeline_settings(self.recipe, self.early, inputs)
+        return replace(settings, baseline=self.choice.baseline)
 
-    def _eager(self, popularity: Arrays) -> EagerEngine:
-        return EagerEngine(self.models, self._settings(), self.data.item_ids, popularity)
+    def _eager(self, arrays: Arrays) -> EagerEngine:
+        return EagerEngine(self.models, self._settings(), self.data.item_ids, arrays)
+
+    def _timeline(self, data: Dataset) -> Timeline:
+        return Timeline(data, self.half_lives, self.transitions)
+
+    def _unlearned(self, learned: Dataset) -> np.ndarray:
+        """The items that a release trained on these events would lack."""
+        is_new = np.full(len(self.data.item_ids), self.is_live)
+        is_new[learned.items] = False
+        if self.recipe.retrieval.BY_CONTENT and self.data.item_table is not None:
+            listed = set(self.data.item_table.ids)
+            is_new &= [item_id not in listed for item_id in self.data.item_ids]
+        return is_new.nonzero()[0].astype(np.int32)
+
+    def _backtest(self, data: Dataset | None, unlearned: np.ndarray) -> Backtest:
+        """With counts of `data` as of each request. Without times, they end before validation."""
+        size = len(self.data.item_ids)
+        arrays, timeline = no_popularity(size), data and self._timeline(data)
+        if timeline and self.data.times is None:
+            arrays, timeline = self._timeline(self.early).arrays(), None
+        if len(unlearned):
+            arrays[UNLEARNED] = unlearned
+        if 0 < len(unlearned) < size:
+            arrays[OFFERED] = np.setdiff1d(np.arange(size, dtype=np.int32), unlearned)
+        eager = self._eager(arrays)
+        eager.pipeline.catalogue.available[:] = True
+        return Backtest(eager, timeline, self.is_live and timeline is not None)
+
+    def _validating(self) -> Backtest:
+        return self._backtest(self.before_test, self._unlearned(self.early))
 
     def _task(self, data: Dataset) -> RetrievalTask:
         config, device = self.recipe.retrieval, self.trainer.device
         return RetrievalTask(self.encoder, data.positive(), config, self._settings(), device)
 
-    def _fit_retrieval(self) -> None:
+    def _fit_retrieval(self, validation: HeldOutEvents) -> None:
         task = self._task(self.early)
         config = self.recipe.retrieval
         self.encoder.head_start(config, task.data)
-        cases = self.validation.cases(self.data, _VALIDATION_USERS)
+        cases, unlearned = (
+            validation.cases(self.data, _VALIDATION_CASES),
+            self._unlearned(self.early),
+        )
 
         def validate() -> float:
-            return float(case_scores(self._eager(self.early_popularity), cases, RETRIEVAL).mean())
+            scores = case_scores(self._backtest(None, unlearned), cases, [RETRIEVAL])
+            return float(scores[RETRIEVAL].mean())
 
         if not cases:
             self.notes.append(
@@ -171,47 +244,77 @@ class Stages:
             phase, task, config.model_copy(update=shorter), sparse=self.sparse
         )
 
-    def _fit_ranker(self, config: Ranking) -> None:
-        ranker = self._build(RANK)
-        # With times, popularity is as of each request, and cannot hold the basket being predicted.
-        untimed = self.data.times is None
-        eager = self._eager(self.early_popularity if untimed else self.test_popularity)
-        cases = self.validation.cases(self.data, config.max_users, seed=1)
-        cut = len(cases) // _RANKER_FOLDS
-        kept_back = cases[:cut]
-        validation = CandidateLists.propose(eager, kept_back)
-        task = self._ranking_task(eager, cases[cut:])
-        if validation is None or task is None:
+    def _fit_ranker(self, config: Ranking, validation: HeldOutEvents) -> list[Case]:
+        """Returns validation requests that it has not learned from."""
+        ranker, backtest = self._build(RANK), self._validating()
+        folds = int(np.clip(len(validation.users) // _ENOUGH_KEPT_BACK, 2, _RANKER_FOLDS))
+        lots = np.random.default_rng(1).integers(folds, size=len(self.data.user_ids))
+        is_kept = lots[validation.users] == 0
+        kept_back = validation.only(is_kept).cases(self.data, _VALIDATION_CASES)
+        proposed = proposals(backtest, kept_back)
+        task = self._ranking_task(backtest, validation.only(~is_kept), config.max_users)
+        if not proposed or task is None:
             self._drop_ranker("The log has too few validation users to train a ranker")
-            return
+            return validation.cases(self.data, _VALIDATION_CASES)
 
         codes = torch.from_numpy(self.data.item_attributes.codes).to(self.trainer.device)
         with torch.no_grad():
             ranker.prepare(task.feature_sample(), codes)
             ranker.take_vectors(self.encoder.item_vectors())
-        self.curves["ranker"] = self.trainer.fit(
-            "ranker", task, config, lambda: validation.ndcg(ranker)
-        )
-        ranked = best_score(self.curves["ranker"]) or 0.0
-        retrieved = case_scores(eager, kept_back, RETRIEVAL).mean()
-        figures = f"NDCG@10 {ranked:.4f} against {retrieved:.4f}, on {cut:,} users"
-        if ranked > retrieved:
-            self.notes.append(f"The ranker beat retrieval on validation ({figures}).")
-        elif config.keep == "always":
-            self.notes.append(f"The ranker is kept as asked, though it is no better ({figures}).")
-        else:
-            self._drop_ranker(f"The ranker did not beat retrieval on validation ({figures})")
+        lists = CandidateLists.of(proposed, self.trainer.device)
+        self.curves[RANKER] = self.trainer.fit(RANKER, task, config, lambda: lists.ndcg(ranker))
+        return kept_back
 
-    def _ranking_task(self, eager: EagerEngine, cases: list[Case]) -> RankingTask | None:
-        """Each request also as it may come in production: for new items only, or with no times."""
-        if not eager.pipeline.settings.exclude_seen:
-            cases = cases + new_item_cases(cases, eager)
+    def _ranking_task(
+        self, backtest: Backtest, steps: HeldOutEvents, earlier_steps: int
+    ) -> RankingTask | None:
+        """Retrieval has not met the `steps`. Each is also asked as it may come in production."""
+        config, settings = self.configs[RANK], backtest.eager.pipeline.settings
+        cases = asked = steps.cases(self.data, config.max_users, seed=1)
+        if not settings.exclude_seen:
+            asked = asked + new_item_cases(cases, settings)
         if self.data.times is not None:
-            cases = cases + [without_times(case) for case in cases[::2]]
-        lists = CandidateLists.propose(eager, cases)
-        if lists is None or not lists.labels.any():
+            asked = asked + [Case(without_times(c.query), c.targets) for c in asked[::3]]
+        proposed = proposals(backtest, asked, only_hits=True)
+        if proposed and settings.features > IS_NEW:
+            size = len(self.data.item_ids)
+            if not backtest.is_live:
+                posing = np.random.default_rng(2).random(size) < _POSING_AS_NEW
+                with_new = self._backtest(self.before_test, posing.nonzero()[0].astype(np.int32))
+                proposed += proposals(with_new, cases[::4], only_hits=True)
+            # Retrieval has learned the earlier steps, so there the ranker has to do without it.
+            blind = self._backtest(self.before_test, np.arange(size, dtype=np.int32))
+            blind = replace(blind, is_live=False, moments=_MOMENTS_WITHOUT_RETRIEVAL)
+            earlier = cases[1::4] if self.data.times is None else self._earlier_cases(earlier_steps)
+            proposed += proposals(blind, earlier, only_hits=True)
+        if not proposed:
             return None
-        return RankingTask(self.models[RANK], lists, self.configs[RANK].batch_lists)
+        lists = CandidateLists.of(proposed, self.trainer.device)
+        return RankingTask(self.models[RANK], lists, config.batch_lists)
+
+    def _earlier_cases(self, count: int) -> list[Case]:
+        data = self.early
+        steps = steps_among(data, data.is_target, uses_baskets(self.recipe)).returning(data)
+        return steps.cases(data, count, seed=2)
+
+    def _choose(self, cases: list[Case], standing: Choice | None = None) -> None:
+        """Keep the ranker only if it beats retrieval, and the models if they beat the baselines."""
+        scores = case_scores(self._validating(), cases, [*self._model_rows(), *BASELINES])
+        serve, config = self.recipe.serve, self.recipe.ranker
+        if config and config.keep == "always" and serve == "best":
+            serve = "models"
+        if config and RANK in self.models and standing is None:
+            ranked, retrieved = scores[RANKER].mean(), scores[RETRIEVAL].mean()
+            figures = f"NDCG@10 {ranked:.4f} against {retrieved:.4f}, on {len(cases):,} requests"
+            if ranked > retrieved:
+                self.notes.append(f"The ranker beat retrieval on validation ({figures}).")
+            elif config.keep == "always":
+                self.notes.append(
+                    f"The ranker is kept as asked, though it is no better ({figures})."
+                )
+            else:
+                self._drop_ranker(f"The ranker did not beat retrieval on validation ({figures})")
+        self.choice = choose(scores, last_stage(self._settings()), serve, standing)
 
     def _drop_ranker(self, reason: str) -> None:
         del self.models[RANK]

@@ -85,7 +85,7 @@ class UnfinishedRun:
 
     def __init__(self, job: TrainingJob, recipe: Any) -> None:
         self.folder, self.progress, self.recipe = job.out, job.progress, recipe
-        self.started = time.perf_counter()
+        self.began, self.started = time.time(), time.perf_counter()
 
     def settle(self, **identity: Any) -> None:
         """Record what the run is of. A resumed run must give the same."""
@@ -113,6 +113,7 @@ class UnfinishedRun:
     ) -> None:
         """`parts` are the record's. `write` saves the run's files, and names those to checksum."""
         training = TrainingFacts(
+            began=self.began,
             seconds=time.perf_counter() - self.started,
             kernels=implementation(self.device),
             ranks=ranks.count(),

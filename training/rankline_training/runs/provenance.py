@@ -15,7 +15,7 @@ from rankline_contract.manifest.release import CLICK, MANIFEST_FILE
 from rankline_releases.copies.survey import PROVENANCE_FILE
 from rankline_releases.files.runs import RUN_FILE
 
-from .record import RunRecord
+from .record import RunRecord, served_row
 
 FORMAT_VERSION = 1
 # The spread of fewer cases says little of the error.
@@ -111,7 +111,7 @@ def _test(record: RunRecord) -> OwnTest | None:
     if not evaluation["users"]:
         return None
     scores = {name: figures["ndcg@10"] for name, figures in evaluation["metrics"].items()}
-    score = scores.get("ranker", scores["retrieval"])
+    score = scores[served_row(evaluation)]
     users, settings = evaluation["users"], record.settings
     error = evaluation.get("standard_error", _widest_error(score, users))
     if users < LEAST_CASES:

@@ -45,6 +45,8 @@ class DataFacts(BaseModel):
 
 
 class TrainingFacts(BaseModel):
+    began: float | None = None
+    """In epoch seconds."""
     seconds: float = 0
     kernels: str = ""
     ranks: int = 1
@@ -102,3 +104,10 @@ def read_record(folder: Path) -> RunRecord:
     except ValidationError as error:
         parts = ", ".join(".".join(map(str, found["loc"])) for found in error.errors())
         raise StorageError(f"{path} is damaged: it lacks a valid {parts}.") from None
+
+
+def served_row(evaluation: dict[str, Any]) -> str:
+    """Of a recommender's `metrics`. A run of version 2 does not name it."""
+    return evaluation.get("served") or (
+        "ranker" if "ranker" in evaluation["metrics"] else "retrieval"
+    )

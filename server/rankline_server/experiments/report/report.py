@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rankline_contract.base.times import CLOCK_SKEW_SECONDS
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import CLICK, Manifest
-from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS, read_erased
+from rankline_contract.recommender.history import read_erased
 from rankline_server.store import NO_STORE, open_scan
 
 from .reading import Echo, LogFiles

@@ -10,6 +10,7 @@ from typing import Any
 from rankline_contract.base.tensor_calls import RANK, Result, Steps
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.baselines import POPULAR
 from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_contract.recommender.pipeline import FROM_MODEL
@@ -67,7 +68,8 @@ async def answer(
         (ranked,) = await loaded.engine.run(watch.timing(pipeline.recommend([query])))
         retrieved, places = await loaded.engine.run(_retrieval(loaded.release, query, ranked))
     except ServingError as error:
-        (ranked,), retrieved, places, fault = pipeline.popular([query]), None, {}, str(error)
+        (ranked,) = pipeline.baseline(POPULAR, [query])
+        retrieved, places, fault = None, {}, str(error)
 
     history, seen = None, set()
     if request.user_id is None or erased is not None:
@@ -87,6 +89,7 @@ async def answer(
         "engine": loaded.engine.name,
         "source": ranked.source,
         "fault": fault,
+        "baseline": settings.baseline,
         "has_ranker": settings.has_ranker,
         "ranked": [item | {"retrieved_at": places.get(item["id"])} for item in listed(ranked)],
         "retrieved": None if retrieved is None else listed(retrieved),

@@ -119,7 +119,7 @@ async def lists(call: ApiCall, body: _Question) -> bytes:
             loaded = await stack.enter_async_context(lending)
         watch = Stopwatch()
         stored = await call.runtime.read_events(body.user_id or "")
-        if stored and body.user_id and changes.has_store:
+        if stored and body.user_id and changes.store is not None:
             watch.lap("store")
         erased = changes.erased if locked is None and changes.ever_read else None
         found = await answer(loaded, request, stored[0] if stored else (), watch, erased)

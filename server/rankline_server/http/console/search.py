@@ -6,6 +6,8 @@ import asyncio
 from time import monotonic
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from rankline_contract.catalogue.items import Catalogue
 from rankline_server.store.changes import Changes
 
@@ -31,9 +33,12 @@ class Search:
         pages, words = self._pages_of(catalogue), text.casefold().split()
         found = dict.fromkeys(id_ for id_ in (text, text.strip()) if id_ in catalogue.index)
         turn_ends = monotonic() + _TURN_SECONDS
-        for start in range(0, len(catalogue), _PAGE_ITEMS):
-            items = catalogue.most_popular_first[start : start + _PAGE_ITEMS]
-            if start not in pages:
+        # Pages are kept, so they follow an order that stays. New items come after it.
+        order = catalogue.released_trends.top(catalogue.released)
+        order = np.append(order, np.arange(catalogue.released, len(catalogue)))
+        for start in range(0, len(order), _PAGE_ITEMS):
+            items = order[start : start + _PAGE_ITEMS]
+            if start not in pages or pages[start].count("\n") + 1 < len(items):
                 pages[start] = _page(catalogue, items.tolist())
             if all(word in pages[start] for word in words):
                 for item, line in zip(items.tolist(), pages[start].split("\n"), strict=True):

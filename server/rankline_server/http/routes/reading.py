@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
@@ -17,8 +19,9 @@ from starlette.exceptions import HTTPException
 
 from rankline_contract.errors import RanklineError, RequestError, ServingError
 from rankline_contract.manifest.release import CLICK
+from rankline_contract.recommender.baselines import POPULAR
 from rankline_contract.recommender.mapping import StoredEvent
-from rankline_contract.recommender.query import DEFAULT_K, MAX_K, Answer
+from rankline_contract.recommender.query import DEFAULT_K, MAX_K, Answer, Query
 from rankline_server.engines.heavy import HEAVY_VALUES, values_in
 from rankline_server.engines.shedding import Overloaded
 from rankline_server.experiments.assignment import text_of
@@ -29,7 +32,7 @@ from ..bodies import check_shape, parse
 from ..queries import query_of
 from ..replies import Reply, Scores
 from ..routing import ApiCall, Policy, api_router
-from ..schemas import ListRequest, RankRequest, ScoreRequest, SimilarRequest, Who
+from ..schemas import ListRequest, RankRequest, ScoreRequest, SimilarRequest, TrendingRequest, Who
 
 _MERGE_SECONDS = 1.0
 # A thousand rows are an ordinary request for a click model, and any cell may be a list.
@@ -38,6 +41,7 @@ _LIGHT_ROWS, _LIGHT_ROWS_BYTES, _MOST_CELL_LISTS = 2_000, 1 << 20, 1_000_000
 _VALUES_AN_ITEM = 4
 _SCORE_FIELDS = len(ScoreRequest.model_fields)
 _TEXTS = {"type": "array", "items": {"type": "string"}}
+_TIME = {"type": "string", "description": "Epoch seconds, or ISO 8601. By default now."}
 _SIMILAR_QUERY = {
     "k": {"type": "integer", "minimum": 1, "maximum": MAX_K, "default": DEFAULT_K},
     "exclude": _TEXTS | {"description": "An id to leave out. Repeat it for more."},
@@ -66,7 +70,7 @@ async def rank(call: ApiCall, body: RankRequest) -> bytes:
     return await _list(call, "rank", len(body.candidates))
 
 
-def _read_query(call: ApiCall) -> SimilarRequest:
+def _read_query(schema: type[SimilarRequest], call: ApiCall) -> SimilarRequest:
     try:
         query = call.scope["query_string"].decode()
         pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
@@ -85,24 +89,50 @@ def _read_query(call: ApiCall) -> SimilarRequest:
                 form = "a whole number" if name == "k" else f"JSON: {error}"
                 raise RequestError(f"{name} must be {form}.") from None
         else:
-            fields[name] = value
+            is_seconds = name == "time" and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value)
+            fields[name] = float(value) if is_seconds else value
     if fields.get("attributes") in (["true"], ["false"]):
         fields["attributes"] = fields["attributes"] == ["true"]
-    return SimilarRequest.model_validate(fields)
+    return schema.model_validate(fields)
+
+
+def _in_query(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"parameters": [{"name": n, "in": "query", "schema": s} for n, s in fields.items()]}
 
 
 @router.get(
     "/v1/items/{id:path}/similar",
     response_model=Reply,
     summary="The items most like one item",
-    openapi_extra={
-        "parameters": [{"name": n, "in": "query", "schema": s} for n, s in _SIMILAR_QUERY.items()]
-    },
+    openapi_extra=_in_query(_SIMILAR_QUERY),
 )
-@Policy(by_variant=True, read=_read_query)
+@Policy(by_variant=True, read=partial(_read_query, SimilarRequest))
 async def similar(
     call: ApiCall, id: Annotated[str, Path(description="The item, percent-encoded.")]
 ) -> bytes:
+    query, degraded = await _query_without_history(call)
+    answer = await call.loaded.batchers["similar"].submit(((id, query), call.arrived))
+    if answer is None:
+        raise HTTPException(404, f"Release {call.loaded.name} has no item {id[:80]!r}.")
+    return _list_reply(call, answer, len(query.exclude), degraded)
+
+
+@router.get(
+    "/v1/trending",
+    response_model=Reply,
+    summary="The items with the most visitors lately",
+    openapi_extra=_in_query(_SIMILAR_QUERY | {"time": _TIME}),
+)
+@Policy(by_variant=True, read=partial(_read_query, TrendingRequest))
+async def trending(call: ApiCall) -> bytes:
+    query, degraded = await _query_without_history(call)
+    call.loaded.refresh()
+    (answer,) = call.loaded.pipeline.baseline(POPULAR, [query])
+    return _list_reply(call, answer, len(query.exclude), degraded)
+
+
+async def _query_without_history(call: ApiCall) -> tuple[Query, list[str]]:
+    """And what it has to do without."""
     loaded, sent = call.loaded, call.scope["query_string"]
     values = sum(map(sent.count, (b"&", b",", b"%2C", b"%2c")))
     if (values := values + _values_of_reply(call, call.asked.k)) > HEAVY_VALUES:
@@ -111,11 +141,7 @@ async def similar(
     degraded: list[str] = []
     stored = await _stored_events(call, degraded)
     loaded.apply_changes()
-    query = await call.run(query_of, loaded, call.asked, stored)
-    answer = await loaded.batchers["similar"].submit(((id, query), call.arrived))
-    if answer is None:
-        raise HTTPException(404, f"Release {loaded.name} has no item {id[:80]!r}.")
-    return _list_reply(call, answer, len(query.exclude), degraded)
+    return await call.run(query_of, loaded, call.asked, stored), degraded
 
 
 def _read_rows(call: ApiCall) -> ScoreRequest:
@@ -176,7 +202,7 @@ async def _list(call: ApiCall, stage: str, k: int) -> bytes:
         if stage != "recommend" or (isinstance(error, Overloaded) and loaded.engine.healthy):
             raise failure from None
         loaded.refresh()
-        (answer,) = loaded.pipeline.popular([query])
+        (answer,) = loaded.pipeline.baseline(POPULAR, [query])
         loaded.meter.series("fallbacks").inc()
         call.note = {"detail": str(failure)} | (call.note or {})
         degraded.append("model")

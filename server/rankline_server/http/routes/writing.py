@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import time
-from contextlib import suppress
 from typing import Annotated, Any
 
 import orjson
 from fastapi import Path
 from starlette.exceptions import HTTPException
 
+from rankline_contract.base.times import CLOCK_SKEW_SECONDS
 from rankline_contract.catalogue.conditions import ItemChange, check_change
 from rankline_contract.errors import RequestError
-from rankline_contract.recommender.history import CLOCK_SKEW_SECONDS
 from rankline_contract.recommender.mapping import unlearned_types
 from rankline_server.common.times import seconds
+from rankline_server.loading.intake import as_visits, store_events
 from rankline_server.store.availability import publish_availability
-from rankline_server.store.base import Change, NewEvent, Store, StoreError
+from rankline_server.store.base import Change, NewEvent, Store
 from rankline_server.store.changes import LEASE_SECONDS, item_entries
 
 from ..replies import EventsStored, ItemsChanged, UserErased
@@ -42,14 +42,13 @@ async def events(call: ApiCall, body: EventsRequest) -> bytes:
     # An unset date falls in 1970 or before, unless the release's log counts time from zero.
     earliest = min(_YEAR, int(loaded.catalogue.arrays["moments"][-1]) - 10 * _YEAR)
     new = await call.run(_new_events, body.events, earliest, now // 1_000_000, first)
-    accepted = await _store(call).add(new) if new else 0
-    changes, known_types = runtime.changes, loaded.pipeline.settings.event_types
-    changes.store_answered()
+    changes, served = runtime.changes, dict.fromkeys(runtime.releases.by_variant.values())
+    accepted = 0
+    if new:
+        visits = await call.run(as_visits, new, served)
+        accepted = await store_events(visits, _store(call), changes, served)
     types = dict.fromkeys(event.type for event in new if event.type)
-    if known_types is None:
-        # The events are stored, and their type is noted when it next comes.
-        with suppress(StoreError):
-            await changes.note_types(types)
+    known_types = loaded.pipeline.settings.event_types
     if runtime.impressions is not None:
         runtime.impressions.add_events(new)
     unknown = loaded.catalogue.look_up([event.item_id for event in new])[1]

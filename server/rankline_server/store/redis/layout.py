@@ -7,11 +7,16 @@ of a command or a reply.
 
 from __future__ import annotations
 
-from ..base import CHANGES_PAGE, FORMAT_VERSION, MOST_EVENTS_READ
+from ..base import CHANGES_PAGE, FORMAT_VERSION, MOST_EVENTS_READ, VISIT_SECONDS, VISITS_PAGE
 
 USERS, SESSIONS = "rankline:user:", "rankline:session:"
 """Followed by the user's id, or the session's hash: events, scored by time. Each is the JSON of
-[time, received, item_id, type, request_id, id]. One of version 1 ends with its writer's name."""
+[time, received, item_id, type, request_id, visit, id], where `visit` is the version of its visit
+or 0. One of version 1 has its writer's name in place of the last two."""
+VISITS = "rankline:visits"
+"""The JSON of each visit, scored by its version."""
+LAST_VISITS = "rankline:last-visits:"
+"""Followed by the hash of an owner's key: for the key of each item, when the owner last came."""
 LOGINS = "rankline:logins:"
 """Followed by the hash of the user's id: those of the sessions that logged in as that user."""
 RECEIPTS = "rankline:receipts"
@@ -46,31 +51,68 @@ local function put_changes(changes)
 end
 """
 
-ADD = f"""{_KEEP_RECEIPT}
+_ADD_VISIT = """
+local now = redis.call('TIME')
+local latest = redis.call('ZRANGE', KEYS[3], -1, -1, 'WITHSCORES')[2]
+local version = math.max(tonumber(latest or 0), now[1] * 1000000 + now[2])
+local function add_visit(events, last_visits, time, item, logged, kind)
+  local earlier = redis.call('HGET', last_visits, item) or logged
+  if logged ~= 'null' and tonumber(logged) > tonumber(earlier) then earlier = logged end
+  if earlier ~= 'null' and tonumber(earlier) >= tonumber(time) then return '0' end
+  local source, last = '0', redis.call('ZRANGE', events, -1, -1, 'WITHSCORES')
+  if last[1] and tonumber(last[2]) <= tonumber(time) then
+    local hash = redis.sha1hex(cjson.decode(last[1])[3])
+    source = string.format('%.0f', tonumber(string.sub(hash, 1, 6), 16) * 2 ^ 28
+      + tonumber(string.sub(hash, 7, 13), 16))
+  end
+  version = version + 1
+  local own = string.format('%.0f', version)
+  local fields = {own, item, source == item and '0' or source, time, earlier, kind}
+  redis.call('HSET', last_visits, item, time)
+  redis.call('ZADD', KEYS[3], own, '[' .. table.concat(fields, ',') .. ']')
+  return own
+end
+"""
+
+ADD = f"""{_KEEP_RECEIPT}{_ADD_VISIT}
 local writes, lifetime, receipt_expiry, purge = unpack(cjson.decode(ARGV[1]))
-local counts, any_session = {{}}, false
+local counts, any_session, first = {{}}, false, version
 for place, write in ipairs(writes) do
   counts[place] = 0
   for _, event in ipairs(write[1]) do
-    local owner, time, record, id, anonymous = unpack(event)
+    local owner, last_visits, time, start, id, has_receipt, anonymous, visit = unpack(event)
     local expiry = anonymous and receipt_expiry or '+inf'
-    if id == '' or redis.call('ZADD', KEYS[1], 'NX', expiry, id) == 1 then
-      redis.call('ZADD', KEYS[owner], time, record)
-      if anonymous then redis.call('PEXPIRE', KEYS[owner], lifetime) end
+    if not has_receipt or redis.call('ZADD', KEYS[1], 'NX', expiry, id) == 1 then
+      local own = visit and add_visit(KEYS[owner], KEYS[last_visits], time, unpack(visit)) or '0'
+      redis.call('ZADD', KEYS[owner], time, start .. ',' .. own .. ',' .. id .. ']')
+      if anonymous then
+        redis.call('PEXPIRE', KEYS[owner], lifetime)
+        redis.call('PEXPIRE', KEYS[last_visits], lifetime)
+      end
       counts[place], any_session = counts[place] + 1, any_session or anonymous
     end
   end
   for _, login in ipairs(write[2]) do
-    local hash, session, user, logins = unpack(login)
+    local hash, session, user, logins, session_visits, user_visits = unpack(login)
     redis.call('SADD', KEYS[logins], hash)
     local events = redis.call('ZRANGE', KEYS[session], 0, -1, 'WITHSCORES')
     for at = 1, #events, 2 do
       redis.call('ZADD', KEYS[user], events[at + 1], events[at])
       keep_receipt(KEYS[1], events[at], '+inf')
     end
-    redis.call('DEL', KEYS[session])
+    local came = redis.call('HGETALL', KEYS[session_visits])
+    for at = 1, #came, 2 do
+      local known = redis.call('HGET', KEYS[user_visits], came[at])
+      if not known or tonumber(known) < tonumber(came[at + 1]) then
+        redis.call('HSET', KEYS[user_visits], came[at], came[at + 1])
+      end
+    end
+    redis.call('DEL', KEYS[session], KEYS[session_visits])
   end
 end
+local cutoff = string.format('%.0f', first - {VISIT_SECONDS} * 1000000)
+local old = math.min(redis.call('ZCOUNT', KEYS[3], '-inf', cutoff), 2 * (version - first))
+if old > 0 then redis.call('ZREMRANGEBYRANK', KEYS[3], 0, old - 1) end
 if any_session then redis.call('ZADD', KEYS[2], purge, purge) end
 return cjson.encode(counts)
 """
@@ -107,15 +149,25 @@ end
 return cjson.encode(page)
 """
 
+VISITS_AFTER = f"""
+local found = redis.call('ZRANGEBYSCORE', KEYS[1], '(' .. ARGV[1], '+inf',
+  'LIMIT', 0, {VISITS_PAGE})
+return '[' .. table.concat(found, ',') .. ']'
+"""
+
 # A full Redis refuses a script only at its first write, and never a deletion. So each of the
 # scripts below starts with one.
 ERASE = f"""{_KEEP_RECEIPT}{_PUT_CHANGES}
 local tombstones, hashes, receipt_expiry, most = unpack(cjson.decode(ARGV[1]))
 local found = 0
-for at = 6, #KEYS do
+for at = 7, #KEYS, 2 do
   local events = redis.call('ZRANGE', KEYS[at], 0, -1)
-  found = found + redis.call('DEL', KEYS[at])
-  for _, record in ipairs(events) do keep_receipt(KEYS[3], record, receipt_expiry) end
+  found = found + redis.call('DEL', KEYS[at], KEYS[at + 1])
+  for _, record in ipairs(events) do
+    keep_receipt(KEYS[3], record, receipt_expiry)
+    local visit = string.match(record, ',(%d+),%-?%d+%]$')
+    if visit then redis.call('ZREMRANGEBYSCORE', KEYS[6], visit, visit) end
+  end
 end
 for _, hash in ipairs(hashes) do found = found + redis.call('SREM', KEYS[5], hash) end
 local version = put_changes(tombstones)

@@ -101,9 +101,10 @@ class RedisPurge:
 
     async def _drop_expired_sessions(self) -> None:
         """Redis drops an expired key when it meets it, and until then copies it to new files."""
-        cursor = None
-        while cursor != 0:
-            cursor, _ = await self._link.scan(cursor or 0, layout.SESSIONS)
+        for prefix in (layout.SESSIONS, layout.LAST_VISITS):
+            cursor = None
+            while cursor != 0:
+                cursor, _ = await self._link.scan(cursor or 0, prefix)
 
     async def _state(self) -> dict[str, Any]:
         try:

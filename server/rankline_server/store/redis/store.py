@@ -8,6 +8,8 @@ from typing import Any
 
 import orjson
 
+from rankline_contract.catalogue.trends import item_key
+from rankline_contract.catalogue.visits import Visit
 from rankline_contract.recommender.history import session_digest, user_digest
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_server.common.coalescing import CoalescingQueue
@@ -21,6 +23,7 @@ from ..base import (
     StoredChange,
     WriteHealth,
     fingerprint,
+    in_order,
     logins,
     new_id,
     tombstone,
@@ -48,7 +51,7 @@ class RedisStore:
         self.health = WriteHealth(self._try_a_write, always=True)
 
     async def add(self, events: Sequence[NewEvent]) -> int:
-        return await self._adds.submit((events, logins(events)), len(events))
+        return await self._adds.submit((in_order(events), logins(events)), len(events))
 
     async def read(
         self, user_id: str | None, session_id: str | None
@@ -86,7 +89,7 @@ class RedisStore:
     async def erase(self, user_id: str, until: int) -> dict[int, int]:
         # A script must be told its keys, so each call also returns sessions for the next.
         keys = [layout.CHANGES, layout.VERSIONS, layout.RECEIPTS, layout.UNPURGED]
-        keys += [_logins(user_id), _user(user_id)]
+        keys += [_logins(user_id), layout.VISITS]
         erased: dict[int, int] = {}
         digests = [user_digest(user_id)]
         hashes: list[str] = []
@@ -94,8 +97,9 @@ class RedisStore:
             erased |= dict.fromkeys(digests, until)
             tombstones = [tombstone(digest, until) for digest in digests]
             argument = tombstones, hashes, int(time.time()) + RECEIPT_SECONDS, _SESSIONS_AN_ERASURE
-            sessions = [layout.SESSIONS + each for each in hashes]
-            hashes = list(await self._write(layout.ERASE, keys + sessions, argument))
+            owners = _user(user_id), *(layout.SESSIONS + each for each in hashes)
+            theirs = [key for owner in owners for key in (owner, _last_visits(owner))]
+            hashes = list(await self._write(layout.ERASE, keys + theirs, argument))
             digests = list(map(session_digest, hashes))
         return erased
 
@@ -107,6 +111,9 @@ class RedisStore:
         found = await self._link.run(layout.CHANGES_AFTER, keys, version, READ_SECONDS)
         page = [(key, value, int(float(score))) for key, value, score in found]
         return page[-1][2] if page else version, page
+
+    async def visits_after(self, version: int) -> list[Visit]:
+        return await self._link.run(layout.VISITS_AFTER, [layout.VISITS], version, READ_SECONDS)
 
     async def tidy(self) -> list[str]:
         return await self._tidying.run()
@@ -148,26 +155,22 @@ class RedisStore:
         return [(user and next(lists), session and next(lists)) for user, session in pairs]
 
     async def _add_all(self, writes: list[_Write]) -> list[int]:
-        places = {layout.RECEIPTS: 1, layout.PURGES: 2}
+        places = {layout.RECEIPTS: 1, layout.PURGES: 2, layout.VISITS: 3}
 
         def place(key: str) -> int:
             return places.setdefault(key, len(places) + 1)
 
         def encoded(e: NewEvent) -> tuple[Any, ...]:
-            own = new_id(e)
-            record = orjson.dumps((e.time, e.received, e.item_id, e.type, e.request_id, own))
-            owner = place(_user(e.user_id) or _session(e.session_id))
-            return (
-                owner,
-                str(e.time),
-                record.decode(),
-                str(own) if e.event_id else "",
-                not e.user_id,
-            )
+            owner = _user(e.user_id) or _session(e.session_id)
+            start = _json((e.time, e.received, e.item_id, e.type, e.request_id))[:-1]
+            visit = e.is_visit and list(map(_json, (item_key(e.item_id), e.logged, e.type)))
+            keys = place(owner), place(_last_visits(owner))
+            return *keys, str(e.time), start, str(new_id(e)), bool(e.event_id), not e.user_id, visit
 
         def login(session_id: str, user_id: str) -> tuple[Any, ...]:
             hashed = fingerprint(session_id).hex()
-            keys = layout.SESSIONS + hashed, _user(user_id), _logins(user_id)
+            owners = layout.SESSIONS + hashed, _user(user_id)
+            keys = *owners, _logins(user_id), *map(_last_visits, owners)
             return hashed, *map(place, keys)
 
         jobs = [([*map(encoded, new)], [login(*pair) for pair in pairs]) for new, pairs in writes]
@@ -199,7 +202,7 @@ def _stored(records: list[Any]) -> list[StoredEvent]:
             kind,
             last if type(last) is int else version_1_id(at, got, item, kind, last),
         )
-        for at, got, item, kind, _, last in records
+        for at, got, item, kind, *_, last in records
     ]
 
 
@@ -218,3 +221,11 @@ def _session(session_id: str | None) -> str:
 
 def _logins(user_id: str) -> str:
     return layout.LOGINS + fingerprint(user_id).hex()
+
+
+def _last_visits(owner: str) -> str:
+    return layout.LAST_VISITS + fingerprint(owner).hex()
+
+
+def _json(value: Any) -> str:
+    return orjson.dumps(value).decode()

@@ -30,6 +30,7 @@ _VERSION_1 = (
 _VERSION_2 = (
     "DROP INDEX events_by_owner",
     "ALTER TABLE events ADD COLUMN id INTEGER",
+    "ALTER TABLE events ADD COLUMN visit INTEGER",
     "UPDATE events SET id = version_1_id(time, received, item_id, type, rowid)",
     "CREATE INDEX events_by_owner ON events (owner, time, received, item_id, type, id)",
     # A receipt has no expiry while its event is stored.
@@ -39,6 +40,11 @@ _VERSION_2 = (
     "DROP TABLE receipts_1",
     "CREATE INDEX receipts_by_expiry ON receipts (expires) WHERE expires IS NOT NULL",
     "CREATE TABLE logins (user BLOB, session BLOB, PRIMARY KEY (user, session)) WITHOUT ROWID",
+    """CREATE TABLE visits (
+        version INTEGER PRIMARY KEY, item INTEGER NOT NULL, source INTEGER NOT NULL,
+        time INTEGER NOT NULL, earlier INTEGER, type TEXT)""",
+    """CREATE TABLE last_visits (
+        owner BLOB, item INTEGER, time INTEGER NOT NULL, PRIMARY KEY (owner, item)) WITHOUT ROWID""",
     # `asked` tells a purge that is under way from a later one with the same time.
     "CREATE TABLE purges (due INTEGER PRIMARY KEY, asked INTEGER NOT NULL)",
     # Version 1 kept an erased user's row, with zeros for the id, and purged only the log.

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rankline_contract.catalogue.visits import Visit
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_server.common.coalescing import CoalescingQueue
 
@@ -23,6 +24,7 @@ from ..base import (
     FORMAT_VERSION,
     MOST_EVENTS_READ,
     SCAN_PAGE,
+    VISITS_PAGE,
     Change,
     NewEvent,
     StoredChange,
@@ -51,6 +53,7 @@ _OF_SESSION = f"""SELECT time, received, item_id, type, id FROM events
 _OF_BOTH = f"SELECT *, 0 FROM ({_OF_USER}) UNION ALL SELECT *, 1 FROM ({_OF_SESSION})"
 _CHANGES = f"""SELECT key, value, version FROM changes
     WHERE version > ? ORDER BY version LIMIT {CHANGES_PAGE}"""
+_VISITS = f"SELECT * FROM visits WHERE version > ? ORDER BY version LIMIT {VISITS_PAGE}"
 _PAGE = f"""SELECT events.rowid, user_id, expires, events.*
     FROM events LEFT JOIN users USING (owner) LEFT JOIN sessions USING (owner)
     WHERE events.rowid > ? AND events.rowid <= ? ORDER BY events.rowid LIMIT {SCAN_PAGE}"""
@@ -115,6 +118,9 @@ class SqliteStore:
     async def changes_after(self, version: int) -> tuple[int, list[StoredChange]]:
         rows = await self._select(_CHANGES, version)
         return rows[-1][2] if rows else version, rows
+
+    async def visits_after(self, version: int) -> list[Visit]:
+        return await self._select(_VISITS, version)
 
     async def tidy(self) -> list[str]:
         return await self._tidying.run()

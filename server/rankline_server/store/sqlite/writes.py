@@ -8,14 +8,24 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from rankline_contract.catalogue.trends import item_key
 from rankline_contract.recommender.history import session_digest, user_digest
 
-from ..base import RECEIPT_SECONDS, Change, NewEvent, logins, new_id, tombstone
+from ..base import RECEIPT_SECONDS, VISIT_SECONDS, Change, NewEvent, logins, new_id, tombstone
 from ..upkeep import purge_time
 from .layout import ERASURE, session_owner, user_owner
 
 _ROWS_A_STATEMENT = 1_000
 _ASK_FOR_PURGE = "REPLACE INTO purges VALUES (?, random())"
+_EARLIER = """SELECT column1, column2,
+    (SELECT time FROM last_visits WHERE owner = column1 AND item = column2),
+    (SELECT time || ' ' || item_id FROM events WHERE owner = column1
+        ORDER BY time DESC, received DESC LIMIT 1)
+    FROM (VALUES {})"""
+_MERGE_LAST_VISITS = """INSERT INTO last_visits SELECT ?, item, time FROM last_visits WHERE owner = ?
+    ON CONFLICT (owner, item) DO UPDATE SET time = max(time, excluded.time)"""
+_DROP_OLD_VISITS = """DELETE FROM visits
+    WHERE version IN (SELECT version FROM visits WHERE version < ? LIMIT ?)"""
 
 
 def add(database: sqlite3.Connection, events: Sequence[NewEvent], session_seconds: float) -> int:
@@ -29,10 +39,15 @@ def add(database: sqlite3.Connection, events: Sequence[NewEvent], session_second
         _drop_sessions(database, _column(database, query, now, *part), session_seconds)
     renewed = [(owner, now + session_seconds) for owner in sessions.values()]
     _insert(database, "REPLACE INTO sessions VALUES {}", renewed)
-    rows = []
-    for own, e in new.items():
-        owner = users[e.user_id] if e.user_id else sessions[e.session_id or ""]
-        rows.append((owner, e.time, e.received, e.item_id, e.type, e.request_id, own))
+    owners = {
+        own: users[e.user_id] if e.user_id else sessions[e.session_id or ""]
+        for own, e in new.items()
+    }
+    visits = _add_visits(database, new, owners)
+    rows = [
+        (owners[own], e.time, e.received, e.item_id, e.type, e.request_id, own, visits.get(own))
+        for own, e in new.items()
+    ]
     _insert(database, "INSERT INTO events VALUES {}", rows)
     merge(database, logins(events))
     return len(new)
@@ -47,11 +62,16 @@ def merge(database: sqlite3.Connection, pairs: Sequence[tuple[str, str]]) -> Non
         if database.execute(ended, (session, time.time())).rowcount:
             _register(database, {user_id})
             database.execute("UPDATE events SET owner = ? WHERE owner = ?", (user, session))
+            database.execute(_MERGE_LAST_VISITS, (user, session))
+            database.execute("DELETE FROM last_visits WHERE owner = ?", (session,))
 
 
 def erase(database: sqlite3.Connection, user_id: str, until: int) -> dict[int, int]:
     user, before = user_owner(user_id), database.total_changes
     sessions = _column(database, "SELECT session FROM logins WHERE user = ?", user)
+    for part in _parts([user, *sessions]):
+        theirs = f"SELECT visit FROM events WHERE owner IN ({_marks(part)})"
+        database.execute(f"DELETE FROM visits WHERE version IN ({theirs})", part)
     _delete(database, [user, *sessions])
     database.execute("DELETE FROM users WHERE owner = ?", (user,))
     database.execute("DELETE FROM logins WHERE user = ?", (user,))
@@ -64,8 +84,7 @@ def erase(database: sqlite3.Connection, user_id: str, until: int) -> dict[int, i
 
 
 def put_changes(database: sqlite3.Connection, changes: Sequence[Change]) -> None:
-    (latest,) = database.execute("SELECT max(version) FROM changes").fetchone()
-    first = max((latest or 0) + 1, time.time_ns() // 1000)
+    first = _next_version(database, "changes")
     rows = [(version, *change) for version, change in enumerate(changes, first)]
     _insert(database, "REPLACE INTO changes VALUES {}", rows)
 
@@ -75,6 +94,48 @@ def drop_some_expired(database: sqlite3.Connection, session_seconds: float) -> N
     expired = _column(database, f"SELECT owner FROM sessions {some}", now)
     _drop_sessions(database, expired, session_seconds)
     database.execute(f"DELETE FROM receipts WHERE id IN (SELECT id FROM receipts {some})", (now,))
+
+
+def _add_visits(
+    database: sqlite3.Connection, new: dict[int, NewEvent], owners: dict[int, bytes]
+) -> dict[int, int]:
+    """Before the events themselves are stored. Returns the version of each one's visit."""
+    keys = {own: item_key(event.item_id) for own, event in new.items()}
+    pairs = list({(owners[own], keys[own]) for own, event in new.items() if event.is_visit})
+    if not pairs:
+        return {}
+    came, was_on = {}, {}
+    for part in _parts(pairs):
+        query = _EARLIER.format(",".join(["(?,?)"] * len(part)))
+        for owner, key, earlier, last in database.execute(query, list(chain(*part))).fetchall():
+            came[owner, key] = earlier
+            if last is not None:
+                at, _, item_id = last.partition(" ")
+                was_on[owner] = int(at), item_key(item_id)
+    first, visits = _next_version(database, "visits"), {}
+    for own, event in sorted(new.items(), key=lambda entry: (entry[1].time, entry[1].received)):
+        owner, key = owners[own], keys[own]
+        at, source = was_on.get(owner, (event.time, 0))
+        if at <= event.time:
+            was_on[owner] = event.time, key
+        known = (came.get((owner, key)), event.logged)
+        earlier = max((each for each in known if each is not None), default=None)
+        if event.is_visit and (earlier is None or earlier < event.time):
+            came[owner, key], source = (
+                event.time,
+                source if at <= event.time and source != key else 0,
+            )
+            visits[own] = first + len(visits), key, source, event.time, earlier, event.type
+    _insert(database, "INSERT INTO visits VALUES {}", list(visits.values()))
+    latest = [(*pair, at) for pair, at in came.items() if at is not None]
+    _insert(database, "REPLACE INTO last_visits VALUES {}", latest)
+    database.execute(_DROP_OLD_VISITS, (first - VISIT_SECONDS * 1_000_000, 2 * len(new)))
+    return {own: visit[0] for own, visit in visits.items()}
+
+
+def _next_version(database: sqlite3.Connection, table: str) -> int:
+    (latest,) = database.execute(f"SELECT max(version) FROM {table}").fetchone()
+    return int(max((latest or 0) + 1, time.time_ns() // 1000))
 
 
 def _not_yet_received(
@@ -114,8 +175,8 @@ def _delete(database: sqlite3.Connection, owners: list[bytes]) -> None:
             f"UPDATE receipts SET expires = ? WHERE id IN (SELECT id FROM events {theirs})",
             (int(time.time()) + RECEIPT_SECONDS, *part),
         )
-        database.execute(f"DELETE FROM events {theirs}", part)
-        database.execute(f"DELETE FROM sessions {theirs}", part)
+        for table in ("events", "sessions", "last_visits"):
+            database.execute(f"DELETE FROM {table} {theirs}", part)
 
 
 def _column(database: sqlite3.Connection, query: str, *values: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from rankline_contract.errors import NotPromotedError, StorageError
 from rankline_contract.manifest.live import LIVE, read_live
 from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.baselines import BASELINES
 from rankline_contract.recommender.history import read_erased
 from rankline_releases.repository import Repository
 from rankline_releases.triton_config import CONFIG_FILE
@@ -52,6 +53,9 @@ def judge(
     before = rival(numbers[0]).provenance
     is_same_run = before is not None and before.run_checksum == recorded.run_checksum
     findings, trail = compare(rival, numbers, now, None if is_same_run else trial)
+    if variant is not None and run is not None and run.record.recipe.get("serve") in BASELINES:
+        # A control is meant to be worse.
+        findings = [replace(finding, fall=None) for finding in findings]
     write_trail(folder, trail)
     faults = dict.fromkeys(fault for each in rivals.values() for fault in each.faults)
     verdict = Verdict(numbers[0], findings, list(faults))

@@ -85,6 +85,10 @@ class Dataset:
         """The same users and items, with only the events before each user's entry in `ends`."""
         return self._only(np.arange(len(self.items)) < ends[self.users])
 
+    def learned(self) -> Dataset:
+        """In a warm start, the events that the models know already."""
+        return self if self.fresh is None else self._only(~self.fresh)
+
     def positive(self) -> Dataset:
         """What the models learn from, and later read: no removals and no dislikes."""
         negative = self.event_types.negative if self.event_types else None

@@ -14,6 +14,8 @@ from .dataset import Dataset
 
 # A warm start tests on about this many of its newest steps, and on half of them at most.
 _WARM_TEST_STEPS = 5_000
+# For a ranker, every second user holds out a further step, and every fourth yet another.
+_FURTHER_STEPS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class HeldOutEvents:
     ends: np.ndarray
     """For each user, the first event that a model measured on these must not see."""
     users: np.ndarray
-    """Those with both a history and something to predict."""
+    """The user of each step to predict. Its history is all that the user did before."""
     target_starts: np.ndarray
     target_ends: np.ndarray
 
@@ -45,6 +47,10 @@ class HeldOutEvents:
             self.ends, self.users[rows], self.target_starts[rows], self.target_ends[rows]
         )
 
+    def returning(self, data: Dataset) -> HeldOutEvents:
+        """Without the users' first steps."""
+        return self.only(self.target_starts > data.offsets[self.users])
+
     def cases(self, data: Dataset, limit: int | None = None, seed: int = 0) -> list[Case]:
         return self.sample(limit, seed).cases_in_order(data)
 
@@ -53,29 +59,32 @@ class HeldOutEvents:
         for row, user in enumerate(self.users):
             events = slice(self.target_starts[row], self.target_ends[row])
             time = None if data.times is None else int(data.times[events.start])
-            query = Query(data.history(user, self.ends[user]), time=time)
+            query = Query(data.history(user, events.start), time=time)
             cases.append(Case(query, np.unique(data.items[events][data.is_target[events]])))
         return cases
 
 
-def split(data: Dataset, config: Split) -> tuple[HeldOutEvents, HeldOutEvents]:
+def split(
+    data: Dataset, config: Split, for_ranker: bool = False
+) -> tuple[HeldOutEvents, HeldOutEvents]:
     """Validation and test."""
-    everything = data.offsets[1:]
     baskets = config.method != "last-item"
     if config.method != "time":
-        test = _last_step(data, everything, baskets)
-        return _last_step(data, test.ends, baskets), test
+        test = _last_step(data, data.offsets[1:], baskets)
+        validation = _last_step(data, test.ends, baskets)
+        return _widened(data, validation, test.ends, baskets) if for_ranker else validation, test
     if data.times is None:
         raise ConfigError("split.method=time needs a log with times. Name them with --time-column.")
     cuts = np.quantile(data.times, [1 - 2 * config.share, 1 - config.share])
-    test = _first_step_after(data, data.times >= cuts[1], everything)
-    return _first_step_after(data, data.times >= cuts[0], test.ends), test
+    first, second = data.times >= cuts[0], data.times >= cuts[1]
+    validation = replace(steps_among(data, first & ~second), ends=_ends_before(data, first))
+    return validation, steps_among(data, second)
 
 
 def split_fresh(data: Dataset, config: Split) -> tuple[HeldOutEvents, HeldOutEvents]:
     """A warm start's training set for the ranker, and its test. The earlier run has met neither."""
     assert data.fresh is not None
-    baskets, everything = config.method != "last-item", data.offsets[1:]
+    baskets = config.method != "last-item"
     starts, stops = data.steps(baskets)
     learned_ends = data.offsets[:-1].copy()
     np.maximum.at(learned_ends, data.users[~data.fresh], stops[~data.fresh])
@@ -85,36 +94,44 @@ def split_fresh(data: Dataset, config: Split) -> tuple[HeldOutEvents, HeldOutEve
     if len(testable):
         moments = np.sort(data.clock[testable])
         cut = moments[max(len(moments) // 2, len(moments) - _WARM_TEST_STEPS)]
-        held_out = unmet & (data.clock >= cut) & (starts > data.offsets[data.users])
-    test = _first_step_after(data, held_out, everything, baskets)
+        held_out = unmet & (data.clock >= cut)
+    test = steps_among(data, held_out, baskets)
     last = _last_step(data, test.ends, baskets)
+    # Without times, popularity is not as of each request, and can be kept from the last step only.
     ranked = last.only(unmet[last.target_starts])
-    return replace(ranked, ends=np.maximum(ranked.ends, learned_ends)), test
+    if data.times is not None:
+        ranked = steps_among(data, unmet & ~held_out, baskets)
+    return replace(ranked, ends=np.maximum(last.ends, learned_ends)), test
+
+
+def steps_among(data: Dataset, events: np.ndarray, baskets: bool = True) -> HeldOutEvents:
+    """Every step with a target in the mask `events`, which covers the end of each history."""
+    starts, stops = data.steps(baskets)
+    steps = np.unique(starts[events & data.is_target])
+    return HeldOutEvents(_ends_before(data, events), data.users[steps], steps, stops[steps])
+
+
+def _ends_before(data: Dataset, events: np.ndarray) -> np.ndarray:
+    return data.offsets[:-1] + np.bincount(data.users[~events], minlength=len(data.user_ids))
+
+
+def _widened(data: Dataset, last: HeldOutEvents, ends: np.ndarray, baskets: bool) -> HeldOutEvents:
+    """Second-last steps may all be of one kind, such as the view before a purchase."""
+    held, halves = last.ends.copy(), (data.offsets[:-1] + ends) / 2
+    for every in _FURTHER_STEPS:
+        earlier = _last_step(data, held, baskets).ends
+        gives = (np.arange(len(held)) % every == 0) & (earlier >= halves)
+        held[gives] = earlier[gives]
+    places = np.arange(len(data.items))
+    between = (places >= held[data.users]) & (places < ends[data.users])
+    return replace(steps_among(data, between, baskets), ends=held)
 
 
 def _last_step(data: Dataset, ends: np.ndarray, baskets: bool) -> HeldOutEvents:
     starts, stops = data.steps(baskets)
-    targets = _targets_before(data, ends)
+    targets = (data.is_target & (np.arange(len(data.items)) < ends[data.users])).nonzero()[0]
     last = targets[np.diff(data.users[targets], append=-1) != 0]
     last = last[starts[last] > data.offsets[data.users[last]]]
     ends = ends.copy()
     ends[data.users[last]] = starts[last]
     return HeldOutEvents(ends, data.users[last], starts[last], stops[last])
-
-
-def _first_step_after(
-    data: Dataset, after_cut: np.ndarray, ends: np.ndarray, baskets: bool = True
-) -> HeldOutEvents:
-    starts, stops = data.steps(baskets)
-    earlier = np.bincount(data.users[~after_cut], minlength=len(ends))
-    targets = _targets_before(data, ends)
-    targets = targets[after_cut[targets]]
-    first = targets[np.diff(data.users[targets], prepend=-1) != 0]
-    first = first[earlier[data.users[first]] > 0]
-    return HeldOutEvents(
-        data.offsets[:-1] + earlier, data.users[first], starts[first], stops[first]
-    )
-
-
-def _targets_before(data: Dataset, ends: np.ndarray) -> np.ndarray:
-    return (data.is_target & (np.arange(len(data.items)) < ends[data.users])).nonzero()[0]

@@ -23,12 +23,18 @@ def render_report(record: RunRecord) -> str:
     if not evaluation["users"]:
         return page(parts, record.recipe)
     parts += [
-        f"<h2>Test: {evaluation['split']}, {evaluation['users']:,} users</h2>",
+        f"<h2>Test: {evaluation['split']}, {evaluation['users']:,} requests</h2>",
         _metrics(evaluation["metrics"], evaluation["coverage"]),
-        paragraph("Coverage is the share of the catalogue that is in some user's top ten."),
+        paragraph(
+            f"A release serves the row {evaluation['served']}. Coverage is the share of the "
+            "catalogue that is in some top ten."
+        ),
     ]
+    if first := evaluation.get("first_time"):
+        parts += [f"<h2>First-time visitors, {first['users']:,} requests</h2>"]
+        parts += [_metrics(first["metrics"])]
     if new := evaluation.get("new_items"):
-        parts += [f"<h2>Only items new to the user, {new['users']:,} users</h2>"]
+        parts += [f"<h2>Only items new to the user, {new['users']:,} requests</h2>"]
         parts += [_metrics(new["metrics"])]
     if times := evaluation.get("request_times"):
         parts += ["<h2>The served order, when requests carry other times</h2>", _metrics(times)]
@@ -57,4 +63,4 @@ def _groups(title: str, groups: list[dict[str, Any]]) -> str:
         + [f"{metrics['ndcg@10']:.4f}" for metrics in group["metrics"].values()]
         for group in groups
     )
-    return table([title, "Users", *groups[0]["metrics"]], rows)
+    return table([title, "Requests", *groups[0]["metrics"]], rows)

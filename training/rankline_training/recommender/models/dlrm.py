@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_contract.recommender.features import IS_NEW
 from rankline_kernels import dot_interaction, embedding_bag
 from rankline_training.layers.standardise import Standardise
 
@@ -20,7 +21,11 @@ def _layers(*sizes: int) -> list[nn.Module]:
 
 
 class DlrmRanker(Ranker):
-    """One table holds item ids, item attributes and user attributes. Row 0 means missing."""
+    """One table holds the attributes of items and of users. Row 0 means missing.
+
+    Rows for item ids would memorise what was popular in training. Only a ranker stored by a run of
+    version 2 has them.
+    """
 
     item_rows: Tensor
 
@@ -37,15 +42,15 @@ class DlrmRanker(Ranker):
         dropout: float = 0.5,
     ) -> None:
         super().__init__()
-        self.dropout = dropout
-        self.first_user_row = items + item_codes
+        self.dropout, self.has_ids = dropout, features <= IS_NEW
+        self.first_user_row = item_codes + items * self.has_ids
         self.standardise = Standardise(features)
-        own_rows = torch.arange(item_codes, self.first_user_row)[:, None]
-        self.register_buffer("item_rows", functional.pad(own_rows, (0, item_attributes)))
+        item_columns = max(self.has_ids + item_attributes, 1)
+        self.register_buffer("item_rows", torch.zeros(items, item_columns, dtype=torch.int64))
         self.table = nn.Embedding(self.first_user_row + user_codes, width, padding_idx=0)
         with torch.no_grad():
             self.table.weight.mul_(0.02)
-        vectors = 2 + item_attributes + max(user_attributes, 1)
+        vectors = 1 + item_columns + max(user_attributes, 1)
         self.bottom = nn.Sequential(*_layers(features, hidden, width))
         self.top = nn.Sequential(
             *_layers(features + width + vectors * (vectors - 1) // 2, hidden, hidden // 2),
@@ -57,25 +62,27 @@ class DlrmRanker(Ranker):
         self.describe(item_codes)
 
     def describe(self, item_codes: Tensor) -> None:
-        self.item_rows[:, 1:] = item_codes
+        self.item_rows[:, self.item_rows.shape[1] - item_codes.shape[1] :] = item_codes
 
     def add_items(self, new: NewItems) -> None:
-        """A new item's own row is zero, which training has shown by dropping ids."""
-        first, weight, number = self.first_user_row, self.table.weight, len(new.ids)
-        rows = torch.cat((torch.arange(first, first + number)[:, None], new.codes), dim=1)
+        rows = functional.pad(new.codes, (self.item_rows.shape[1] - new.codes.shape[1], 0))
         self.item_rows = torch.cat((self.item_rows, rows))
-        grown = torch.cat(
-            (weight[:first], weight.new_zeros(number, weight.shape[1]), weight[first:])
-        )
-        self.table = nn.Embedding.from_pretrained(grown, freeze=False, padding_idx=0)
-        self.first_user_row += number
+        if self.has_ids:
+            # Their own rows are never read, but the table's size goes by the number of items.
+            first, weight = self.first_user_row, self.table.weight
+            parts = weight[:first], weight.new_zeros(len(rows), weight.shape[1]), weight[first:]
+            self.table = nn.Embedding.from_pretrained(torch.cat(parts), freeze=False, padding_idx=0)
+            self.first_user_row += len(rows)
 
     def forward(self, features: Tensor, items: Tensor, user_attributes: Tensor) -> Tensor:
         """[batch, candidates, features], [batch, candidates] and [batch, attributes] to scores."""
         dense = self.standardise(features).flatten(0, 1)
         user_rows = (user_attributes + self.first_user_row) * (user_attributes > 0)
         user_rows = user_rows[:, None].long().expand(-1, items.shape[1], -1)
-        rows = torch.cat((self.item_rows[items.long()], user_rows), dim=2).flatten(0, 1)
+        item_rows = self.item_rows[items.long()]
+        if not self.has_ids:
+            item_rows = item_rows * (features[:, :, IS_NEW : IS_NEW + 1] == 0)
+        rows = torch.cat((item_rows, user_rows), dim=2).flatten(0, 1)
         if self.training:
             # Requests often come without a known user, and new items have no record.
             rows = rows * (torch.rand(rows.shape, device=rows.device) >= self.dropout)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,30 +13,41 @@ from torch import Tensor, nn
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RAGGED_INPUT
-from rankline_contract.recommender.pipeline import join, shortlists
+from rankline_contract.recommender.pipeline import join
 from rankline_contract.recommender.selection import best_first
 from rankline_training.fit.distributed import ranks
-from rankline_training.fit.distributed.samplers import strided
 
 from ..data.split import Case
+from ..evaluation.backtest import Backtest
 from ..evaluation.metrics import TOP, ndcg_of_each
 from ..models.graphs import EagerEngine
 
-_LISTS_AT_ONCE = 256
+_LISTS_AT_ONCE, _SAMPLED_LISTS = 256, 4_000
 
 
-def _proposals(eager: EagerEngine, cases: Sequence[Case]) -> list[tuple[Arrays, int] | None]:
-    """The ranker's inputs for each case that has candidates, and how many it has."""
+class Proposal(NamedTuple):
+    inputs: Arrays
+    items: np.ndarray
+    targets: np.ndarray
+
+
+def proposals(backtest: Backtest, cases: Sequence[Case], only_hits: bool = False) -> list[Proposal]:
+    """A list that holds nothing the user chose says nothing about order, and is no hit."""
+    return list(filter(None, backtest.run(partial(_propose, backtest.eager, only_hits), cases)))
+
+
+def _propose(eager: EagerEngine, only_hits: bool, cases: list[Case]) -> list[Proposal | None]:
     pipeline, most = eager.pipeline, eager.pipeline.settings.candidates
-    found = eager.run(shortlists([case.query for case in cases], pipeline.settings, most))
-    proposals: list[tuple[Arrays, int] | None] = []
+    found = eager.run(pipeline.first_stage([case.query for case in cases], most))
+    made: list[Proposal | None] = []
     for case, retrieved in zip(cases, found, strict=True):
         items = pipeline.candidates(case.query, retrieved)[:most]
-        if retrieved and len(items):
-            proposals.append((pipeline.ranker_inputs(case.query, retrieved, items), len(items)))
+        if retrieved and len(items) and (not only_hits or (items[:, None] == case.targets).any()):
+            inputs = pipeline.ranker_inputs(case.query, retrieved, items)
+            made.append(Proposal(inputs, items, case.targets))
         else:
-            proposals.append(None)
-    return proposals
+            made.append(None)
+    return made
 
 
 @dataclass(frozen=True)
@@ -45,24 +58,19 @@ class CandidateLists:
     counts: Tensor
     """The real candidates in each list; the rest of its row is padding."""
     labels: Tensor
+    items: list[np.ndarray]
     targets: list[np.ndarray]
 
     @classmethod
-    def propose(cls, eager: EagerEngine, cases: Sequence[Case]) -> CandidateLists | None:
-        """None if no case has a candidate."""
-        proposed = strided(lambda own: _proposals(eager, own), cases)
-        kept = [
-            (*found, case.targets) for case, found in zip(cases, proposed, strict=True) if found
-        ]
-        if not kept:
-            return None
-        parts, counts, targets = map(list, zip(*kept, strict=True))
+    def of(cls, proposed: Iterable[Proposal], device: torch.device) -> CandidateLists:
+        parts, items, targets = map(list, zip(*proposed, strict=True))
         inputs = join(parts)
-        labels = np.array([np.isin(*pair) for pair in zip(inputs["items"], targets, strict=True)])
-        labels &= np.arange(labels.shape[1]) < np.array(counts)[:, None]
-        tensors = {name: torch.from_numpy(a).to(eager.device) for name, a in inputs.items()}
-        counted, labelled = (torch.tensor(a, device=eager.device) for a in (counts, labels))
-        return cls(tensors, counted, labelled, targets)
+        labels = np.zeros(inputs["features"].shape[:2], np.bool_)
+        for row, own, wanted in zip(labels, items, targets, strict=True):
+            row[: len(own)] = (own[:, None] == wanted).any(1)
+        tensors = {name: torch.from_numpy(a).to(device) for name, a in inputs.items()}
+        counts = torch.tensor(list(map(len, items)), device=device)
+        return cls(tensors, counts, torch.tensor(labels, device=device), items, targets)
 
     def scores(self, model: nn.Module, rows: Tensor) -> Tensor:
         batch = (
@@ -78,10 +86,9 @@ class CandidateLists:
     def ndcg(self, model: nn.Module) -> float:
         batches = torch.arange(len(self.counts), device=self.counts.device).split(_LISTS_AT_ONCE)
         scores = torch.cat([self.scores(model, rows) for rows in batches]).cpu().numpy()
-        items, counts = self.inputs["items"].cpu().numpy(), self.counts.tolist()
         tops = [
-            best_first(items[row, :count], scores[row, :count], TOP)[0]
-            for row, count in enumerate(counts)
+            best_first(items, row[: len(items)], TOP)[0]
+            for items, row in zip(self.items, scores, strict=True)
         ]
         return float(ndcg_of_each(tops, self.targets).mean())
 
@@ -89,11 +96,11 @@ class CandidateLists:
 class RankingTask:
     def __init__(self, model: nn.Module, lists: CandidateLists, batch_lists: int) -> None:
         self.model, self.lists, self.batch_lists = model, lists, batch_lists
-        # A list that holds nothing the user chose says nothing about order.
-        self.rows = lists.labels.any(1).nonzero()[:, 0]
+        self.rows = torch.arange(len(lists.counts), device=lists.counts.device)
 
     def feature_sample(self) -> Tensor:
-        return self.lists.inputs["features"][self.rows][self.lists.real(self.rows)]
+        rows = self.rows[:: len(self.rows) // _SAMPLED_LISTS + 1]
+        return self.lists.inputs["features"][rows][self.lists.real(rows)]
 
     def batches(self, random: np.random.Generator) -> Sequence[Tensor]:
         return self.rows[random.permutation(len(self.rows))].split(self.batch_lists)

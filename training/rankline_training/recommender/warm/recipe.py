@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankline_contract.errors import ConfigError
+from rankline_contract.recommender.baselines import BASELINES
 from rankline_training.config.base import Filled, Section
 from rankline_training.runs.record import RunRecord
 
@@ -22,11 +23,19 @@ _LEAST_EPOCHS = 2
 def inherited(record: RunRecord) -> dict[str, Any]:
     """The recipe of a warm start that names none. The device and the epochs are chosen anew."""
     retrieval = record.recipe["retrieval"] | {"epochs": None}
-    return record.recipe | {"device": None, "retrieval": retrieval}
+    serve = record.recipe.get("serve", "best" if record.recipe.get("ranker") else "models")
+    return record.recipe | {"device": None, "retrieval": retrieval, "serve": serve}
 
 
 def continued(asked: Recipe, parent: Run) -> Recipe:
     """`asked`, with what it leaves to the data as the earlier run settled it."""
+    if asked.serve not in BASELINES and parent.record.recipe.get("serve") in BASELINES:
+        raise ConfigError(
+            f"{parent.folder} serves a baseline, and has no models to continue. Leave out --recipe, "
+            "or add --afresh."
+        )
+    if asked.serve in BASELINES:
+        return _following(asked, parent.record.recipe | {"retrieval": {}}, parent.folder)
     if asked.ranker is not None and parent.record.recipe.get("ranker") is None:
         raise ConfigError(
             f"A warm start cannot add a ranker, and {parent.folder} has none. Leave it out, or "

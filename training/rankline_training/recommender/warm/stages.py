@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankline_contract.base.arrays import map_arrays
 from rankline_contract.base.files import read_json
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
-from rankline_contract.catalogue.items import IDS_FILE
+from rankline_contract.catalogue.counts import stored_counts
+from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE
+from rankline_contract.recommender.settings import Settings
 from rankline_training.fit.trainer import Trainer, adamw
 
 from ..config import Recipe
 from ..data.dataset import Dataset
 from ..data.split import HeldOutEvents
-from ..evaluation.evaluate import RETRIEVAL
+from ..evaluation.backtest import Backtest
+from ..evaluation.choice import Choice
+from ..evaluation.lists import RETRIEVAL
 from ..models.graphs import EagerEngine
 from ..new_items import grow
 from ..run import Run
@@ -24,6 +29,7 @@ from ..stages import Stages
 
 # Of the recipe's learning rate.
 _RATE = 0.25
+_COMPARED_CASES = 1_000
 
 
 class WarmStages(Stages):
@@ -42,23 +48,29 @@ class WarmStages(Stages):
         super().__init__(recipe, data, validation, test, trainer)
 
     def run(self) -> tuple[EagerEngine, dict[str, Any]]:
-        self._learn(RETRIEVAL, "ranker", self.before_test, self.validation)
+        validation = self.validation.returning(self.data)
+        standing = Choice(self.parent.settings.baseline)
+        self._choose(validation.cases(self.data, _COMPARED_CASES), standing)
+        self._learn(RETRIEVAL, "ranker", self.before_test, validation)
         report = self._test()
         if not report["users"]:
             self.notes.append("No new event follows another of its user's, so nothing was tested.")
         if self.recipe.refit:
             held_out = np.arange(len(self.data.items)) >= self.test.ends[self.data.users]
             self._learn(
-                "with-test", "ranker-with-test", replace(self.data, fresh=held_out), self.test
+                "with-test",
+                "ranker-with-test",
+                replace(self.data, fresh=held_out),
+                self.test.returning(self.data),
             )
-        return self._finished(), report
+        return self._finished(report)
 
     def _learn(self, phase: str, ranker_phase: str, data: Dataset, holdout: HeldOutEvents) -> None:
         """The ranker goes first: it must learn from proposals made without knowing the answer."""
         if data.fresh is None or not data.fresh.any():
             return
         if RANK in self.models:
-            self._refit_ranker(ranker_phase, holdout)
+            self._refit_ranker(ranker_phase, data, holdout)
         config = self.recipe.retrieval
         gentle = config.model_copy(update={"learning_rate": config.learning_rate * _RATE})
         task, optimiser = self._task(data), adamw(self.encoder, gentle)
@@ -69,16 +81,29 @@ class WarmStages(Stages):
             phase, task, gentle, optimiser=optimiser, sparse=self.sparse
         )
 
-    def _refit_ranker(self, phase: str, holdout: HeldOutEvents) -> None:
+    def _refit_ranker(self, phase: str, data: Dataset, holdout: HeldOutEvents) -> None:
         config = self.recipe.ranker
         assert config is not None
-        # Without times, popularity is not as of each request, and must not hold its answer.
-        before = self.data.times is None and holdout is self.validation
-        eager = self._eager(self.early_popularity if before else self.test_popularity)
-        cases = holdout.cases(self.data, config.max_users, seed=1)
-        if task := self._ranking_task(eager, cases):
+        backtest = self._backtest(data, self._unlearned(data.learned()))
+        if task := self._ranking_task(backtest, holdout, min(len(holdout.users), config.max_users)):
             once = {"epochs": 1, "learning_rate": config.learning_rate * _RATE}
             self.curves[phase] = self.trainer.fit(phase, task, config.model_copy(update=once))
+
+    def _validating(self) -> Backtest:
+        return self._backtest(self.before_test, self._unlearned(self.data.learned()))
+
+    def _settings(self) -> Settings:
+        """The ranker goes on reading what it was trained with."""
+        earlier = self.parent.settings
+        own = super()._settings()
+        trending = own.trending if earlier.trending else 0
+        return replace(own, features=earlier.features, trending=trending)
+
+    def _counting(self) -> tuple[np.ndarray, bool]:
+        if self.data.times is None or self.parent.settings.gaps is None:
+            return super()._counting()
+        arrays = stored_counts(map_arrays(self.parent.folder / ARRAYS_FILE), timed=True)
+        return np.array(arrays["half_lives"]), "transition_half_lives" in arrays
 
     def _start_models(self) -> None:
         data, parent = self.data, self.parent

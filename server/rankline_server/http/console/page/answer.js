@@ -39,18 +39,19 @@ export function answerView(release, result, other, retry) {
     h("div.summary", notices(result), timings(result), result.gate && gate(result.gate)),
     reranked && list("ranked", "Ranked", result, other),
     reranked && list("retrieved", "Retrieved", result, other),
-    !reranked && list("ranked", result.source === "model" ? "Retrieved" : "Popular", result, other),
+    !reranked && list("ranked", result.source === "model" ? "Retrieved" : result.source === "popular" ? "Popular" : "Baseline", result, other),
   );
 }
 
 const gate = (text) => h("details", h("summary", "What the promotion gate found"), h("pre", { tabindex: 0 }, text));
 
-function notices({ fault, source, has_ranker, store_failed, unknown_items, history }) {
+function notices({ fault, source, baseline, has_ranker, store_failed, unknown_items, history }) {
   const unknown = unknown_items.slice(0, 8).join(", ") + (unknown_items.length > 8 ? ", …" : "");
   const cause = history?.count === 0 ? "knows no events of this customer" : "has no usable history here";
   return [
     fault && notice("error", "The models did not answer, so the gateway falls back on popular items. ", fault),
-    !fault && source !== "model" && notice("info", `This release ${cause}, so it lists popular items.`),
+    !fault && source === baseline && notice("info", `This release serves the baseline ${baseline}.`),
+    !fault && source !== "model" && source !== baseline && notice("info", `This release ${cause}, so it lists popular items.`),
     source === "model" && !has_ranker && notice("info", "This release has no ranker: it serves what it retrieves."),
     store_failed && notice("warning", "The store cannot be read, so posted events are missing."),
     unknown && notice("warning", `It does not know ${counted(unknown_items.length, "item")}: `, h("bdi", unknown)),
