@@ -33,13 +33,10 @@ class ItemList(NamedTuple):
             return cls()
         content = read_versioned_json(path, FORMAT_VERSION)
         version, ids, time = content.get("version"), content.get("ids"), content.get("time", 0)
-        if (
-            {type(version), type(time)} != {int}
-            or type(ids) is not list
-            or set(map(type, ids)) - {str}
-        ):
+        is_texts = type(ids) is list and not set(map(type, ids)) - {str}
+        if type(version) is not int or type(time) is not int or not is_texts:
             raise StorageError(f"{path} is damaged: it needs a version and a list of ids.")
-        return cls(version, frozenset(ids), time)
+        return cls(version, frozenset(content["ids"]), time)
 
     def write(self, path: Path) -> None:
         content = {"format_version": FORMAT_VERSION, "version": self.version, "time": self.time}

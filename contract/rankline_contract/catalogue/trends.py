@@ -26,7 +26,10 @@ _LEADERS = 1_024
 _SLOT_BITS = 20
 _MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 _FADED = 0.01
-ANY_ITEM = np.zeros(1, np.uint64)
+ANY_ITEM, ARRIVAL = np.zeros(1, np.uint64), np.ones(1, np.uint64)
+"""In place of an item's key: as a target, and as the source of those who have just arrived."""
+AWAY_SECONDS = 1_800
+"""After a longer pause, a visitor arrives anew."""
 
 
 def item_key(item_id: str) -> int:
@@ -64,11 +67,20 @@ class Transitions:
         }
 
     def add(
-        self, sources: np.ndarray, targets: np.ndarray, times: np.ndarray, earlier: np.ndarray
+        self,
+        sources: np.ndarray,
+        targets: np.ndarray,
+        times: np.ndarray,
+        earlier: np.ndarray,
+        arrives: np.ndarray,
     ) -> None:
+        """A source is 0 where the visitor had no other item before."""
         amounts = weights(times, earlier, self._counts.half_lives)
-        for each in (targets, ANY_ITEM):
-            self._counts.add(_slots(sources, each), times, amounts)
+        events = np.append(sources.nonzero()[0], arrives.nonzero()[0])
+        sources = np.append(sources[sources > 0], ARRIVAL.repeat(np.count_nonzero(arrives)))
+        slots = np.append(_slots(sources, targets[events]), _slots(sources, ANY_ITEM))
+        events = np.tile(events, 2)
+        self._counts.add(slots, times[events], amounts[events])
 
     def between(self, sources: np.ndarray, targets: np.ndarray, time: float) -> np.ndarray:
         """[sources, targets, half_lives]. A target of ANY_ITEM gives each source's total."""

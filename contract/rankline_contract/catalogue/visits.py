@@ -12,9 +12,9 @@ from .counts import Counts, stored_counts
 from .items import MOST_NEW_ITEMS, Catalogue
 from .trends import ALL_TIME, Trends, item_key
 
-Visit = tuple[int, int, int, int, int | None, str | None]
+Visit = tuple[int, int, int, int, int | None, int, str | None]
 """When it was stored, in epoch microseconds; the key of its item, and of the visitor's item before
-or 0; its time; when the visitor last came to that item; and its type."""
+or 0; its time; when the visitor last came to that item; 1 if they have just arrived; its type."""
 
 # Of items outside the catalogue, which may yet join it. Those seen longest ago are forgotten.
 _MOST_WAITING = 1 << 16
@@ -40,15 +40,15 @@ class PostedCounts:
 
     def add(self, visits: Sequence[Visit]) -> None:
         """At most 65,536. Those that the release's log can have held are passed over."""
-        numbers = np.array([visit[:5] for visit in visits], np.float64).reshape(-1, 5)
+        numbers = np.array([visit[:-1] for visit in visits], np.float64).reshape(-1, 6)
         is_new = (numbers[:, 0] > self._log_read * 1e6) | (numbers[:, 3] > self._logged_until)
         if not is_new.any():
             return
-        _, keys, sources, times, earlier = numbers[is_new].T
+        _, keys, sources, times, earlier, arrives = numbers[is_new].T
         keys, sources = keys.astype(np.uint64), sources.astype(np.uint64)
         self._counts.add(self._rows(keys), times, earlier)
-        if self._counts.transitions is not None and (led := sources > 0).any():
-            self._counts.transitions.add(sources[led], keys[led], times[led], earlier[led])
+        if self._counts.transitions is not None:
+            self._counts.transitions.add(sources, keys, times, earlier, arrives)
         self.newest, self.is_empty = max(self.newest, times.max()), False
 
     def visitors(self, item_id: str) -> int:

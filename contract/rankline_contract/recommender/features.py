@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ..catalogue.items import Catalogue
-from ..catalogue.trends import ANY_ITEM, POPULARITY_FEATURES, REPEAT_RATE, Trends
+from ..catalogue.trends import ANY_ITEM, ARRIVAL, POPULARITY_FEATURES, REPEAT_RATE, Trends
 from .encoding import request_time
 from .query import Query
 from .selection import Retrieved
@@ -26,14 +26,8 @@ _WITH_ITEM = (
     "count_of_other_types",
 )
 _USER = ("events", "has_times", "baskets", "gap", "tenure")
-_FOLLOWING = (
-    "follows_last_now",
-    "follows_last",
-    "follows_earlier",
-    "left_last_now",
-    "left_last",
-    "left_earlier",
-)
+_SOURCES = ("last_now", "last", "earlier", "arrival_now", "arrival")
+_FOLLOWING = tuple(f"{count}_{source}" for count in ("follows", "left") for source in _SOURCES)
 # A stored ranker reads as many as there were in its day, so a new feature goes at the end.
 FEATURES = (
     *_SIMILARITY,
@@ -96,11 +90,12 @@ def _similarity(
 def _following(
     items: np.ndarray, candidates: np.ndarray, keys: np.ndarray, trends: Trends
 ) -> np.ndarray:
-    """How many visitors lately went from the user's last items to each candidate, and to any."""
+    """How many went to each candidate, and to any: from the user's last items, or on arriving."""
     assert trends.transitions is not None
     targets = np.concatenate((keys.take(candidates), ANY_ITEM))
-    counts = trends.transitions.between(keys[items[-_EARLIER_ITEMS - 1 :]], targets, trends.time)
-    rows = np.log1p(np.vstack((counts[-1].T, counts[:-1, :, 1].sum(0))))
+    sources = np.concatenate((keys[items[-_EARLIER_ITEMS - 1 :]], ARRIVAL))
+    counts = trends.transitions.between(sources, targets, trends.time)
+    rows = np.log1p(np.vstack((counts[-2].T, counts[:-2, :, 1].sum(0), counts[-1].T)))
     return np.vstack((rows[:, :-1], rows[:, -1:].repeat(len(candidates), axis=1)))
 
 

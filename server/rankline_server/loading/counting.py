@@ -85,9 +85,9 @@ class LiveCounts:
             page = await self._store.visits_after(self._version)
             self._changed |= self._counts.take_new_items()
             if page:
-                names = {visit[5] for visit in page}
+                names = {visit[-1] for visit in page}
                 counted = predicted_types(names, self._settings.event_types, self._basis[1])
-                self._counts.add([visit for visit in page if visit[5] in counted])
+                self._counts.add([visit for visit in page if visit[-1] in counted])
                 self._version, self._changed = page[-1][0], True
             if len(page) < VISITS_PAGE:
                 return

@@ -20,15 +20,18 @@ def as_visits(events: Sequence[NewEvent], served: Collection[LoadedRelease]) -> 
     posted = live.changes.posted_types
     types = [loaded.pipeline.settings.event_types for loaded in served]
     counted = set().union(*(predicted_types(names, known, posted) for known in types))
-    find, logged = live.catalogue.index.get, {}
-    for user in {event.user_id for event in events if event.user_id and event.type in counted}:
-        logged[user] = last_visits(live.logged_history(user), types[0])
-    return [
-        event._replace(is_visit=True, logged=logged.get(event.user_id, {}).get(find(event.item_id)))
-        if event.type in counted
-        else event
-        for event in events
-    ]
+    catalogue, logged, last = live.catalogue, {}, {}
+    for user in {event.user_id for event in events if event.type in counted}:
+        history = live.logged_history(user)
+        logged[user] = last_visits(history, types[0])
+        if history.times is not None and len(history.times):
+            last[user] = history.times.item(-1), catalogue.keys.item(history.items[-1])
+
+    def as_visit(event: NewEvent) -> NewEvent:
+        came = logged[event.user_id].get(catalogue.index.get(event.item_id, -1))
+        return event._replace(is_visit=True, logged=came, logged_last=last.get(event.user_id))
+
+    return [as_visit(event) if event.type in counted else event for event in events]
 
 
 async def store_events(

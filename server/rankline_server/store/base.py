@@ -56,6 +56,8 @@ class NewEvent(NamedTuple):
     """Whether it counts towards its item's popularity."""
     logged: int | None = None
     """When the training log last has this user on this item."""
+    logged_last: tuple[int, int] | None = None
+    """The time of the user's last event there, and its item's key."""
 
 
 class WriteHealth:

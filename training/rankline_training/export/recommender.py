@@ -62,7 +62,7 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
     _write_catalogue(pipeline.catalogue, run, staged)
     requests = _load_test_data(histories, pipeline)
     withdrawn = len(pipeline.catalogue) - pipeline.catalogue.offered
-    facts = {"withdrawn": withdrawn, "log_read": run.record.training.began}
+    facts: dict[str, Any] = {"withdrawn": withdrawn, "log_read": run.record.training.began}
     return staged.seal(pipeline.settings, requests, snapshot.arrays, **facts)
 
 

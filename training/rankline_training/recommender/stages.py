@@ -190,7 +190,7 @@ class Stages:
     def _backtest(self, data: Dataset | None, unlearned: np.ndarray) -> Backtest:
         """With counts of `data` as of each request. Without times, they end before validation."""
         size = len(self.data.item_ids)
-        arrays, timeline = no_popularity(size), data and self._timeline(data)
+        arrays, timeline = no_popularity(size), self._timeline(data) if data else None
         if timeline and self.data.times is None:
             arrays, timeline = self._timeline(self.early).arrays(), None
         if len(unlearned):
@@ -252,7 +252,7 @@ class Stages:
         is_kept = lots[validation.users] == 0
         kept_back = validation.only(is_kept).cases(self.data, _VALIDATION_CASES)
         proposed = proposals(backtest, kept_back)
-        task = self._ranking_task(backtest, validation.only(~is_kept), config.max_users)
+        task = self._ranking_task(backtest, validation.only(~is_kept), 2 * config.max_users)
         if not proposed or task is None:
             self._drop_ranker("The log has too few validation users to train a ranker")
             return validation.cases(self.data, _VALIDATION_CASES)
@@ -278,10 +278,8 @@ class Stages:
         proposed = proposals(backtest, asked, only_hits=True)
         if proposed and settings.features > IS_NEW:
             size = len(self.data.item_ids)
-            if not backtest.is_live:
-                posing = np.random.default_rng(2).random(size) < _POSING_AS_NEW
-                with_new = self._backtest(self.before_test, posing.nonzero()[0].astype(np.int32))
-                proposed += proposals(with_new, cases[::4], only_hits=True)
+            with_new = self._backtest(self.before_test, self._posing_as_new())
+            proposed += proposals(with_new, cases if self.is_live else cases[::4], only_hits=True)
             # Retrieval has learned the earlier steps, so there the ranker has to do without it.
             blind = self._backtest(self.before_test, np.arange(size, dtype=np.int32))
             blind = replace(blind, is_live=False, moments=_MOMENTS_WITHOUT_RETRIEVAL)
@@ -291,6 +289,16 @@ class Stages:
             return None
         lists = CandidateLists.of(proposed, self.trainer.device)
         return RankingTask(self.models[RANK], lists, config.batch_lists)
+
+    def _posing_as_new(self) -> np.ndarray:
+        """By time, those that an older release would lack: one serves long after validation ends."""
+        data = self.early
+        if self.is_live:
+            is_new = np.ones(len(data.item_ids), np.bool_)
+            is_new[data.items[data.clock < np.quantile(data.clock, 1 - _POSING_AS_NEW)]] = False
+        else:
+            is_new = np.random.default_rng(2).random(len(data.item_ids)) < _POSING_AS_NEW
+        return is_new.nonzero()[0].astype(np.int32)
 
     def _earlier_cases(self, count: int) -> list[Case]:
         data = self.early

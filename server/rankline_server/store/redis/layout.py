@@ -7,6 +7,8 @@ of a command or a reply.
 
 from __future__ import annotations
 
+from rankline_contract.catalogue.trends import AWAY_SECONDS
+
 from ..base import CHANGES_PAGE, FORMAT_VERSION, MOST_EVENTS_READ, VISIT_SECONDS, VISITS_PAGE
 
 USERS, SESSIONS = "rankline:user:", "rankline:session:"
@@ -51,23 +53,25 @@ local function put_changes(changes)
 end
 """
 
-_ADD_VISIT = """
+_ADD_VISIT = f"""
 local now = redis.call('TIME')
 local latest = redis.call('ZRANGE', KEYS[3], -1, -1, 'WITHSCORES')[2]
 local version = math.max(tonumber(latest or 0), now[1] * 1000000 + now[2])
-local function add_visit(events, last_visits, time, item, logged, kind)
+local function add_visit(events, last_visits, time, item, kind, logged, at, source)
   local earlier = redis.call('HGET', last_visits, item) or logged
   if logged ~= 'null' and tonumber(logged) > tonumber(earlier) then earlier = logged end
   if earlier ~= 'null' and tonumber(earlier) >= tonumber(time) then return '0' end
-  local source, last = '0', redis.call('ZRANGE', events, -1, -1, 'WITHSCORES')
-  if last[1] and tonumber(last[2]) <= tonumber(time) then
+  local last = redis.call('ZRANGE', events, -1, -1, 'WITHSCORES')
+  if last[1] and (not at or tonumber(last[2]) >= tonumber(at)) then
     local hash = redis.sha1hex(cjson.decode(last[1])[3])
-    source = string.format('%.0f', tonumber(string.sub(hash, 1, 6), 16) * 2 ^ 28
-      + tonumber(string.sub(hash, 7, 13), 16))
+    at, source = last[2], string.format('%.0f',
+      tonumber(string.sub(hash, 1, 6), 16) * 2 ^ 28 + tonumber(string.sub(hash, 7, 13), 16))
   end
+  local pause = at and time - at or math.huge
+  if not at or pause < 0 or source == item then source = '0' end
   version = version + 1
   local own = string.format('%.0f', version)
-  local fields = {own, item, source == item and '0' or source, time, earlier, kind}
+  local fields = {{own, item, source, time, earlier, pause > {AWAY_SECONDS} and 1 or 0, kind}}
   redis.call('HSET', last_visits, item, time)
   redis.call('ZADD', KEYS[3], own, '[' .. table.concat(fields, ',') .. ']')
   return own

@@ -163,7 +163,8 @@ class RedisStore:
         def encoded(e: NewEvent) -> tuple[Any, ...]:
             owner = _user(e.user_id) or _session(e.session_id)
             start = _json((e.time, e.received, e.item_id, e.type, e.request_id))[:-1]
-            visit = e.is_visit and list(map(_json, (item_key(e.item_id), e.logged, e.type)))
+            fields = item_key(e.item_id), e.type, e.logged, *(e.logged_last or ())
+            visit = e.is_visit and list(map(_json, fields))
             keys = place(owner), place(_last_visits(owner))
             return *keys, str(e.time), start, str(new_id(e)), bool(e.event_id), not e.user_id, visit
 

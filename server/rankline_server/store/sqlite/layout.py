@@ -42,9 +42,10 @@ _VERSION_2 = (
     "CREATE TABLE logins (user BLOB, session BLOB, PRIMARY KEY (user, session)) WITHOUT ROWID",
     """CREATE TABLE visits (
         version INTEGER PRIMARY KEY, item INTEGER NOT NULL, source INTEGER NOT NULL,
-        time INTEGER NOT NULL, earlier INTEGER, type TEXT)""",
+        time INTEGER NOT NULL, earlier INTEGER, arrives INTEGER NOT NULL, type TEXT)""",
     """CREATE TABLE last_visits (
-        owner BLOB, item INTEGER, time INTEGER NOT NULL, PRIMARY KEY (owner, item)) WITHOUT ROWID""",
+        owner BLOB, item INTEGER, time INTEGER NOT NULL,
+        PRIMARY KEY (owner, item)) WITHOUT ROWID""",
     # `asked` tells a purge that is under way from a later one with the same time.
     "CREATE TABLE purges (due INTEGER PRIMARY KEY, asked INTEGER NOT NULL)",
     # Version 1 kept an erased user's row, with zeros for the id, and purged only the log.

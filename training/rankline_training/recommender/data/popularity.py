@@ -9,7 +9,13 @@ import numpy as np
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.catalogue.counts import SEVERAL_VISITORS, UNTIMED_HALF_LIVES, Counts
-from rankline_contract.catalogue.trends import ALL_TIME, POPULARITY_FEATURES, RECENT, item_key
+from rankline_contract.catalogue.trends import (
+    ALL_TIME,
+    AWAY_SECONDS,
+    POPULARITY_FEATURES,
+    RECENT,
+    item_key,
+)
 from rankline_contract.recommender.history import LOCAL, POSTED, ZONE_REACH
 from rankline_contract.recommender.matching import DAY
 from rankline_contract.recommender.query import EARLIEST_TIME
@@ -49,8 +55,9 @@ class Timeline:
         self._keys = None
         if transitions:
             self._keys = np.fromiter(map(item_key, data.item_ids), np.uint64)
-            self._sources = data.items[events - 1]
-            self._led = (events > data.offsets[data.users[events]]) & (self._sources != self._items)
+            is_first, before = events == data.offsets[data.users[events]], data.items[events - 1]
+            self._sources = self._keys[before] * (~is_first & (before != self._items))
+            self._arrives = is_first | (self._clock - data.clock[events - 1] > AWAY_SECONDS)
 
     def passing(self, moments: Iterable[int], export: float = math.inf) -> Iterator[Counts]:
         """The counts of the events before each moment. From `export` on, those count as posted."""
@@ -69,7 +76,7 @@ class Timeline:
     def arrays(self) -> Arrays:
         """What a catalogue stores: popularity at a series of moments, and the last counts."""
         data, moments = self.data, self._moments()
-        tables = []
+        tables: list[np.ndarray] = []
         for counts in self.passing(moments):
             if len(tables) == len(moments) - 1:
                 counts.settled = counts.settled.astype(np.float32)
@@ -135,9 +142,8 @@ class Timeline:
             items, times, earlier = self._items[new], self._times[new], self._earlier[new]
             counts.add(items, times, earlier)
             if counts.transitions is not None and self._keys is not None:
-                led = self._led[new]
-                pairs = self._keys[self._sources[new][led]], self._keys[items[led]]
-                counts.transitions.add(*pairs, times[led], earlier[led])
+                pairs = self._sources[new], self._keys[items]
+                counts.transitions.add(*pairs, times, earlier, self._arrives[new])
         return new
 
     def _repeats(self, events: slice) -> np.ndarray:

@@ -31,8 +31,8 @@ def continued(asked: Recipe, parent: Run) -> Recipe:
     """`asked`, with what it leaves to the data as the earlier run settled it."""
     if asked.serve not in BASELINES and parent.record.recipe.get("serve") in BASELINES:
         raise ConfigError(
-            f"{parent.folder} serves a baseline, and has no models to continue. Leave out --recipe, "
-            "or add --afresh."
+            f"{parent.folder} serves a baseline, and has no models to continue. Leave out "
+            "--recipe, or add --afresh."
         )
     if asked.serve in BASELINES:
         return _following(asked, parent.record.recipe | {"retrieval": {}}, parent.folder)
