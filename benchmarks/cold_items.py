@@ -23,7 +23,8 @@ from rankline_training.config.loading import parse_overrides
 from rankline_training.export.new_items import read_item_file, with_items
 from rankline_training.reading import read_events
 from rankline_training.recommender.data.split import Case
-from rankline_training.recommender.evaluation.evaluate import RETRIEVAL, top_lists
+from rankline_training.recommender.evaluation.backtest import Backtest
+from rankline_training.recommender.evaluation.lists import RETRIEVAL, top_lists
 from rankline_training.recommender.evaluation.metrics import TOP, ndcg_of_each
 from rankline_training.recommender.models.graphs import EagerEngine
 from rankline_training.recommender.run import Run
@@ -96,7 +97,9 @@ def measure(shop: Shop, recipe: str, settings: dict[str, object], folder: Path) 
     found = [catalogue.look_up(answer.item_ids[:TOP])[0] for answer in answers]
     recalls = [np.isin(case.targets, top).mean() for case, top in zip(cold, found, strict=True)]
 
-    old_lists, new_lists = (top_lists(eager, cases, RETRIEVAL) for eager in (before, after))
+    old_lists, new_lists = (
+        top_lists(Backtest(eager), cases, [RETRIEVAL])[RETRIEVAL] for eager in (before, after)
+    )
     baskets = [case.targets for case in cases]
     warm = [np.setdiff1d(basket, removed) for basket in baskets]
     return {

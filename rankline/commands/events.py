@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -46,8 +47,9 @@ def dump(
     start = None if since is None else epoch_seconds(since)
     _require_recommender(repository)
     scan = open_scan(store, repository)
+    fields = attrgetter("user_id", "session_id", "item_id", "time", "received", "type", "id")
     with writing_table(repository, DUMP, out, tell):
-        rows = dumps.gather(scan.pages(start))
+        rows = dumps.gather(list(map(fields, page)) for page in scan.pages(start))
         owners = rows["user_id"].fill_null(session_user("") + rows["session"])
         void = rows["received"] < dumps.limits(owners, scan.void)
         rows = rows.filter(~void.fill_null(False))

@@ -13,6 +13,10 @@ import rankline
 from rankline_contract.manifest import release
 from rankline_contract.recommender import history
 from rankline_releases.files import runs
+from rankline_server.engines.engine import LocalEngine
+from rankline_server.http.queries import query_of
+from rankline_server.http.schemas import ListRequest
+from rankline_server.loading.release import LoadedRelease
 from rankline_training.recommender.run import Run
 
 HERE = Path(__file__).parent
@@ -35,11 +39,20 @@ def stored_clicks(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
 
-def assert_answers_as_then(recommender, stored):
-    for case in json.loads((stored / "answers.json").read_text()):
-        reply = recommender.recommend(**case["request"])
-        assert reply.ids == case["ids"]
-        assert [item.score for item in reply.items] == pytest.approx(case["scores"], abs=1e-4)
+def cases_of(stored):
+    return json.loads((stored / "answers.json").read_text())
+
+
+def assert_answers_as_then(stored):
+    """Where a request had no time, the pipeline took one shortly after its history."""
+    live = release.Release.live(stored / "repository")
+    loaded = LoadedRelease(live, engine := LocalEngine(live))
+    for case in cases_of(stored):
+        query = query_of(loaded, ListRequest.model_validate(case["request"]))
+        query.time = case["request"].get("time")
+        (answer,) = engine.run_now(loaded.pipeline.recommend([query]))
+        assert answer.item_ids == case["ids"]
+        assert answer.scores == pytest.approx(case["scores"], abs=1e-4)
 
 
 def test_the_current_formats_have_an_archive():
@@ -53,7 +66,7 @@ def test_a_stored_run_evaluates_and_exports(stored):
     items = next(stored.glob("items.csv"), None)
     before = int(rankline.load(stored / "repository").release)
     assert rankline.export(stored / "run", stored / "repository", items=items) == before + 1
-    assert_answers_as_then(rankline.load(stored / "repository"), stored)
+    assert_answers_as_then(stored)
 
 
 def test_what_came_with_the_second_format_of_histories_opens(tmp_path):
@@ -69,10 +82,12 @@ def test_what_came_with_the_second_format_of_histories_opens(tmp_path):
 
 
 def test_a_stored_release_serves_on_both_engines(stored, serve):
-    assert_answers_as_then(rankline.load(stored / "repository"), stored)
+    assert_answers_as_then(stored)
+    recommender = rankline.load(stored / "repository")
     with serve(stored / "repository", "--engine", "triton") as server:
         with rankline.Client(server.url) as client:
-            assert_answers_as_then(client, stored)
+            for request in (case["request"] for case in cases_of(stored)):
+                assert client.recommend(**request).ids == recommender.recommend(**request).ids
             expected = client.recommend(history=["i3"]).ids
         with triton.InferenceServerClient(server.grpc_url) as client:
             ids = triton.InferInput("history", [1, 1], "BYTES")

@@ -129,6 +129,10 @@ class Gateway:
     def ids(self, route="recommend", **body):
         return [item["id"] for item in self.ask(route, **body)["items"]]
 
+    def trending(self, **query):
+        reply = self.http.get("/v1/trending", params=query).raise_for_status().json()
+        return {item["id"]: item["score"] for item in reply["items"]}
+
     def seen(self, **who):
         """The items that this user or session has bought, as far as the gateway knows."""
         return ITEMS - set(self.ids(k=20, exclude_seen=True, **who))

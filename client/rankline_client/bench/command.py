@@ -15,7 +15,9 @@ from rich.table import Table
 
 from rankline_contract.base.files import write_text
 from rankline_contract.errors import ConfigError, StorageError
-from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, RECOMMENDER
+from rankline_contract.manifest.live import read_live
+from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, RECOMMENDER, Manifest
+from rankline_contract.recommender.baselines import POPULAR
 
 from ..protocol.urls import DEFAULT_GRPC_URL, DEFAULT_URL, split_http_url
 from .gateway import HttpTarget
@@ -60,6 +62,7 @@ def choose_target(
             version=version,
             batch_size=batch_size,
             headers=named,
+            fallback=_fallback(data),
         )
     base = split_http_url(url or DEFAULT_URL)
     address = base.geturl() + (f"/v1/{model or usual}" if model or not base.path else "")
@@ -69,7 +72,23 @@ def choose_target(
             "and -m."
         )
     bodies = read_bodies(data) if batch_size == 1 else in_batches(read_bodies(data), batch_size)
-    return HttpTarget(address, bodies, headers=named, triton_url=triton_url, batch_size=batch_size)
+    return HttpTarget(
+        address,
+        bodies,
+        headers=named,
+        triton_url=triton_url,
+        batch_size=batch_size,
+        fallback=_fallback(data),
+    )
+
+
+def _fallback(data: Path) -> str:
+    """The source of a fallback. A release that serves popular items has none."""
+    if data.is_dir() and (live := read_live(data)):
+        manifest = Manifest.read(data / live.entry_model / str(live.number))
+        if manifest.kind == RECOMMENDER and manifest.settings.baseline == POPULAR:
+            return "none"
+    return POPULAR
 
 
 def _protocol(url: str | None, asked: str | None, model: str | None) -> str:

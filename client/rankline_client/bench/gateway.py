@@ -16,6 +16,7 @@ import httptools
 import orjson
 
 from rankline_contract.errors import ConfigError, DataError
+from rankline_contract.recommender.baselines import POPULAR
 
 from ..protocol.urls import split_grpc_url, split_http_url
 from ..rpc.connection import LOST, TIMED_OUT, UNREACHABLE
@@ -41,7 +42,8 @@ class HttpTarget:
     """POSTs `bodies` as JSON to `url`, in turn.
 
     `triton_url` is the gRPC address of the Triton behind it, to report its queue and compute times.
-    Throughput counts each request as `batch_size` answers.
+    Throughput counts each request as `batch_size` answers. A reply whose source is `fallback` is
+    counted apart.
     """
 
     def __init__(
@@ -52,9 +54,10 @@ class HttpTarget:
         headers: Mapping[str, str] | None = None,
         triton_url: str | None = None,
         batch_size: int = 1,
+        fallback: str = POPULAR,
     ) -> None:
         check_range("The batch size", batch_size, 1)
-        self._url, self._batch_size = split_http_url(url), batch_size
+        self._url, self._batch_size, self._fallback = split_http_url(url), batch_size, fallback
         host = self._url.netloc.rpartition("@")[2]
         head = _head(self._url, host, check_headers(headers))
         try:
@@ -71,7 +74,7 @@ class HttpTarget:
 
     @asynccontextmanager
     async def _connect(self, timeout: float) -> AsyncIterator[Sender]:
-        pool = _HttpSender(self._url, self._requests, self._batch_size, timeout)
+        pool = _HttpSender(self._url, self._requests, self._batch_size, self._fallback, timeout)
         try:
             yield pool
         finally:
@@ -96,9 +99,14 @@ class _HttpSender:
     """One request on a connection at a time. A connection is opened when none is idle."""
 
     def __init__(
-        self, url: SplitResult, requests: list[bytes], batch_size: int, timeout: float
+        self,
+        url: SplitResult,
+        requests: list[bytes],
+        batch_size: int,
+        fallback: str,
+        timeout: float,
     ) -> None:
-        self.batch_size = batch_size
+        self.batch_size, self._fallback = batch_size, fallback
         self.samples: Sequence[Sequence[int]] = [(number,) for number in range(len(requests))]
         self.connections: set[_HttpConnection] = set()
         # Taken in turn, which spreads a light load over all of a server's workers.
@@ -125,7 +133,7 @@ class _HttpSender:
     def read(self, reply: bytes, decode: bool) -> Reading:
         try:
             answer = orjson.loads(reply)
-            fallback = isinstance(answer, dict) and answer.get("source", "model") != "model"
+            fallback = isinstance(answer, dict) and answer.get("source") == self._fallback
             return fallback, [_outputs(answer)] if decode else ()
         except (orjson.JSONDecodeError, KeyError, TypeError):
             return RequestFailure("unreadable reply", reply[:300].decode(errors="replace"))

@@ -23,14 +23,14 @@ from .comparing import without_padding
 from .samples import Sample, content
 from .target import Outputs, Reading, RequestFailure
 
-_FROM_MODEL = serialize_byte_tensor(np.array([b"model"], object)).item()
 _WHO_ANSWERED = ("release", "source")
 
 
 class Signature:
     """A model's inputs, from its config."""
 
-    def __init__(self, config: Any, version: str) -> None:
+    def __init__(self, config: Any, version: str, fallback: str) -> None:
+        self._fallback = serialize_byte_tensor(np.array([fallback], object)).item()
         self.model = config.name
         self.version = version
         self.max_batch_size = config.max_batch_size
@@ -65,7 +65,7 @@ class Signature:
         try:
             response = service_pb2.ModelInferResponse.FromString(reply)
             fallback = self.is_entry_model and any(
-                output.name == "source" and raw != _FROM_MODEL * rows
+                output.name == "source" and self._fallback in raw
                 for output, raw in zip(response.outputs, response.raw_output_contents, strict=True)
             )
             left_out = _WHO_ANSWERED if self.is_entry_model else ()

@@ -11,6 +11,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from rankline_contract.errors import DataError, ServingError
+from rankline_contract.recommender.baselines import POPULAR
 
 from ..protocol.urls import split_grpc_url
 from ..rpc.channel import MODEL_INFER, GrpcChannel
@@ -51,6 +52,7 @@ class GrpcTarget:
         version: str = "",
         batch_size: int = 1,
         headers: Mapping[str, str] | None = None,
+        fallback: str = POPULAR,
     ) -> None:
         check_range("The batch size", batch_size, 1)
         self._samples = list(samples)
@@ -58,7 +60,7 @@ class GrpcTarget:
             raise DataError("There are no samples to send.")
         self._address = split_grpc_url(url)
         self.model, self._version, self._batch_size = model, version, batch_size
-        self._headers = check_headers(headers)
+        self._headers, self._fallback = check_headers(headers), fallback
         self._triton: TritonAccess | None = self._address, self._headers
         self.name = f"grpc://{self._address}/{model}"
         self.size = len(self._samples)
@@ -86,7 +88,7 @@ class GrpcTarget:
                 f"Cannot use {self.name} ({_failure(error)}). Check that this is Triton's gRPC "
                 "port, and that the model is loaded."
             ) from None
-        return Signature(answer.config, self._version)
+        return Signature(answer.config, self._version, self._fallback)
 
 
 class _GrpcSender:

@@ -68,7 +68,7 @@ class ScoredItem:
 
 @dataclass(frozen=True)
 class Recommendations:
-    """Items, best first. `source` is "model", or names the fallback that answered instead."""
+    """Items, best first. `source` is "model", or names the baseline that answered."""
 
     items: tuple[ScoredItem, ...]
     release: str

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from rankline_contract.base.times import iso_seconds
+from rankline_contract.catalogue.conditions import ItemChange
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import RECOMMENDER, Release
 from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
@@ -88,11 +89,14 @@ class LoadedRelease:
     def apply_changes(self) -> None:
         """The part of that which a query needs, since it may name a new attribute."""
         if self.changes_applied != self.changes.serial:
-            serial, changes = self.changes.items_after(self.changes_applied)
-            # What had visitors before the release's log ended is in the release, or was dropped.
-            since = self.counts.since if self.counts else 0
-            self.catalogue.apply_changes(c for c in changes if not c.by_visitors or c.time > since)
-            self.changes_applied = serial
+            self.catalogue.apply_changes(self.take_changes())
+
+    def take_changes(self) -> list[ItemChange]:
+        """Those that the catalogue has yet to get."""
+        self.changes_applied, changes = self.changes.items_after(self.changes_applied)
+        # What had visitors before the release's log ended is in the release, or was dropped.
+        since = self.counts.since if self.counts else 0
+        return [change for change in changes if not change.by_visitors or change.time > since]
 
     def poll_counts(self) -> None:
         if self.counts is not None:

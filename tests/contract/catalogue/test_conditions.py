@@ -29,11 +29,12 @@ COLUMNS = {
 
 def catalogue_of(columns):
     arrays = {"vectors": np.eye(4), "moments": np.zeros(1), "popularity": np.ones((1, 4, 4))}
-    return Catalogue(IDS, arrays, ItemAttributes(4, pack_attributes(columns)))
+    return Catalogue(list(IDS), arrays, ItemAttributes(4, pack_attributes(columns)))
 
 
 def passing(catalogue, raw):
-    return "".join(np.array(IDS)[catalogue.filters.matches(parse_filter(raw)).mask])
+    mask = catalogue.filters.matches(parse_filter(raw)).mask
+    return "".join(np.array(catalogue.ids)[mask[: len(catalogue)]])
 
 
 @pytest.fixture(params=["stored", "set at run time"])
@@ -90,17 +91,17 @@ def test_an_unknown_attribute_is_refused_with_the_known_ones(catalogue):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [ItemChange("a", {"empty": None}), ItemChange("?", {"empty": 1})],
+    ("change", "filled"),
+    [(ItemChange("a", {"empty": None}), ""), (ItemChange("?", {"empty": 1}), "?")],
     ids=["the sale has ended", "the release lacks the item"],
 )
-def test_an_attribute_that_was_ever_changed_can_be_filtered_on(change):
+def test_an_attribute_that_was_ever_changed_can_be_filtered_on(change, filled):
     catalogue, rules = catalogue_of(COLUMNS), parse_filter({"empty": [1]})
     with pytest.raises(RequestError, match="No item has"):
         catalogue.check_rules(rules)
     catalogue.apply_changes([change])
     catalogue.check_rules(rules)
-    assert [passing(catalogue, {"empty": how}) for how in ([1], {"not": [1]})] == ["", "abcd"]
+    assert [passing(catalogue, {"empty": how}) for how in ([1], {"not": [1]})] == [filled, "abcd"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from rankline_contract.catalogue.attributes import ItemAttributes, pack_attribut
 from rankline_contract.catalogue.conditions import ItemChange, parse_filter
 from rankline_contract.catalogue.index import ItemIndex
 from rankline_contract.catalogue.items import OFFERED, Catalogue
+from rankline_contract.catalogue.trends import Trends
 from rankline_contract.errors import ScoreError
 from rankline_contract.recommender.history import NO_HISTORY, History
 from rankline_contract.recommender.pipeline import Pipeline
@@ -33,6 +34,7 @@ ARRAYS = {
     "moments": np.zeros(1),
     "popularity": _random.random((1, SIZE, 4)).astype(np.float16),
 }
+POPULAR = Trends(ARRAYS["popularity"][0]).scores
 WORDS = ["a", "b", "c"]
 COLUMNS = {
     # Each value of `shard` keeps 0.1%, and each of `side` one region of the space.
@@ -120,9 +122,7 @@ changes = st.builds(ItemChange, few_ids, st.none() | new_values, st.none() | st.
 def scenes(draw):
     """Exclusions and missing stock hit the user's best items, where they do the most harm."""
     history = np.array(draw(st.lists(st.integers(0, 40), max_size=8)), np.int32)
-    scores = (
-        VECTORS @ VECTORS[history[-4:]].sum(0) if len(history) else ARRAYS["popularity"][0, :, 1]
-    )
+    scores = VECTORS @ VECTORS[history[-4:]].sum(0) if len(history) else POPULAR
     best = [IDS[item] for item in np.argsort(-scores)]
     counts = st.sampled_from([0, 0, 3, 150, 900, SIZE - 5])
     sold_out = [ItemChange(id_, available=False) for id_ in best[: draw(counts)]]
@@ -151,21 +151,21 @@ def test_every_list_is_full_and_eligible_and_exact_search_finds_the_best(
     query, raw_filter, changed, scores = scene
     pipeline = pipeline_of(ranker, probes, churned)
     # A first request fills the cache, which the changes must then put right.
-    pipeline.popular([query])
+    pipeline.baseline("popular", [query])
     pipeline.catalogue.apply_changes(copy.deepcopy(changed))
     eligible = [n for n in brute_force(query, raw_filter, changed) if not churned or n % 5 == 1]
     with mock.patch.object(eligibility, "_MASKED_ITEMS", 0 if probes else SIZE):
         (retrieved,) = drive(pipeline.retrieve([query]), models)
         (recommended,) = drive(pipeline.recommend([query]), models)
         (ranked,) = drive(pipeline.rank([query]), models)
-        (popular,) = pipeline.popular([query])
+        (popular,) = pipeline.baseline("popular", [query])
         similar = pipeline.similar("i0", query)
 
     others = [item for item in eligible if item]
     for answer, items in ((retrieved, eligible), (recommended, eligible), (similar, others)):
         found = set(answer.item_ids) & {IDS[item] for item in items}
         assert len(found) == len(answer.item_ids) == min(query.k, len(items))
-    assert popular.item_ids == best_of(eligible, pipeline.catalogue.recent_popularity, query.k)
+    assert popular.item_ids == best_of(eligible, POPULAR, query.k)
     known = best_of([item for item in eligible if item < 30], scores, 30)
     assert ranked.item_ids == known + ([] if raw_filter else ["unknown"])
     assert ranked.unknown_items == ["unknown"]

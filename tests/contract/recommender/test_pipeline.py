@@ -27,7 +27,7 @@ SIZE = 40
 IDS = [f"i{index}" for index in range(SIZE)]
 TYPES = EventTypes(["buy", "view"], [True, False], [True, False])
 INPUTS = {"retrieve": ["events", "sizes"], "rank": ["features", "items", "user_attributes"]}
-SETTINGS = Settings(6, 8, INPUTS, False, 0, Gaps(10, 100, 1000), True, TYPES)
+SETTINGS = Settings(6, 8, INPUTS, False, 0, Gaps(10, 100, 1000), True, TYPES, len(FEATURES), 2)
 
 _random = np.random.default_rng(0)
 CATALOGUE = Catalogue(
@@ -83,7 +83,7 @@ def eligible(query):
 @given(queries())
 def test_retrieval_equals_a_search_of_the_whole_catalogue(query):
     (answer,) = drive(PIPELINE.retrieve([query]), models)
-    scores = CATALOGUE.recent_popularity
+    scores = CATALOGUE.trends_at(query.time).scores
     if len(query.history.items):
         scores = CATALOGUE.vectors @ CATALOGUE.vectors[query.history.items[-6:]].sum(0)
     expected = sorted(eligible(query), key=lambda item: (-scores[item], item))[: query.k]

@@ -37,7 +37,7 @@ EXAMPLES = settings(max_examples=30, deadline=None, derandomize=True)
 def write_dump(rows, path):
     """The rows are users and times. A row with no user is the session's."""
     events = [
-        NewEvent(user, None if user else SESSION, "i\n1", at, at, id=number)
+        (user, None if user else SESSION, "i\n1", at, at, None, number)
         for number, (user, at) in enumerate(rows, 1)
     ]
     dumps.write_dump(dumps.gather([events]), {}, path)

@@ -1,6 +1,7 @@
 """What was evaluated is what is served, whatever the format, the engine or the protocol."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -15,7 +16,7 @@ from rankline_contract.recommender.mapping import map_history
 from rankline_contract.recommender.query import Query
 from rankline_training.recommender.run import Run
 
-TOLERANCE = 1e-4
+TOLERANCE, DAY = 1e-4, 86_400
 WAYS = [(form, engine) for form in ("onnx", "torchscript") for engine in ("triton", "local")]
 on_triton = pytest.mark.parametrize("server", WAYS[::2], indirect=True, ids="-".join)
 
@@ -48,7 +49,8 @@ def histories(retail_run, eager):
 
 def offline(eager, operation, ids, times=None, **options):
     history = map_history(eager.pipeline.catalogue, None, ids, times)
-    return eager.run(getattr(eager.pipeline, operation)([Query(history, **options)]))[0]
+    query = Query(history, **{"time": int(time.time())} | options)
+    return eager.run(getattr(eager.pipeline, operation)([query]))[0]
 
 
 def assert_same(ids, scores, expected):
@@ -68,11 +70,11 @@ def test_concurrent_http_requests_match_eager_pytorch(server, eager, histories, 
 
     def ask(history):
         events = [rankline.Event(*event) for event in zip(*history, strict=True)]
-        return getattr(client, operation)(history=events, **options)
+        return getattr(client, operation)(history=events, time=history[1][-1] + DAY, **options)
 
     with rankline.Client(server.url, timeout=60) as client, ThreadPoolExecutor(8) as pool:
         for history, reply in zip(histories, pool.map(ask, histories), strict=True):
-            expected = offline(eager, operation, *history, **options)
+            expected = offline(eager, operation, *history, time=history[1][-1] + DAY, **options)
             assert_same(reply.ids, [item.score for item in reply.items], expected)
 
 
@@ -81,20 +83,17 @@ def test_held_out_customers_reproduce_the_offline_metric(server, retail_run, hel
     report = rankline.evaluate(retail_run)
     assert len(held_out) == report["users"] > 400
 
-    def ndcg(ask, timed):
+    def ndcg(ask):
         total = 0
-        for user, time, basket in held_out:
-            ids = ask(user, time=time if timed else None).ids
+        for user, moment, basket in held_out:
+            ids = ask(user, time=moment).ids
             gain = sum(1 / math.log2(rank + 2) for rank, id_ in enumerate(ids) if id_ in basket)
             total += gain / sum(1 / math.log2(rank + 2) for rank in range(min(len(basket), 10)))
         return pytest.approx(total / len(held_out), abs=0.001)
 
     with rankline.Client(server.url, timeout=60) as client:
-        assert report["metrics"]["ranker"]["ndcg@10"] == ndcg(client.recommend, True)
-        assert report["metrics"]["retrieval"]["ndcg@10"] == ndcg(client.retrieve, True)
-        assert report["request_times"]["no request time"]["ndcg@10"] == ndcg(
-            client.recommend, False
-        )
+        assert report["metrics"]["ranker"]["ndcg@10"] == ndcg(client.recommend)
+        assert report["metrics"]["retrieval"]["ndcg@10"] == ndcg(client.retrieve)
 
 
 @on_triton

@@ -20,7 +20,7 @@ HEAVY = {
     "k": {"history": ["i1"], "k": 1_000},
     "history": {"history": LONG},
     "filter": {"history": ["i1"], "filter": {"size": {"not": list(range(4_000))}}},
-    "stored events": {"user_id": "long"},
+    "stored events": {"user_id": "long", "time": 4_000_000_000},
 }
 
 

@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import pytest
 
@@ -7,7 +8,7 @@ from rankline_client import Event
 from rankline_contract.manifest.release import Release
 
 
-def test_the_next_request_reflects_an_event_as_if_it_were_in_the_history(shop):
+def test_the_next_request_reflects_an_event_as_if_it_were_in_the_history(shop, eventually):
     release = Release.live(shop.repository)
     past, ids = release.open_snapshot().find("u1"), release.pipeline.catalogue.ids
     events = zip(past.items, past.times.tolist(), past.types, strict=True)
@@ -18,13 +19,14 @@ def test_the_next_request_reflects_an_event_as_if_it_were_in_the_history(shop):
     new = [{"item_id": best, "time": history[-1]["time"] + 600}]
     new += [{"item_id": "i5", "time": history[2]["time"] + 5, "type": "view"}]
     assert shop.post(*({"user_id": "u1", **event} for event in new)).json()["accepted"] == 2
-    for route, more in (
-        ("recommend", {}),
-        ("retrieve", {}),
-        ("rank", {"candidates": ["i1", "i2"]}),
-    ):
-        given = shop.ask(route, user_id="u1", history=history + new, **more)
-        assert shop.ask(route, user_id="u1", **more)["items"] == given["items"]
+
+    def agree(route, **more):
+        ask = partial(shop.ask, route, user_id="u1", time=new[0]["time"] + 600, **more)
+        return ask()["items"] == ask(history=history + new)["items"]
+
+    assert agree("retrieve")
+    # The ranker reads the counts, which may move between two requests.
+    eventually(lambda: agree("recommend") and agree("rank", candidates=["i1", "i2"]))
     assert best not in shop.ids(user_id="u1")
 
 
@@ -32,18 +34,19 @@ def test_a_new_user_is_known_from_the_first_event_and_a_retry_counts_once(shop):
     assert shop.ask(user_id=77)["source"] == "popular"
     event = {"user_id": 77, "item_id": "i3", "event_id": "order-1", "request_id": "r"}
     assert shop.post(event).json()["accepted"] == 1
-    once = shop.ask(user_id="77")
+    ask = partial(shop.ask, "retrieve", user_id="77", time=int(time.time()) + 600)
+    once = ask()
     retried = shop.post(event, event).json()
     assert (retried["accepted"], retried["duplicates"]) == (0, 2)
-    assert once["source"] == "model" and shop.ask(user_id="77")["items"] == once["items"]
+    assert once["source"] == "model" and ask()["items"] == once["items"]
 
 
 def test_events_without_times_keep_their_order(shop):
     shop.post(*({"session_id": "order", "item_id": item} for item in ("i9", "i2", "i5")))
     shop.post(*({"session_id": "other order", "item_id": item} for item in ("i5", "i2", "i9")))
     for session, items in (("order", ["i9", "i2", "i5"]), ("other order", ["i5", "i2", "i9"])):
-        history = [{"item_id": item, "time": 0} for item in items]
-        assert shop.ids("retrieve", session_id=session) == shop.ids("retrieve", history=history)
+        ask = partial(shop.ids, "retrieve", time=4_000_000_000)
+        assert ask(session_id=session) == ask(history=items) != ask(history=items[::-1])
 
 
 @pytest.mark.parametrize("login", ["event", "request"])

@@ -19,7 +19,7 @@ def every_list(shop, **rules):
 
 def test_availability_is_in_force_on_every_worker_once_acknowledged(shop):
     for available in (False, True):
-        reply = shop.put({"id": "i4", "available": available}, {"item_id": 9, "available": True})
+        reply = shop.put({"id": "i4", "available": available}, {"item_id": 9, "available": False})
         assert (reply.json()["updated"], reply.json()["unknown_items"]) == (2, ["9"])
         expected = frozenset(ALL[1:]) - (set() if available else {"i4"})
         for _ in range(4):

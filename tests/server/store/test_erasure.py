@@ -26,13 +26,16 @@ def samples_in(repository):
 
 def test_a_user_is_erased_everywhere_and_counts_again_from_later_events(shop, eventually):
     samples, others = samples_in(shop.repository), users_in(shop.repository) - {"u3"}
-    neighbour = shop.ask(user_id="u4")["items"]
+    neighbour = shop.ask("retrieve", user_id="u4")["items"]
     shop.post({"user_id": "u3", "item_id": "i1", "event_id": "before", "request_id": "shown-to-u3"})
     # On a busy machine, the other worker may be in the way for a moment.
     eventually(lambda: shop.http.delete("/v1/users/u3").status_code == 200)
     for _ in range(6):
         assert shop.ask(user_id="u3")["source"] == "popular"
-    assert users_in(shop.repository) == others and shop.ask(user_id="u4")["items"] == neighbour
+    assert (
+        users_in(shop.repository) == others
+        and shop.ask("retrieve", user_id="u4")["items"] == neighbour
+    )
     assert 0 < len(samples_in(shop.repository)) < len(samples)
     assert not any(b"shown-to-u3" in file.read_bytes() for file in shop.repository.glob("store*"))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import redis
 
+from rankline_contract.catalogue.trends import item_key
 from rankline_server.store import open_scan
 from rankline_server.store.base import NewEvent, fingerprint
 from rankline_server.store.changes import Changes
@@ -17,6 +18,7 @@ RETRY = NewEvent("ann", None, "i1", 1_600_000_000, 99, "view", "event-1")
 # Dumps and runs hold these numbers, so they can never change.
 IDS = {("sqlite", 1): 2708057121629705645, ("redis", 1): -3026263971439387017}
 ID_OF_EVENT_1, ID_OF_EVENT_2 = 2735763356258009068, 7556522480507969688
+KEY_OF_I1 = 977858101361250
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -62,12 +64,18 @@ def test_it_opens_whole_with_the_same_ids_before_and_after_an_upgrade(
     assert scanned() == [event]
 
 
-def test_version_2_keeps_its_sessions_receipts_and_logins(restore, on_store):
+def test_version_2_keeps_its_sessions_receipts_logins_and_visits(restore, on_store):
     async def work(store):
         visit = 1_600_000_001, 8, "i2", None, ID_OF_EVENT_2
         assert await store.read(None, "stranger") == ([], [visit])
         assert await store.add([RETRY]) == 0
+        visits = [list(visit[1:]) for visit in await store.visits_after(0)]
+        assert visits == [
+            [KEY_OF_I1, 0, 1_600_000_000, None, 1, "view"],
+            [item_key("i2"), 0, 1_600_000_001, None, 1, None],
+        ]
         assert len(await store.erase("ann", 1)) == 2
+        assert len(await store.visits_after(0)) == 1
 
     on_store(restore(2), work)
 

@@ -12,6 +12,7 @@ from collections import defaultdict
 import pytest
 import redis
 
+from rankline_contract.catalogue.trends import item_key
 from rankline_contract.errors import ConfigError
 from rankline_contract.recommender.history import session_user, user_digest
 from rankline_server.store import open_store, prepare_store
@@ -37,6 +38,32 @@ def digest_of(session):
 
 def items(events):
     return [item for _, _, item, _, _ in sorted(events, key=lambda event: event[:2])]
+
+
+def test_visits_say_what_the_visitor_did_before_until_an_erasure(using):
+    a, b = item_key("a"), item_key("b")
+
+    async def work(store):
+        async def added(*events):
+            last = (await store.visits_after(0) or [[0]])[-1][0]
+            await store.add([each._replace(is_visit=True) for each in events])
+            return [tuple(visit[1:6]) for visit in await store.visits_after(last)]
+
+        assert await added(event("b", None, "s", 20), event("a", None, "s", 10)) == [
+            (a, 0, 10, None, 1),
+            (b, a, 20, None, 0),
+        ]
+        await store.merge("s", "ann")
+        assert await added(event("a", "ann", time=9_000)) == [(a, b, 9_000, 10, 1)]
+        assert await added(event("a", "ann", time=9_000), event("a", "ann", time=30)) == []
+        logged = {"logged": 3, "logged_last": (4, b)}
+        assert await added(event("a", "bob", time=5, **logged)) == [(a, b, 5, 3, 0)]
+        await store.add([event("b", "bob", time=6)])
+        await store.erase("ann", 1)
+        assert [visit[3] for visit in await store.visits_after(0)] == [5]
+        assert await added(event("a", "ann", time=40)) == [(a, 0, 40, None, 1)]
+
+    using(work)
 
 
 def test_random_operations_agree_with_dictionaries(using):

@@ -13,7 +13,8 @@ from rankline_training.fit.progress import Progress
 from rankline_training.reading import Columns, read_events
 from rankline_training.reading.formats.dumps import gather, write_dump
 from rankline_training.recommender.data.dataset import build_dataset
-from rankline_training.recommender.data.popularity import popularity_table
+from rankline_training.recommender.data.pace import choose_half_lives
+from rankline_training.recommender.data.popularity import Timeline
 from rankline_training.recommender.data.retention import retained
 from rankline_training.recommender.defaults import _gaps
 
@@ -119,7 +120,10 @@ def test_a_wrong_unit_is_an_error_and_no_stray():
 def test_one_odd_row_that_stays_moves_no_scale(years):
     clean = read_events(log_of(MONTHS)).frame
     odd = pl.concat([clean, clean[:1].with_columns(time=pl.col("time") + years * YEAR)])
-    before, after = (popularity_table(build_dataset(f))["popularity"][-1] for f in (clean, odd))
+    before, after = (
+        Timeline(data, choose_half_lives(data), False).arrays()["popularity"][-1]
+        for data in map(build_dataset, (clean, odd))
+    )
     assert np.abs(after - before)[1:, :3].max() < 0.35
     assert _gaps(build_dataset(odd), True).longest <= _gaps(build_dataset(clean), True).longest
     starts = [retained(frame, 30, None, Progress(quiet=True))[1] for frame in (clean, odd)]

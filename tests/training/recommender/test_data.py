@@ -7,9 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankline_contract.catalogue.counts import half_lives_around
 from rankline_training.recommender.config import Events, Retrieval, Split
 from rankline_training.recommender.data.dataset import build_dataset
-from rankline_training.recommender.data.popularity import popularity_table
+from rankline_training.recommender.data.popularity import Timeline
 from rankline_training.recommender.data.split import split
 from rankline_training.recommender.evaluation.metrics import ndcg_of_each
 from rankline_training.recommender.tasks.batches import WindowBatcher
@@ -96,7 +97,7 @@ def test_stochastic_length_cuts_long_windows_at_the_published_rate():
 @seeded
 @given(logs)
 def test_popularity_knows_only_earlier_purchases(log):
-    table = popularity_table(dataset(log))
+    table = Timeline(dataset(log), half_lives_around(2, 10), False).arrays()
     for moment, figures in zip(table["moments"], table["popularity"], strict=True):
         earlier = [time < moment and kind == "purchase" for _, time, kind in log]
         assert (figures[:, 2] > 0).tolist() == earlier

@@ -291,7 +291,7 @@ class Stages:
         return RankingTask(self.models[RANK], lists, config.batch_lists)
 
     def _posing_as_new(self) -> np.ndarray:
-        """By time, those that an older release would lack: one serves long after validation ends."""
+        """By time, those that an older release would lack, since a release serves for long."""
         data = self.early
         if self.is_live:
             is_new = np.ones(len(data.item_ids), np.bool_)

@@ -23,6 +23,7 @@ from rankline_server.store.changes import Changes
 
 MOST_OPEN = 2
 IDLE_SECONDS = 300.0
+_COUNTING_SECONDS = 5.0
 
 
 class _EngineInThread(LocalEngine):
@@ -58,10 +59,10 @@ class Shelf:
             try:
                 await self._changes.catch_up()
                 # There may be many, which `refresh` would apply on the event loop.
-                serial, changes = self._changes.items_after(loaded.changes_applied)
-                await aside(loaded.catalogue.apply_changes, changes)
-                loaded.changes_applied = serial
+                await aside(loaded.catalogue.apply_changes, loaded.take_changes())
                 loaded.refresh()
+                if loaded.counts is not None:
+                    await loaded.counts.catch_up(_COUNTING_SECONDS)
                 yield loaded
             finally:
                 # A snapshot that stayed mapped would keep an erased user's bytes on disk.

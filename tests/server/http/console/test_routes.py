@@ -54,7 +54,7 @@ def test_posted_events_and_item_changes_reach_every_release(keyed, shop, release
     keyed.post("/v1/events", events=[event | {"user_id": user} for event in events])
     keyed.http.put("/v1/items", json={"items": [{"id": best, "available": False}]})
     try:
-        shown = assert_as_the_read_routes(keyed, release, "live", user_id=user)
+        shown = assert_as_the_read_routes(keyed, release, "live", user_id=user, time=4_000_000_000)
     finally:
         keyed.http.put("/v1/items", json={"items": [{"id": best, "available": True}]})
     assert best not in [item["id"] for item in shown["ranked"]]

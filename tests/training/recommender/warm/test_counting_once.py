@@ -9,12 +9,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from rankline_contract.catalogue.counts import half_lives_around
 from rankline_contract.errors import DataError
 from rankline_contract.recommender.history import LOCAL, user_digest
 from rankline_training.reading import EventTable
 from rankline_training.recommender.config import Split
 from rankline_training.recommender.data.dataset import build_dataset
-from rankline_training.recommender.data.popularity import popularity_table
+from rankline_training.recommender.data.popularity import Timeline
 from rankline_training.recommender.data.run_events import RunLog
 from rankline_training.recommender.data.split import split, split_fresh
 from rankline_training.recommender.warm.events import joined
@@ -152,7 +153,8 @@ def test_new_events_are_ranked_by_the_popularity_of_their_own_time():
     """A million items leave room for eight moments, however long the log."""
     rows = [("u", "a", time) for time in range(1000)] + [("u", "b", 1000 + n) for n in range(8)]
     data = build_dataset(frame(rows, fresh=pl.col("item") == "b"))
-    moments = popularity_table(replace(data, item_ids=[""] * 250_000))["moments"]
+    large = replace(data, item_ids=[""] * 250_000)
+    moments = Timeline(large, half_lives_around(60, 1000), False).arrays()["moments"]
     assert len(moments) <= 9 and 1000 in moments and 1004 in moments
 
 

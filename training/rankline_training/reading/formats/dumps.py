@@ -63,11 +63,10 @@ _STORED = {
 
 
 def gather(pages: Iterable[Sequence[Sequence[Any]]]) -> pl.DataFrame:
-    """A store's events, by time and then by receipt. Their fields start and end as `_STORED`."""
+    """A store's events, by time and then by receipt. Their fields are those of `_STORED`."""
     frames = [pl.DataFrame(schema=_STORED)]
     for page in filter(None, pages):
-        fields = list(zip(*page, strict=True))
-        columns = *fields[: len(_STORED) - 1], fields[-1]
+        columns = zip(*page, strict=True)
         frames.append(pl.DataFrame(dict(zip(_STORED, columns, strict=True)), _STORED))
     return pl.concat(frames).sort("time", "received", maintain_order=True)
 
