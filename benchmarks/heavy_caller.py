@@ -20,16 +20,13 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import rankline
 from rankline_client.bench import HttpTarget, Method, read_bodies, sweep
 from rankline_contract.base.files import write_json
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.query import MAX_K, MAX_LIST
 
-from .servers import HEADERS, WRITE_KEY, Server, rankline_server
+from .servers import HEADERS, WRITE_KEY, Server, quick_release, rankline_server
 
-_DATA = Path(rankline.__file__).parent / "data" / "online-retail"
-_RECIPE = {"retrieval": {"epochs": 1}, "ranker": {"epochs": 1, "keep": "always"}, "refit": False}
 _LIGHT_RATE, _MOST_RATIO = 100, 2.0
 _METHOD = Method(
     warmup_ms=1000, measurement_interval_ms=1000, max_trials=3, request_distribution="poisson"
@@ -122,15 +119,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/heavy_caller.json"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        repository = options.repository or Path(scratch, "repository")
-        if not options.repository:
-            events, items, run = (
-                _DATA / "events.csv.xz",
-                _DATA / "items.csv.xz",
-                Path(scratch, "run"),
-            )
-            rankline.train(events, run, items=items, settings=_RECIPE, quiet=True)
-            rankline.export(run, repository, quiet=True)
+        repository = options.repository or quick_release(Path(scratch))
         with rankline_server(repository, options.engine) as server:
             results = measure(server, repository, options.connections, options.rounds)
     print(json.dumps(results, indent=1))

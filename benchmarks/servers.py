@@ -18,12 +18,15 @@ from typing import Any
 import httpx
 import psutil
 
+import rankline
 from rankline_server.common.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE
 from rankline_server.common.ports import LOOPBACK, free_port
 
 from .baseline_servers import SETTINGS_VARIABLE
 
 _START_SECONDS = 120
+_DATA = Path(rankline.__file__).parent / "data" / "online-retail"
+_RECIPE = {"retrieval": {"epochs": 1}, "ranker": {"epochs": 1, "keep": "always"}, "refit": False}
 _READ_KEY, WRITE_KEY = secrets.token_hex(16), secrets.token_hex(16)
 HEADERS = {"Authorization": f"Bearer {_READ_KEY}"}
 """Rankline checks the key. The baselines are sent it too, and do not."""
@@ -42,6 +45,14 @@ class Server:
     def megabytes(self) -> float:
         """Of all its processes, with shared pages split among them."""
         return sum(process.memory_full_info().pss for process in self.family()) / 2**20
+
+
+def quick_release(folder: Path) -> Path:
+    """A repository with both stages on the bundled purchases, trained for one epoch."""
+    events, items = _DATA / "events.csv.xz", _DATA / "items.csv.xz"
+    run = rankline.train(events, folder / "run", items=items, settings=_RECIPE, quiet=True)
+    rankline.export(run, folder / "repository", quiet=True)
+    return folder / "repository"
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..catalogue.items import NO_ITEMS
-from ..catalogue.trends import ALL_TIME, Trends
+from ..catalogue.trends import Trends
 from .history import History
 
 POPULAR, RECENTLY_VIEWED, BUY_AGAIN = "popular", "recently-viewed", "buy-again"
@@ -31,13 +31,13 @@ def _latest_first(history: History, trends: Trends) -> Scored:
 
 
 def _most_often_first(history: History, trends: Trends) -> Scored:
-    """By the number of baskets that held each, then by popularity."""
+    """By the number of baskets that held each, then by what is trending."""
     items = history.items
     if history.times is not None and len(items):
         baskets = np.append(0, np.diff(history.times) != 0).cumsum()
         items = np.unique(baskets << 32 | items) & 0xFFFFFFFF
     items, counts = np.unique(items, return_counts=True)
-    return items, _OWN + counts + trends.table[items, ALL_TIME].astype(np.float64) / _OWN
+    return items, _OWN + counts + trends.scores[items] / _OWN
 
 
 BASELINES: dict[str, Callable[[History, Trends], Scored]] = {

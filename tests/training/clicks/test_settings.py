@@ -58,7 +58,9 @@ def test_two_towers_report_dense_keys(ring_log, tmp_path):
     tables = {"dense_learning_rate": 0.1, "dense_avg_decay": 0.9}
     settings = {"retrieval": {"epochs": 1, "width": 8, "tables": tables}}
     run = rankline.train(ring_log(30), tmp_path / "run", recipe="two-tower", settings=settings)
-    assert sorted(note.split()[0] for note in rankline.evaluate(run)["notes"]) == sorted(tables)
+    report = rankline.evaluate(run)
+    notes = [note for note in report["notes"] if note != report["warning"]]
+    assert sorted(note.split()[0] for note in notes) == sorted(tables)
 
 
 def test_a_resumed_run_keeps_its_automatic_batch_size(click_log, monkeypatch, tmp_path):

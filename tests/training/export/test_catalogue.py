@@ -148,7 +148,7 @@ def test_int8_is_smaller_and_answers_nearly_alike(
 
 
 def test_a_quantisation_that_does_harm_is_not_published(retail_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantise, "_LIMIT", 1)
+    monkeypatch.setattr(quantise, "_LIMIT", 0.55)
     with pytest.raises(StorageError, match="int8 keeps only"):
         rankline.export(retail_run, tmp_path / "repository", int8=True)
     assert not (tmp_path / "repository" / "live.json").exists()

@@ -54,8 +54,8 @@ def test_a_time_cut_shows_training_nothing_later_than_a_target(log):
     for holdout in split(data, Split(method="time", share=0.25)):
         known = data.until(holdout.ends)
         for case in holdout.cases(data):
-            assert known.times.max() < case.query.time
-            assert set(case.query.history.items) <= set(known.items)
+            assert (known.times < case.query.time).all()
+            assert (case.query.history.times < case.query.time).all()
 
 
 @seeded

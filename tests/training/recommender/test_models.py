@@ -95,9 +95,11 @@ def test_it_serves_the_scores_that_it_evaluates(run, tmp_path, model_format):
     rankline.export(run, tmp_path / "repository", format=model_format)
     served, stored = rankline.load(tmp_path / "repository"), Run.open(run)
     eager, users = stored.eager(), [f"u{n}" for n in range(20)]
-    batch = eager.run(eager.pipeline.recommend([Query(stored.snapshot().find(u)) for u in users]))
-    for user, expected in zip(users, batch, strict=True):
-        scores = [item.score for item in served.recommend(user).items]
+    histories = [stored.snapshot().find(user) for user in users]
+    queries = [Query(history, time=int(history.times[-1]) + 60) for history in histories]
+    batch = eager.run(eager.pipeline.recommend(queries))
+    for user, query, expected in zip(users, queries, batch, strict=True):
+        scores = [item.score for item in served.recommend(user, time=query.time).items]
         assert scores == pytest.approx(expected.scores, abs=1e-4)
 
 

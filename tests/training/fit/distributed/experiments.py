@@ -23,7 +23,7 @@ from rankline_training.recommender.defaults import adapt
 from rankline_training.recommender.evaluation.evaluate import evaluate
 from rankline_training.recommender.models import two_tower
 from rankline_training.recommender.stages import Stages
-from rankline_training.recommender.tasks.ranking import CandidateLists, RankingTask
+from rankline_training.recommender.tasks.ranking import CandidateLists, RankingTask, proposals
 
 TEN_STEPS = Optimisation(epochs=1, max_steps=10)
 RETRIEVAL = {
@@ -83,9 +83,8 @@ def training(folder):
 
     stages = event_stages(folder, "ranker", {})
     ranker, cases = stages._build("rank"), stages.validation.cases(stages.data, 200)
-    task = RankingTask(
-        ranker, CandidateLists.propose(stages._eager(stages.test_popularity), cases), 3
-    )
+    lists = CandidateLists.of(proposals(stages._validating(), cases, True), stages.trainer.device)
+    task = RankingTask(ranker, lists, 3)
     ranker.prepare(task.feature_sample(), torch.from_numpy(stages.data.item_attributes.codes))
     found["ranker"] = ten_steps(stages.trainer, task)
 

@@ -81,8 +81,9 @@ def test_the_rankers_set_and_the_test_hold_nothing_that_the_earlier_run_learned(
     for part in (ranked, test):
         for user, end in enumerate(part.ends):
             assert data.fresh[end : data.offsets[user + 1]].all()
-        assert (part.target_starts >= part.ends[part.users]).all()
-        assert (part.ends[part.users] > data.offsets[part.users]).all()
+        for user, start in zip(part.users, part.target_starts, strict=True):
+            assert data.fresh[start : data.offsets[user + 1]].all()
+    assert (test.target_starts >= test.ends[test.users]).all()
     assert (ranked.target_ends <= test.ends[ranked.users]).all()
 
 
