@@ -92,6 +92,7 @@ class Catalogue:
         self._put_times: dict[int, float] = {}
         """When each new item was last changed. One that only has visitors never was."""
         self.filters = FilterCache(self.attributes, self._left_out)
+        self.available: np.ndarray
         self._update_available()
 
     @classmethod
@@ -272,7 +273,7 @@ class Catalogue:
             self.available[item] = available
 
     def _update_available(self) -> None:
-        self.available: np.ndarray = ~(self.withdrawn | self._mask(self.unavailable_ids))
+        self.available = ~(self.withdrawn | self._mask(self.unavailable_ids))
         self.available[len(self) :] = False
         unavailable = ~(self.available | self._left_out)
         self.unavailable_count = int(np.count_nonzero(unavailable[: self.released]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -91,7 +92,7 @@ class Stages:
         if self.recipe.ranker is None:
             self._choose(validation.cases(self.data, _VALIDATION_CASES))
         else:
-            self._choose(self._fit_ranker(self.recipe.ranker, validation))
+            self._fit_ranker(self.recipe.ranker, validation)
         self._refit("with-validation", self.early, self.before_test)
         report = self._test()
         self._refit("with-test", self.before_test, self.served)
@@ -244,8 +245,8 @@ class Stages:
             phase, task, config.model_copy(update=shorter), sparse=self.sparse
         )
 
-    def _fit_ranker(self, config: Ranking, validation: HeldOutEvents) -> list[Case]:
-        """Returns validation requests that it has not learned from."""
+    def _fit_ranker(self, config: Ranking, validation: HeldOutEvents) -> None:
+        """And choose what to serve, on validation requests that it has not learned from."""
         ranker, backtest = self._build(RANK), self._validating()
         folds = int(np.clip(len(validation.users) // _ENOUGH_KEPT_BACK, 2, _RANKER_FOLDS))
         lots = np.random.default_rng(1).integers(folds, size=len(self.data.user_ids))
@@ -255,15 +256,26 @@ class Stages:
         task = self._ranking_task(backtest, validation.only(~is_kept), 2 * config.max_users)
         if not proposed or task is None:
             self._drop_ranker("The log has too few validation users to train a ranker")
-            return validation.cases(self.data, _VALIDATION_CASES)
+            self._choose(validation.cases(self.data, _VALIDATION_CASES))
+            return
+        lists = CandidateLists.of(proposed, self.trainer.device)
+        self._train_ranker(RANKER, task, lambda: lists.ndcg(ranker))
+        self._choose(kept_back)
+        if folds == _RANKER_FOLDS or RANK not in self.models or self.choice.baseline:
+            return
+        # A small log cannot spare the users who were kept back.
+        if whole := self._ranking_task(backtest, validation, 2 * config.max_users):
+            whole.model = self._build(RANK)
+            self._train_ranker("ranker-with-validation", whole)
 
+    def _train_ranker(
+        self, phase: str, task: RankingTask, validate: Callable[[], float] | None = None
+    ) -> None:
         codes = torch.from_numpy(self.data.item_attributes.codes).to(self.trainer.device)
         with torch.no_grad():
-            ranker.prepare(task.feature_sample(), codes)
-            ranker.take_vectors(self.encoder.item_vectors())
-        lists = CandidateLists.of(proposed, self.trainer.device)
-        self.curves[RANKER] = self.trainer.fit(RANKER, task, config, lambda: lists.ndcg(ranker))
-        return kept_back
+            self.models[RANK].prepare(task.feature_sample(), codes)
+            self.models[RANK].take_vectors(self.encoder.item_vectors())
+        self.curves[phase] = self.trainer.fit(phase, task, self.configs[RANK], validate)
 
     def _ranking_task(
         self, backtest: Backtest, steps: HeldOutEvents, earlier_steps: int
