@@ -67,7 +67,7 @@ def posting(server: Server, events: Events, size: int, rates: list[float]) -> It
                 post(connection, iter(own), size)
                 posted.append(size)
 
-    threads = [threading.Thread(target=send) for _ in range(_CONNECTIONS // 2)]
+    threads = [threading.Thread(target=send) for _ in range(2 * _CONNECTIONS)]
     for thread in threads:
         thread.start()
     try:

@@ -51,7 +51,9 @@ def assert_answers_as_then(stored):
         query = query_of(loaded, ListRequest.model_validate(case["request"]))
         query.time = case["request"].get("time")
         (answer,) = engine.run_now(loaded.pipeline.recommend([query]))
-        assert answer.item_ids == case["ids"]
+        # Popular items with equal scores may change places.
+        then = dict(zip(case["ids"], case["scores"], strict=True))
+        assert [then.get(id_) for id_ in answer.item_ids] == case["scores"]
         assert answer.scores == pytest.approx(case["scores"], abs=1e-4)
 
 
