@@ -28,7 +28,7 @@ from .reports import level_table, to_csv, triton_table
 from .results import Measurement
 from .running import answers, check_levels, highest_rate, sweep
 from .samples import in_batches, read_bodies, read_samples, score_columns
-from .target import Outputs, Target
+from .target import SOURCES, Outputs, Target
 from .triton import GrpcTarget
 
 FORMAT_VERSION = 1
@@ -62,7 +62,7 @@ def choose_target(
             version=version,
             batch_size=batch_size,
             headers=named,
-            fallback=_fallback(data),
+            sources=_sources(data),
         )
     base = split_http_url(url or DEFAULT_URL)
     address = base.geturl() + (f"/v1/{model or usual}" if model or not base.path else "")
@@ -78,17 +78,17 @@ def choose_target(
         headers=named,
         triton_url=triton_url,
         batch_size=batch_size,
-        fallback=_fallback(data),
+        sources=_sources(data),
     )
 
 
-def _fallback(data: Path) -> str:
-    """The source of a fallback. A release that serves popular items has none."""
+def _sources(data: Path) -> tuple[str, ...]:
+    """Popular items are no fallback where the release is meant to serve them."""
     if data.is_dir() and (live := read_live(data)):
         manifest = Manifest.read(data / live.entry_model / str(live.number))
         if manifest.kind == RECOMMENDER and manifest.settings.baseline == POPULAR:
-            return "none"
-    return POPULAR
+            return (POPULAR,)
+    return SOURCES
 
 
 def _protocol(url: str | None, asked: str | None, model: str | None) -> str:

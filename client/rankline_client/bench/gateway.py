@@ -6,7 +6,7 @@ import asyncio
 import base64
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Any, cast
@@ -16,13 +16,13 @@ import httptools
 import orjson
 
 from rankline_contract.errors import ConfigError, DataError
-from rankline_contract.recommender.baselines import POPULAR
 
 from ..protocol.urls import split_grpc_url, split_http_url
 from ..rpc.connection import LOST, TIMED_OUT, UNREACHABLE
 from .method import check_range
 from .target import (
     PAUSE_AFTER_REFUSAL,
+    SOURCES,
     Done,
     Outputs,
     Reading,
@@ -42,8 +42,8 @@ class HttpTarget:
     """POSTs `bodies` as JSON to `url`, in turn.
 
     `triton_url` is the gRPC address of the Triton behind it, to report its queue and compute times.
-    Throughput counts each request as `batch_size` answers. A reply whose source is `fallback` is
-    counted apart.
+    Throughput counts each request as `batch_size` answers. A reply whose source is not among
+    `sources` is a fallback.
     """
 
     def __init__(
@@ -54,10 +54,10 @@ class HttpTarget:
         headers: Mapping[str, str] | None = None,
         triton_url: str | None = None,
         batch_size: int = 1,
-        fallback: str = POPULAR,
+        sources: Collection[str] = SOURCES,
     ) -> None:
         check_range("The batch size", batch_size, 1)
-        self._url, self._batch_size, self._fallback = split_http_url(url), batch_size, fallback
+        self._url, self._batch_size, self._sources = split_http_url(url), batch_size, sources
         host = self._url.netloc.rpartition("@")[2]
         head = _head(self._url, host, check_headers(headers))
         try:
@@ -74,7 +74,7 @@ class HttpTarget:
 
     @asynccontextmanager
     async def _connect(self, timeout: float) -> AsyncIterator[Sender]:
-        pool = _HttpSender(self._url, self._requests, self._batch_size, self._fallback, timeout)
+        pool = _HttpSender(self._url, self._requests, self._batch_size, self._sources, timeout)
         try:
             yield pool
         finally:
@@ -103,10 +103,10 @@ class _HttpSender:
         url: SplitResult,
         requests: list[bytes],
         batch_size: int,
-        fallback: str,
+        sources: Collection[str],
         timeout: float,
     ) -> None:
-        self.batch_size, self._fallback = batch_size, fallback
+        self.batch_size, self._sources = batch_size, sources
         self.samples: Sequence[Sequence[int]] = [(number,) for number in range(len(requests))]
         self.connections: set[_HttpConnection] = set()
         # Taken in turn, which spreads a light load over all of a server's workers.
@@ -133,7 +133,9 @@ class _HttpSender:
     def read(self, reply: bytes, decode: bool) -> Reading:
         try:
             answer = orjson.loads(reply)
-            fallback = isinstance(answer, dict) and answer.get("source") == self._fallback
+            fallback = (
+                isinstance(answer, dict) and answer.get("source", "model") not in self._sources
+            )
             return fallback, [_outputs(answer)] if decode else ()
         except (orjson.JSONDecodeError, KeyError, TypeError):
             return RequestFailure("unreadable reply", reply[:300].decode(errors="replace"))

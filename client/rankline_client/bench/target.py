@@ -8,7 +8,10 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
 from rankline_contract.errors import ConfigError
+from rankline_contract.recommender.baselines import BUY_AGAIN, RECENTLY_VIEWED
 
+SOURCES = ("model", RECENTLY_VIEWED, BUY_AGAIN)
+"""Those that are no fallback. These baselines answer only for a release that serves them."""
 Outputs = Mapping[str, Sequence[Any]]
 """One sample's answer: each output's name and its values, flat."""
 TritonAccess = tuple[str, Mapping[str, str]]

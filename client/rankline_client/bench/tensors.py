@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ _WHO_ANSWERED = ("release", "source")
 class Signature:
     """A model's inputs, from its config."""
 
-    def __init__(self, config: Any, version: str, fallback: str) -> None:
-        self._fallback = serialize_byte_tensor(np.array([fallback], object)).item()
+    def __init__(self, config: Any, version: str, sources: Collection[str]) -> None:
+        self._sources = [serialize_byte_tensor(np.array([name], object)).item() for name in sources]
         self.model = config.name
         self.version = version
         self.max_batch_size = config.max_batch_size
@@ -65,7 +65,7 @@ class Signature:
         try:
             response = service_pb2.ModelInferResponse.FromString(reply)
             fallback = self.is_entry_model and any(
-                output.name == "source" and self._fallback in raw
+                output.name == "source" and all(raw != source * rows for source in self._sources)
                 for output, raw in zip(response.outputs, response.raw_output_contents, strict=True)
             )
             left_out = _WHO_ANSWERED if self.is_entry_model else ()

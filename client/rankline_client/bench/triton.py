@@ -6,12 +6,11 @@ tritonclient is slow to import, so that waits until its messages are needed.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from rankline_contract.errors import DataError, ServingError
-from rankline_contract.recommender.baselines import POPULAR
 
 from ..protocol.urls import split_grpc_url
 from ..rpc.channel import MODEL_INFER, GrpcChannel
@@ -22,6 +21,7 @@ from .results import TritonTimes
 from .samples import Sample
 from .target import (
     PAUSE_AFTER_REFUSAL,
+    SOURCES,
     Done,
     Reading,
     RequestFailure,
@@ -52,7 +52,7 @@ class GrpcTarget:
         version: str = "",
         batch_size: int = 1,
         headers: Mapping[str, str] | None = None,
-        fallback: str = POPULAR,
+        sources: Collection[str] = SOURCES,
     ) -> None:
         check_range("The batch size", batch_size, 1)
         self._samples = list(samples)
@@ -60,7 +60,7 @@ class GrpcTarget:
             raise DataError("There are no samples to send.")
         self._address = split_grpc_url(url)
         self.model, self._version, self._batch_size = model, version, batch_size
-        self._headers, self._fallback = check_headers(headers), fallback
+        self._headers, self._sources = check_headers(headers), sources
         self._triton: TritonAccess | None = self._address, self._headers
         self.name = f"grpc://{self._address}/{model}"
         self.size = len(self._samples)
@@ -88,7 +88,7 @@ class GrpcTarget:
                 f"Cannot use {self.name} ({_failure(error)}). Check that this is Triton's gRPC "
                 "port, and that the model is loaded."
             ) from None
-        return Signature(answer.config, self._version, self._fallback)
+        return Signature(answer.config, self._version, self._sources)
 
 
 class _GrpcSender:

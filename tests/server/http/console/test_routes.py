@@ -47,21 +47,26 @@ def test_it_times_each_stage_and_gives_the_places_before_ranking(keyed):
     assert places == [order.index(item["id"]) + 1 for item in shown["ranked"]] != sorted(places)
 
 
-@pytest.mark.parametrize(("release", "user"), [("1", "u3"), ("3", "u4")])
-def test_posted_events_and_item_changes_reach_every_release(keyed, shop, release, user):
+@pytest.mark.parametrize(
+    ("release", "user", "first", "last"), [("1", "u3", "i7", "i8"), ("3", "u4", "i9", "i10")]
+)
+def test_posted_events_and_item_changes_reach_every_release(
+    keyed, shop, release, user, first, last
+):
     best = keyed.post("/console/answer", release=release, user_id=user)["ranked"][0]["id"]
-    events = [{"item_id": "i7", "time": 1_500_000_000}, {"item_id": "i8"}]
+    # Long ago, so that the scores do not move with the clock between two requests.
+    events = [{"item_id": first, "time": 1_500_000_000}, {"item_id": last, "time": 1_750_000_000}]
     keyed.post("/v1/events", events=[event | {"user_id": user} for event in events])
     keyed.http.put("/v1/items", json={"items": [{"id": best, "available": False}]})
     try:
-        shown = assert_as_the_read_routes(keyed, release, "live", user_id=user, time=4_000_000_000)
+        shown = assert_as_the_read_routes(keyed, release, "live", user_id=user)
     finally:
         keyed.http.put("/v1/items", json={"items": [{"id": best, "available": True}]})
     assert best not in [item["id"] for item in shown["ranked"]]
     logged = [(item, False) for item in shop.history(user)]
     events = [(event["id"], event["posted"]) for event in shown["history"]["events"]][::-1]
     # Without refitting, the snapshot ends before the held-out events.
-    assert events == [("i7", True), *logged[: len(events) - 2], ("i8", True)] and len(events) > 4
+    assert events == [(first, True), *logged[: len(events) - 2], (last, True)] and len(events) > 4
 
 
 def test_an_erased_customer_appears_nowhere(keyed):
