@@ -83,7 +83,8 @@ def test_it_resumes_to_the_same_weights(train, run, tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Checkpoint, "add", stop_in_each_phase)
-    for _ in Run.open(run).record.models:
+    curves = Run.open(run).record.training.curves.values()
+    for _ in [curve for curve in curves if len(curve) >= 2]:
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "run", resume=True)
     resumed = train(tmp_path / "run", resume=True)
