@@ -20,8 +20,10 @@ from rankline_server.supervisor.triton.process import TritonProcess
 
 INDEX = "/inference.GRPCInferenceService/RepositoryIndex"
 WAITS_FOR_A_FILE = """
-import os, time
-while not os.path.exists({!r}):
+import pathlib, time
+folder = pathlib.Path({!r})
+(folder / "begun").touch()
+while not (folder / "go").exists():
     time.sleep(0.01)
 
 class TritonPythonModel:
@@ -106,13 +108,16 @@ def test_others_cannot_read_the_requests_in_shared_memory(server, eventually):
 def test_a_slow_load_holds_up_no_other_call(models, tmp_path):
     models.add_echo(tmp_path)
     models.add_echo(tmp_path, "broken", "raise ValueError('no weights')")
-    models.add_echo(tmp_path, "slow", WAITS_FOR_A_FILE.format(str(tmp_path / "go")))
+    models.add_echo(tmp_path, "slow", WAITS_FOR_A_FILE.format(str(tmp_path)))
     triton = TritonProcess(tmp_path, [])
 
     async def scenario():
         with triton:
             control = Control(triton.grpc_url, socket=lambda: triton.http_socket)
             slow = asyncio.ensure_future(control.load("slow"))
+            # Triton may give one thread two connections that arrive in the same instant.
+            while not (tmp_path / "begun").exists():
+                await asyncio.sleep(0.01)
             await control.load("echo")
             assert await control.is_ready("echo")
             with pytest.raises(ServingError, match="no weights") as refusal:
