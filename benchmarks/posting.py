@@ -7,14 +7,14 @@ events are posted. They are by many visitors, and a fifth name items that no rel
 from __future__ import annotations
 
 import argparse
-import http.client
 import json
+import socket
 import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,14 @@ import numpy as np
 
 from rankline_client.bench import HttpTarget, Method, read_bodies, sweep
 from rankline_contract.manifest.release import Release
+from rankline_server.common.ports import LOOPBACK
 
 from .servers import HEADERS, WRITE_KEY, Server, quick_release, rankline_server
 
 _RATE, _CONNECTIONS, _VISITORS, _STRANGE_SHARE = 200, 32, 100_000, 0.2
 _METHOD = Method(warmup_ms=500, measurement_interval_ms=1000, max_trials=3)
 _PARTS, _EVENTS_A_REQUEST = 10, 1_000
+_HEAD = f"POST /v1/events HTTP/1.1\r\nhost: {LOOPBACK}\r\nx-api-key: {WRITE_KEY}\r\n"
 
 Events = Iterator[dict[str, str]]
 
@@ -41,16 +43,18 @@ def events_on(repository: Path) -> Events:
         yield {"user_id": f"visitor {random.integers(_VISITORS)}", "item_id": item}
 
 
-def post(connection: http.client.HTTPConnection, events: Events, size: int) -> None:
-    body = json.dumps({"events": list(islice(events, size))})
-    connection.request("POST", "/v1/events", body, {"x-api-key": WRITE_KEY})
-    reply = json.load(connection.getresponse())
-    if reply.get("accepted") != size:
-        raise SystemExit(f"Events were not stored: {reply}")
+def post(connection: socket.socket, events: Events, size: int) -> None:
+    """On a bare socket, since an HTTP library would take a tenth of a core from the server."""
+    body, reply = json.dumps({"events": list(islice(events, size))}), b""
+    connection.sendall(f"{_HEAD}content-length: {len(body)}\r\n\r\n{body}".encode())
+    while not reply.endswith(b"}") and (part := connection.recv(65_536)):
+        reply += part
+    if b'"accepted":%d,' % size not in reply:
+        raise SystemExit(f"Events were not stored: {reply!r}")
 
 
-def connect(server: Server) -> closing[http.client.HTTPConnection]:
-    return closing(http.client.HTTPConnection(server.url.removeprefix("http://")))
+def connect(server: Server) -> socket.socket:
+    return socket.create_connection((LOOPBACK, int(server.url.rpartition(":")[2])))
 
 
 @contextmanager
@@ -117,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repository", type=Path, help="its store gets the events")
     parser.add_argument("--engine", choices=["local", "triton"], default="local")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--events", type=int, default=1_000_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,7 +8,8 @@ from time import monotonic
 from typing import Any
 
 from rankline_contract.catalogue.counts import SEVERAL_VISITORS
-from rankline_contract.catalogue.visits import PostedCounts
+from rankline_contract.catalogue.trends import item_key
+from rankline_contract.catalogue.visits import PostedCounts, Visit
 from rankline_contract.recommender.mapping import predicted_types
 from rankline_contract.recommender.pipeline import Pipeline
 
@@ -22,6 +23,7 @@ _POLL_SECONDS, _LONGEST_PAUSE = 0.25, 1.2
 _REST_FACTOR = 10
 # From this size, they would keep requests waiting.
 _ITEMS_ASIDE = 30_000
+_MOST_UNCOUNTED = 100
 
 
 class LiveCounts:
@@ -50,12 +52,23 @@ class LiveCounts:
         return time > self._shown_until + self._counts.fresh_seconds
 
     def has_several_visitors(self, item_id: str) -> bool:
+        key = item_key(item_id)
+        more = sum(visit[1] == key for visit in self._uncounted)
+        if self._counts.visitors(item_id) + more >= SEVERAL_VISITORS:
+            self._count()
         return self._counts.visitors(item_id) >= SEVERAL_VISITORS
 
     def _start_over(self) -> None:
         timed = self._settings.gaps is not None
         self._counts = PostedCounts(self._catalogue, timed, self._log_read)
         self._version, self._basis, self._changed = self._counts.since, self._basis_now(), True
+        self._uncounted: list[Visit] = []
+        """Counting a few visits takes as long as counting hundreds, so they wait until needed."""
+
+    def _count(self) -> None:
+        visits, self._uncounted = self._uncounted, []
+        if visits:
+            self._counts.add(visits)
 
     def _basis_now(self) -> Any:
         """An erasure deletes visits, and a new type may change which of the others count."""
@@ -87,13 +100,16 @@ class LiveCounts:
             if page:
                 names = {visit[-1] for visit in page}
                 counted = predicted_types(names, self._settings.event_types, self._basis[1])
-                self._counts.add([visit for visit in page if visit[-1] in counted])
+                self._uncounted += [visit for visit in page if visit[-1] in counted]
+                if len(self._uncounted) > _MOST_UNCOUNTED:
+                    self._count()
                 self._version, self._changed = page[-1][0], True
             if len(page) < VISITS_PAGE:
                 return
             await asyncio.sleep(0)
 
     async def _show(self) -> None:
+        self._count()
         counts, catalogue = self._counts, self._catalogue
         if counts.is_empty:
             trends = catalogue.released_trends
