@@ -53,6 +53,12 @@ async def replay(
     place = release.repository, release.manifest.entry_model, release.manifest.number
     frozen = LoadedRelease(Release(*place, check=False), engine)
     log = _later(log, release, say)
+    places, unknown = release.pipeline.catalogue.look_up(log["item"].to_list())
+    if unknown:
+        say(
+            f"{np.mean(places < 0):.0%} of the events are on items that the release lacks, "
+            f"such as {unknown[0]!r}."
+        )
     steps = _steps(log, release, requests)
     settings, scores, is_first = release.pipeline.settings, defaultdict(list), []
     served = settings.baseline or last_stage(settings)

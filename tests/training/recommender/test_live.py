@@ -63,7 +63,11 @@ def test_the_printed_figure_holds_in_a_replay_and_through_http(newsroom, command
 
 
 def test_a_replay_shows_the_baselines_and_refuses_what_the_release_has_learned(newsroom, command):
-    shown = replayed(command, newsroom, "--requests", 50).stdout
+    done = replayed(command, newsroom, "--requests", 50)
+    past, later = (pl.read_csv(newsroom / f"{name}.csv")[:, 1] for name in ("past", "later"))
+    lacking = 1 - later.is_in(past.to_list()).mean()
+    assert f"{lacking:.0%} of the events are on items that the release lacks" in done.stderr
+    shown = done.stdout
     assert all(word in shown for word in ("50 requests", "served", "recently-viewed", "buy-again"))
     refused = replayed(command, newsroom, data="past.csv")
     assert refused.returncode == 2 and "No event is later" in refused.stderr
