@@ -43,13 +43,13 @@ def events_on(repository: Path) -> Events:
         yield {"user_id": f"visitor {random.integers(_VISITORS)}", "item_id": item}
 
 
-def post(connection: socket.socket, events: Events, size: int) -> None:
+def post(connection: socket.socket, events: list[dict[str, str]]) -> None:
     """On a bare socket, since an HTTP library would take a tenth of a core from the server."""
-    body, reply = json.dumps({"events": list(islice(events, size))}), b""
+    body, reply = json.dumps({"events": events}), b""
     connection.sendall(f"{_HEAD}content-length: {len(body)}\r\n\r\n{body}".encode())
     while not reply.endswith(b"}") and (part := connection.recv(65_536)):
         reply += part
-    if b'"accepted":%d,' % size not in reply:
+    if b'"accepted":%d,' % len(events) not in reply:
         raise SystemExit(f"Events were not stored: {reply!r}")
 
 
@@ -68,7 +68,7 @@ def posting(server: Server, events: Events, size: int, rates: list[float]) -> It
             while not done.wait(started + next(turns) * size / _RATE - time.monotonic()):
                 with lock:
                     own = list(islice(events, size))
-                post(connection, iter(own), size)
+                post(connection, own)
                 posted.append(size)
 
     threads = [threading.Thread(target=send) for _ in range(2 * _CONNECTIONS)]
@@ -112,7 +112,7 @@ def memory(server: Server, events: Events, total: int) -> list[int]:
     with connect(server) as connection:
         for _ in range(_PARTS):
             for _ in range(total // _PARTS // _EVENTS_A_REQUEST):
-                post(connection, events, _EVENTS_A_REQUEST)
+                post(connection, list(islice(events, _EVENTS_A_REQUEST)))
             sizes.append(round(server.megabytes()))
     return sizes
 

@@ -16,6 +16,7 @@ import httptools
 import orjson
 
 from rankline_contract.errors import ConfigError, DataError
+from rankline_contract.recommender.pipeline import FROM_MODEL
 
 from ..protocol.urls import split_grpc_url, split_http_url
 from ..rpc.connection import LOST, TIMED_OUT, UNREACHABLE
@@ -134,7 +135,7 @@ class _HttpSender:
         try:
             answer = orjson.loads(reply)
             fallback = (
-                isinstance(answer, dict) and answer.get("source", "model") not in self._sources
+                isinstance(answer, dict) and answer.get("source", FROM_MODEL) not in self._sources
             )
             return fallback, [_outputs(answer)] if decode else ()
         except (orjson.JSONDecodeError, KeyError, TypeError):

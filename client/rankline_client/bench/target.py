@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.recommender.baselines import BUY_AGAIN, RECENTLY_VIEWED
+from rankline_contract.recommender.pipeline import FROM_MODEL
 
-SOURCES = ("model", RECENTLY_VIEWED, BUY_AGAIN)
-"""Those that are no fallback. These baselines answer only for a release that serves them."""
+SOURCES = (FROM_MODEL, RECENTLY_VIEWED, BUY_AGAIN)
+"""Replies from these are not fallbacks: the two baselines answer only where they are served."""
 Outputs = Mapping[str, Sequence[Any]]
 """One sample's answer: each output's name and its values, flat."""
 TritonAccess = tuple[str, Mapping[str, str]]
