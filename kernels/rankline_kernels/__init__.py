@@ -10,7 +10,7 @@ from .ops.attention import hstu_attention, jagged_hstu_attention
 from .ops.embedding import embedding_bag
 from .ops.interaction import dot_interaction
 from .ops.loss import softmax_loss
-from .ops.norm import norm_gate_dropout
+from .ops.norm import dropout, norm_gate_dropout
 
 __all__ = [
     "TIME_BUCKETS",
@@ -18,6 +18,7 @@ __all__ = [
     "RowwiseAdagrad",
     "attention_layout",
     "dot_interaction",
+    "dropout",
     "embedding_bag",
     "force_implementation",
     "hstu_attention",

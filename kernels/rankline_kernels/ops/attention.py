@@ -147,9 +147,10 @@ def attention_twin(
     if time_bias is not None and pairs.buckets is not None:
         bias = bias + _look_up(time_bias, pairs.buckets)
     scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
-    if eager_on_cpu(q) and scores.dtype == torch.float32:
+    if eager_on_cpu(q) and scores.dtype in (torch.float32, torch.bfloat16):
         # SiLU is exactly zero down there, which saves two passes over every head's scores.
-        weights = functional.silu(scores.add_(torch.where(pairs.visible, bias, _UNSEEN)[:, None]))
+        bias = torch.where(pairs.visible, bias, _UNSEEN).to(scores.dtype)
+        weights = functional.silu(scores.add_(bias[:, None]))
     else:
         weights = functional.silu(scores + bias[:, None].to(scores.dtype))
         weights = weights * pairs.visible[:, None].to(scores.dtype)

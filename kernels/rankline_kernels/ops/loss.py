@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from ..checks import between, check_integers, product_dtype, require
 from ..dispatch import eager_on_cpu, uses_triton
@@ -116,15 +117,23 @@ class _ChunkedLoss(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         budget = _CHUNK_LOGITS.get(queries.device.type, _LARGE_CHUNK_LOGITS)
+        dtype = product_dtype(queries, pool)
+        budget = budget * queries.itemsize // dtype.itemsize
         step = max(budget // len(pool) // _MIN_CHUNK_ROWS, 1) * _MIN_CHUNK_ROWS
         learning = any(ctx.needs_input_grad)
+        count = len(queries)
+        if dtype != queries.dtype:
+            # oneDNN compiles a product anew for each shape.
+            spare = -count % _MIN_CHUNK_ROWS
+            queries = functional.pad(queries, (0, 0, 0, spare))
+            positives, targets = (functional.pad(row, (0, spare)) for row in (positives, targets))
         # In base 2, since exp2 takes half the time of exp on a CPU.
         scaled, positives = queries * (scale * _LOG2_E), positives * _LOG2_E
         bounded = _cannot_overflow(scaled, pool, positives, log_q)
-        columns = pool.T.contiguous()
         losses = torch.empty_like(positives)
         grad_queries, grad_pool = torch.empty_like(scaled), torch.zeros_like(pool)
-        lowest = torch.finfo(queries.dtype).min
+        pool, scaled, lowest = pool.to(dtype), scaled.to(dtype), torch.finfo(dtype).min
+        columns = pool.T.contiguous()
         with torch.autocast(queries.device.type, enabled=False):
             for start in range(0, len(queries), step):
                 rows = slice(start, start + step)
@@ -133,21 +142,21 @@ class _ChunkedLoss(torch.autograd.Function):
                 if log_q is not None:
                     logits.sub_(log_q[:, None], alpha=_LOG2_E)
                 if pool_ids is None:
-                    logits.scatter_(0, targets[None, rows], lowest)
+                    logits[targets[rows], torch.arange(len(positive), device=pool.device)] = lowest
                 else:
                     logits.masked_fill_(pool_ids[:, None] == targets[rows], lowest)
                 if not bounded:
                     peak = torch.maximum(logits.amax(0), positive)
                     logits, positive = logits.sub_(peak), positive - peak
                 weights = logits.exp2_()
-                total = weights.sum(0) + positive.exp2()
+                total = weights.sum(0).float() + positive.exp2()
                 losses[rows] = (total.log2() - positive) / _LOG2_E
                 if learning:
                     share = (scale / total)[:, None]
                     grad_queries[rows] = (columns @ weights).T * share
-                    grad_pool.addmm_(weights, queries[rows] * share)
-        ctx.save_for_backward(grad_queries, grad_pool, torch.expm1(-losses))
-        return losses.sum()
+                    grad_pool += weights @ (queries[rows] * share).to(dtype)
+        ctx.save_for_backward(grad_queries[:count], grad_pool, torch.expm1(-losses[:count]))
+        return losses[:count].sum()
 
     @staticmethod
     @once_differentiable

@@ -22,6 +22,7 @@ from rankline_contract.recommender.encoding import (
     WIDTH,
 )
 from rankline_kernels import TIME_BUCKETS, time_buckets
+from rankline_kernels import dropout as drop_out
 from rankline_training.config.base import FLOAT_BYTES, WEIGHT_BYTES
 from rankline_training.fit.model import Model, ParameterGroups
 from rankline_training.fit.progress import Say
@@ -234,13 +235,13 @@ class SequenceInput(nn.Module):
         if timed:
             unlearned = torch.zeros(TIME_BUCKETS // _BUCKETS_A_WAIT + 1, width)
             self.waits = nn.Embedding.from_pretrained(unlearned, freeze=False)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
 
     def forward(self, sequences: Sequences) -> Tensor:
         x = self.items(sequences.items) * self.scale + self.positions[: sequences.items.shape[1]]
         if self.types is not None:
             x = x + self.types(sequences.types)
-        x = self.dropout(x)
+        x = drop_out(x, self.dropout, self.training)
         times, next_times = sequences.times, sequences.next_times
         if self.waits is not None and times is not None and next_times is not None:
             x = x + self.waits(time_buckets(next_times - times) // _BUCKETS_A_WAIT)

@@ -95,7 +95,7 @@ class Epoch:
     def _laid_out(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The events in padded rows, and their targets in one flat row."""
         starts, ends = windows[:, :1], windows[:, 1:]
-        places = starts + np.arange((ends - starts).max())
+        places = starts + np.arange(self.source.width_for((ends - starts).max()))
         events = np.minimum(places, ends - 1)
         return events, np.where(places < ends, self.targets[events], NO_TARGET).ravel()
 
@@ -126,6 +126,11 @@ class WindowBatcher:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values.astype(np.int64, copy=False)).to(self.device)
+
+    def width_for(self, lengths: np.ndarray) -> np.ndarray:
+        """Rounded up to four significant bits, which pads by an eighth at most."""
+        unit = 1 << np.maximum(np.frexp(lengths)[1] - 4, 0)
+        return np.minimum(-(-lengths // unit) * unit, self.config.max_length)
 
     def epoch(self, random: np.random.Generator) -> Epoch:
         order, targets = self._draw_targets(random)
@@ -193,9 +198,15 @@ class WindowBatcher:
         return windows[kept]
 
     def _group(self, windows: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
-        """Batches of about `batch_events` events, each of windows of nearly one length."""
+        """Batches of about `batch_events` events, in few shapes: bfloat16 compiles for each."""
+        assert self.config.batch_events is not None
         lengths = windows[:, 1] - windows[:, 0]
-        order = (lengths * random.uniform(1, 1.1, len(lengths))).argsort()
-        number = (lengths[order].cumsum() - 1) // self.config.batch_events
-        groups = np.split(windows[order], np.diff(number).nonzero()[0] + 1)
-        return [groups[index] for index in random.permutation(len(groups)) if len(groups[index])]
+        widths = self.width_for(lengths)
+        order = np.lexsort((random.random(len(widths)), -widths))
+        groups, start = [], 0
+        while start < len(order):
+            # Shorter windows fill up the last batch of a width.
+            rows = order[start : start + max(self.config.batch_events // widths[order[start]], 1)]
+            groups.append(windows[rows])
+            start += len(rows)
+        return [groups[index] for index in random.permutation(len(groups))]
