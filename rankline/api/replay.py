@@ -14,7 +14,7 @@ import polars as pl
 
 from rankline_contract.errors import DataError
 from rankline_contract.manifest.release import Release
-from rankline_contract.recommender.baselines import BASELINES
+from rankline_contract.recommender.baselines import BASELINES, TRANSITIONS
 from rankline_contract.recommender.mapping import predicted_types
 from rankline_server.engines.engine import LocalEngine
 from rankline_server.http.queries import query_of
@@ -62,6 +62,8 @@ async def replay(
     steps = _steps(log, release, requests)
     settings, scores, is_first = release.pipeline.settings, defaultdict(list), []
     served = settings.baseline or last_stage(settings)
+    has_pairs = release.pipeline.catalogue.pairs is not None
+    baselines = [name for name in BASELINES if has_pairs or name != TRANSITIONS]
     with tempfile.TemporaryDirectory(prefix="rankline-replay-") as folder:
         prepare_file(path := Path(folder, "store.sqlite"))
         store, posted = SqliteStore(path, session_seconds=0), 0
@@ -75,7 +77,7 @@ async def replay(
                 request = ListRequest.model_validate({"user_id": step.user, "time": step.time})
                 query, own = query_of(live, request, stored), query_of(frozen, request, stored)
                 answers = {served: engine.run_now(live.pipeline.recommend([query]))}
-                answers |= {name: live.pipeline.baseline(name, [query]) for name in BASELINES}
+                answers |= {name: live.pipeline.baseline(name, [query]) for name in baselines}
                 answers[FROZEN] = engine.run_now(frozen.pipeline.recommend([own]))
                 for name, (answer,) in answers.items():
                     lists, targets = [np.array(answer.item_ids, str)], [np.array(step.items)]

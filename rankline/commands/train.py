@@ -31,8 +31,8 @@ def train(
         str | None,
         typer.Option(
             help="default, hstu, hstu-large, sasrec, two-tower, hllm, llm-id; the baselines "
-            "popular, recently-viewed, buy-again; for labelled rows dlrm or dlrm-dynamic; "
-            "or a YAML file. A warm start has the earlier run's."
+            "popular, recently-viewed, buy-again, transitions; for labelled rows dlrm or "
+            "dlrm-dynamic; or a YAML file. A warm start has the earlier run's."
         ),
     ] = None,
     changes: Annotated[

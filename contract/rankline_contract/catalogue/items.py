@@ -18,6 +18,7 @@ from .attributes import ItemAttributes
 from .conditions import ItemChange, Rules, Value
 from .filters import FilterCache
 from .index import ItemIndex
+from .pairs import Pairs
 from .trends import Transitions, Trends, item_key
 
 NO_ITEMS = np.empty(0, np.int32)
@@ -62,6 +63,7 @@ class Catalogue:
         )
         self.vectors = arrays["vectors"]
         self.search_index = search_index
+        self.pairs = Pairs.stored(arrays)
         self.attributes = attributes or ItemAttributes(len(ids))
 
         self._moments = arrays["moments"]

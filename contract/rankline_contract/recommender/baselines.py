@@ -7,21 +7,23 @@ from collections.abc import Callable
 import numpy as np
 
 from ..catalogue.items import NO_ITEMS
+from ..catalogue.pairs import Pairs
 from ..catalogue.trends import Trends
 from .history import History
 
 POPULAR, RECENTLY_VIEWED, BUY_AGAIN = "popular", "recently-viewed", "buy-again"
-# No popularity reaches this, so the user's own items come first.
+TRANSITIONS = "transitions"
+# No popularity reaches this, so a baseline's own choices come first.
 _OWN = 100.0
 
 Scored = tuple[np.ndarray, np.ndarray]
 
 
-def _none(history: History, trends: Trends) -> Scored:
+def _none(history: History, trends: Trends, pairs: Pairs | None) -> Scored:
     return NO_ITEMS, np.empty(0)
 
 
-def _latest_first(history: History, trends: Trends) -> Scored:
+def _latest_first(history: History, trends: Trends, pairs: Pairs | None) -> Scored:
     """Of those with the same time, the one with the most events."""
     items, ago, events = np.unique(history.items[::-1], return_index=True, return_counts=True)
     places = len(history.items) - 1 - ago
@@ -30,7 +32,7 @@ def _latest_first(history: History, trends: Trends) -> Scored:
     return items, _OWN + places + events / (events + 1)
 
 
-def _most_often_first(history: History, trends: Trends) -> Scored:
+def _most_often_first(history: History, trends: Trends, pairs: Pairs | None) -> Scored:
     """By the number of baskets that held each, then by what is trending."""
     items = history.items
     if history.times is not None and len(items):
@@ -40,9 +42,17 @@ def _most_often_first(history: History, trends: Trends) -> Scored:
     return items, _OWN + counts + trends.scores[items] / _OWN
 
 
-BASELINES: dict[str, Callable[[History, Trends], Scored]] = {
+def _what_follows(history: History, trends: Trends, pairs: Pairs | None) -> Scored:
+    if pairs is None:
+        return _none(history, trends, pairs)
+    items, scores = pairs.related(history.items, history.times).scored()
+    return items, _OWN + scores.astype(np.float64)
+
+
+BASELINES: dict[str, Callable[[History, Trends, Pairs | None], Scored]] = {
     POPULAR: _none,
     RECENTLY_VIEWED: _latest_first,
     BUY_AGAIN: _most_often_first,
+    TRANSITIONS: _what_follows,
 }
-"""Each scores the user's own items, in index order. What is trending fills the rest of a list."""
+"""Each scores some items, in index order. What is trending fills the rest of a list."""

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from ..catalogue.items import Catalogue
+from ..catalogue.pairs import PAIR_FEATURES
 from ..catalogue.trends import ANY_ITEM, ARRIVAL, POPULARITY_FEATURES, REPEAT_RATE, Trends
 from .encoding import request_time
 from .query import Query
@@ -38,11 +39,13 @@ FEATURES = (
     "is_new",
     "is_retrieved",
     *_FOLLOWING,
+    *PAIR_FEATURES,
 )
 _POPULARITY = [FEATURES.index(name) for name in POPULARITY_FEATURES]
 _WITH_ITEM_AT, _USER_AT, IS_NEW, _IS_RETRIEVED, _FOLLOWING_AT = map(
     FEATURES.index, (_WITH_ITEM[0], _USER[0], "is_new", "is_retrieved", _FOLLOWING[0])
 )
+PAIRS_AT = FEATURES.index(PAIR_FEATURES[0])
 
 _EARLIER_ITEMS = 4
 _LATEST_EVENTS = 32
@@ -68,7 +71,9 @@ def candidate_features(
     user = _past(query, candidates, settings, features[_WITH_ITEM_AT:_USER_AT])
     features[_USER_AT : _USER_AT + len(_USER)] = np.array(user, np.float32)[:, None]
     if trends.transitions is not None:
-        features[_FOLLOWING_AT:] = _following(items, candidates, catalogue.keys, trends)
+        features[_FOLLOWING_AT:PAIRS_AT] = _following(items, candidates, catalogue.keys, trends)
+    if retrieved.related is not None:
+        features[PAIRS_AT:] = retrieved.related.features(candidates)
     if catalogue.unlearned is not None:
         features[IS_NEW] = is_new = catalogue.unlearned.take(candidates)
         features[_POPULARITY[REPEAT_RATE], is_new] = 0

@@ -16,7 +16,7 @@ from ..catalogue.trends import Trends
 from ..errors import ScoreError
 from .baselines import BASELINES, POPULAR
 from .encoding import encode, user_attributes
-from .features import IS_NEW, candidate_features
+from .features import IS_NEW, PAIRS_AT, candidate_features
 from .query import Answer, Query
 from .selection import (
     NO_SCORES,
@@ -89,7 +89,7 @@ class Pipeline:
         """The first stage alone."""
         if self.settings.baseline:
             return self.baseline(self.settings.baseline, queries)
-        found = yield from self.first_stage(queries, self._least(queries, 0))
+        found = yield from self._retrieved(queries, self._least(queries, 0))
         return [
             self._listed(query, *top_retrieved(retrieved, self.eligible(query), query.k))
             if retrieved and retrieved.answered
@@ -133,7 +133,8 @@ class Pipeline:
             items, unknown, source = candidates[row], looked_up[row][1], FROM_MODEL
             if retrieved is None:
                 source = baseline if baseline and len(query.history.items) else POPULAR
-                own, own_scores = BASELINES[source](query.history, trends := self.trends(query))
+                trends = self.trends(query)
+                own, own_scores = BASELINES[source](query.history, trends, self.catalogue.pairs)
                 scores = trends.scores[items]
                 scores[np.isin(items, own)] = own_scores[np.isin(own, items)]
             elif self.settings.has_ranker:
@@ -164,7 +165,15 @@ class Pipeline:
     def first_stage(
         self, queries: Sequence[Query], least: int = 0
     ) -> Steps[list[Retrieved | None]]:
-        """None where the models have nothing to go on."""
+        """What the ranker's inputs are made from. None where the models have nothing to go on."""
+        found, pairs = (yield from self._retrieved(queries, least)), self.catalogue.pairs
+        if pairs and self.settings.has_ranker and self.settings.features > PAIRS_AT:
+            for query, retrieved in zip(queries, found, strict=True):
+                if retrieved and retrieved.answered:
+                    retrieved.related = pairs.related(query.history.items, query.history.times)
+        return found
+
+    def _retrieved(self, queries: Sequence[Query], least: int) -> Steps[list[Retrieved | None]]:
         settings = self.settings
         if self.catalogue.unlearned is None:
             return (yield from shortlists(queries, settings, least))
@@ -281,7 +290,7 @@ class Pipeline:
     def _by_baseline(self, name: str, query: Query, eligible: Eligible | None = None) -> Answer:
         eligible, trends = eligible or self.eligible(query), self.trends(query)
         name = name if len(query.history.items) else POPULAR
-        own, scores = BASELINES[name](query.history, trends)
+        own, scores = BASELINES[name](query.history, trends, self.catalogue.pairs)
         kept = eligible.keeps(own)
         own, scores = best_first(own[kept], scores[kept], query.k)
         rest = top_popular(eligible.without(own), trends, query.k - len(own))

@@ -10,6 +10,7 @@ import numpy as np
 from ..catalogue.eligibility import Eligible
 from ..catalogue.index import ItemIndex
 from ..catalogue.items import GATHER_COST, NO_ITEMS
+from ..catalogue.pairs import Related
 from ..catalogue.trends import Trends
 from .history import History
 from .settings import Settings
@@ -33,6 +34,8 @@ class Retrieved:
     user_vector: np.ndarray
     answered: bool = True
     """False, with a vector of zeros, if retrieval has met no item of the history."""
+    related: Related | None = None
+    """What the item-to-item counts have on the history, where a ranker reads them."""
 
 
 def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -136,12 +139,16 @@ def propose(
 ) -> np.ndarray:
     """Up to `count` candidates in index order.
 
-    At most half are the user's own and `trending` of them popular. The rest are retrieval's, or
-    popular too where it has not answered.
+    At most half are the user's own and `trending` of them popular. The counts give up to half of
+    the rest, and retrieval the others. Where it has not answered, those are popular too.
     """
     items = _most_habitual(seen[eligible.keeps(seen)], count // 2)
     if trending := trending if retrieved.answered else count - len(items):
         items = np.concatenate((items, top_popular(eligible.without(items), trends, trending)))
+    if retrieved.related is not None and (room := (count - len(items)) // 2):
+        related, scores = retrieved.related.scored()
+        kept = eligible.without(items).keeps(related)
+        items = np.concatenate((items, best_first(related[kept], scores[kept], room)[0]))
     if retrieved.answered:
         found, _ = _top_in_any_order(retrieved, eligible.without(items), count - len(items))
         items = np.concatenate((items, found))

@@ -158,7 +158,9 @@ class Recipe(Section):
 
     retrieval: SerializeAsAny[Retrieval] = Retrieval()
     ranker: SerializeAsAny[Ranking] | None = Ranking()
-    serve: Literal["best", "models", "popular", "recently-viewed", "buy-again"] = "best"
+    serve: Literal["best", "models", "popular", "recently-viewed", "buy-again", "transitions"] = (
+        "best"
+    )
     candidates: Annotated[int, Field(ge=1, le=1000)] = 200
     split: Split = Split()
     events: Events = Events()

@@ -23,14 +23,16 @@ from rankline_releases.files.runs import LOG_FILE
 from ..fit.checkpoint import write_arrays
 from ..fit.trainer import Trainer
 from .config import Ranking, Recipe
+from .counting import Counting
 from .data.attributes import CODES_FILE, USER_CODES_FILE, write_fields
 from .data.dataset import Dataset
 from .data.pace import choose_half_lives
-from .data.popularity import Timeline, no_popularity
+from .data.popularity import no_popularity
 from .data.run_events import RunLog
 from .data.split import Case, HeldOutEvents, steps_among
 from .defaults import pipeline_settings, uses_baskets
 from .evaluation.backtest import Backtest
+from .evaluation.blending import choose_blend
 from .evaluation.choice import Choice, choose
 from .evaluation.evaluate import evaluate, new_item_cases, without_times
 from .evaluation.lists import RANKER, RETRIEVAL, case_scores, last_stage
@@ -62,13 +64,15 @@ class Stages:
         self.recipe, self.data, self.trainer = recipe, data, trainer
         self.validation, self.test = validation, test
         self.early = data.until(validation.ends)
+        self.learned = self.early if data.fresh is None else data.learned()
+        """What the models and the counts know of, when the validation requests are put."""
         self.before_test = data.until(test.ends)
         self.served = data if recipe.refit else self.before_test
         self.is_live = data.times is not None and (
             recipe.split.method == "time" or data.fresh is not None
         )
         """Whether the held-out events are later than all others, as posted ones are."""
-        self.half_lives, self.transitions = self._counting()
+        self.counting = self._counting()
         self.choice = Choice(recipe.serve if recipe.serve in BASELINES else None)
         self.configs: dict[str, Any] = {RETRIEVE: recipe.retrieval, RANK: recipe.ranker}
         self.curves: dict[str, list[dict[str, Any]]] = {}
@@ -84,6 +88,7 @@ class Stages:
     def run(self) -> tuple[EagerEngine, dict[str, Any]]:
         """Train everything. Returns the pipeline to serve and its test report."""
         validation = self.validation.returning(self.data)
+        self._choose_blend(validation)
         if self.recipe.serve in BASELINES:
             self.encoder.head_start(self.recipe.retrieval, self._task(self.served).data)
             self._choose(validation.cases(self.data, _VALIDATION_CASES))
@@ -111,9 +116,14 @@ class Stages:
             files.append(USER_CODES_FILE)
         return files
 
-    def _counting(self) -> tuple[np.ndarray, bool]:
-        """The half-lives of the counts, and whether they follow transitions."""
-        return choose_half_lives(self.before_test), self.recipe.split.method == "time"
+    def _counting(self) -> Counting:
+        by_time = self.recipe.split.method == "time"
+        return Counting(choose_half_lives(self.before_test), by_time, uses_baskets(self.recipe))
+
+    def _choose_blend(self, validation: HeldOutEvents) -> None:
+        cases = validation.cases(self.data, _VALIDATION_CASES, seed=3)
+        pairs = self.counting.pairs(self.learned)
+        self.counting.blend = choose_blend(pairs, cases, self._settings())
 
     def _start_models(self) -> None:
         config, build = self.recipe.retrieval, partial(self._build, RETRIEVE)
@@ -146,9 +156,9 @@ class Stages:
 
     def _test(self) -> dict[str, Any]:
         if self.is_live:
-            backtest = self._backtest(self.data, self._unlearned(self.before_test))
+            backtest = self._backtest(self.data, self.before_test)
         else:
-            backtest = Backtest(self._eager(self._timeline(self.before_test).arrays()))
+            backtest = Backtest(self._eager(self.counting.arrays(self.before_test)))
         cases = self.tested.cases_in_order(self.data)
         with self.trainer.progress.lines(f"Testing on {len(cases):,} requests") as show:
             models = self._model_rows()
@@ -157,7 +167,7 @@ class Stages:
 
     def _finished(self, report: dict[str, Any]) -> tuple[EagerEngine, dict[str, Any]]:
         self.encoder.finish()
-        arrays = self._timeline(self.served).arrays()
+        arrays = self.counting.arrays(self.served)
         if not self.recipe.refit and len(unlearned := self._unlearned(self.served)):
             arrays[UNLEARNED] = unlearned
         self.notes += filter(None, (self.choice.note, self.choice.warning))
@@ -176,9 +186,6 @@ class Stages:
     def _eager(self, arrays: Arrays) -> EagerEngine:
         return EagerEngine(self.models, self._settings(), self.data.item_ids, arrays)
 
-    def _timeline(self, data: Dataset) -> Timeline:
-        return Timeline(data, self.half_lives, self.transitions)
-
     def _unlearned(self, learned: Dataset) -> np.ndarray:
         """The items that a release trained on these events would lack."""
         is_new = np.full(len(self.data.item_ids), self.is_live)
@@ -188,12 +195,20 @@ class Stages:
             is_new &= [item_id not in listed for item_id in self.data.item_ids]
         return is_new.nonzero()[0].astype(np.int32)
 
-    def _backtest(self, data: Dataset | None, unlearned: np.ndarray) -> Backtest:
-        """With counts of `data` as of each request. Without times, they end before validation."""
-        size = len(self.data.item_ids)
-        arrays, timeline = no_popularity(size), self._timeline(data) if data else None
+    def _backtest(
+        self, data: Dataset | None, learned: Dataset, unlearned: np.ndarray | None = None
+    ) -> Backtest:
+        """A release of the `learned` events, with the popularity of `data` as of each request.
+
+        Without times, popularity ends before validation.
+        """
+        size, counting = len(self.data.item_ids), self.counting
+        arrays, timeline = no_popularity(size), counting.timeline(data) if data else None
         if timeline and self.data.times is None:
-            arrays, timeline = self._timeline(self.early).arrays(), None
+            arrays, timeline = counting.timeline(self.early).arrays(), None
+        unlearned = self._unlearned(learned) if unlearned is None else unlearned
+        if data:
+            arrays |= counting.pairs(learned).without(unlearned).arrays(counting.blend)
         if len(unlearned):
             arrays[UNLEARNED] = unlearned
         if 0 < len(unlearned) < size:
@@ -203,7 +218,7 @@ class Stages:
         return Backtest(eager, timeline, self.is_live and timeline is not None)
 
     def _validating(self) -> Backtest:
-        return self._backtest(self.before_test, self._unlearned(self.early))
+        return self._backtest(self.before_test, self.learned)
 
     def _task(self, data: Dataset) -> RetrievalTask:
         config, device = self.recipe.retrieval, self.trainer.device
@@ -213,13 +228,10 @@ class Stages:
         task = self._task(self.early)
         config = self.recipe.retrieval
         self.encoder.head_start(config, task.data)
-        cases, unlearned = (
-            validation.cases(self.data, _VALIDATION_CASES),
-            self._unlearned(self.early),
-        )
+        cases = validation.cases(self.data, _VALIDATION_CASES)
 
         def validate() -> float:
-            scores = case_scores(self._backtest(None, unlearned), cases, [RETRIEVAL])
+            scores = case_scores(self._backtest(None, self.early), cases, [RETRIEVAL])
             return float(scores[RETRIEVAL].mean())
 
         if not cases:
@@ -253,7 +265,9 @@ class Stages:
         is_kept = lots[validation.users] == 0
         kept_back = validation.only(is_kept).cases(self.data, _VALIDATION_CASES)
         proposed = proposals(backtest, kept_back)
-        task = self._ranking_task(backtest, validation.only(~is_kept), 2 * config.max_users)
+        task = self._ranking_task(
+            self.before_test, self.early, validation.only(~is_kept), 2 * config.max_users
+        )
         if not proposed or task is None:
             self._drop_ranker("The log has too few validation users to train a ranker")
             self._choose(validation.cases(self.data, _VALIDATION_CASES))
@@ -264,7 +278,9 @@ class Stages:
         if folds == _RANKER_FOLDS or RANK not in self.models or self.choice.baseline:
             return
         # A small log cannot spare the users who were kept back.
-        if whole := self._ranking_task(backtest, validation, 2 * config.max_users):
+        if whole := self._ranking_task(
+            self.before_test, self.early, validation, 2 * config.max_users
+        ):
             whole.model = self._build(RANK)
             self._train_ranker("ranker-with-validation", whole)
 
@@ -278,9 +294,10 @@ class Stages:
         self.curves[phase] = self.trainer.fit(phase, task, self.configs[RANK], validate)
 
     def _ranking_task(
-        self, backtest: Backtest, steps: HeldOutEvents, earlier_steps: int
+        self, data: Dataset, learned: Dataset, steps: HeldOutEvents, earlier_steps: int
     ) -> RankingTask | None:
         """Retrieval has not met the `steps`. Each is also asked as it may come in production."""
+        backtest = self._backtest(data, learned)
         config, settings = self.configs[RANK], backtest.eager.pipeline.settings
         cases = asked = steps.cases(self.data, config.max_users, seed=1)
         if not settings.exclude_seen:
@@ -290,10 +307,10 @@ class Stages:
         proposed = proposals(backtest, asked, only_hits=True)
         if proposed and settings.features > IS_NEW:
             size = len(self.data.item_ids)
-            with_new = self._backtest(self.before_test, self._posing_as_new())
+            with_new = self._backtest(self.before_test, learned, self._posing_as_new())
             proposed += proposals(with_new, cases if self.is_live else cases[::4], only_hits=True)
             # Retrieval has learned the earlier steps, so there the ranker has to do without it.
-            blind = self._backtest(self.before_test, np.arange(size, dtype=np.int32))
+            blind = self._backtest(self.before_test, learned, np.arange(size, dtype=np.int32))
             blind = replace(blind, is_live=False, moments=_MOMENTS_WITHOUT_RETRIEVAL)
             earlier = cases[1::4] if self.data.times is None else self._earlier_cases(earlier_steps)
             proposed += proposals(blind, earlier, only_hits=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rankline_contract.recommender.baselines import BASELINES
+from rankline_contract.recommender.baselines import BASELINES, BUY_AGAIN, RECENTLY_VIEWED
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import seen_items
 from rankline_contract.recommender.settings import Settings
@@ -23,6 +23,7 @@ from .metrics import ndcg_of_each, summary
 _SIDE_CASES, _SIDE_MOMENTS = 2_500, 300
 _YEAR = 365 * 86_400
 _GROUPS = 4
+_OWN_ITEMS_FIRST = RECENTLY_VIEWED, BUY_AGAIN
 
 
 def evaluate(
@@ -57,7 +58,7 @@ def evaluate(
     if not lengths.all():
         report["first_time"] = _of_rows((lengths == 0).nonzero()[0], lists, cases)
     if not settings.exclude_seen and (new := new_item_cases(some, settings)):
-        others = [name for name in names if name not in BASELINES or name in (served, "popular")]
+        others = [name for name in names if name == served or name not in _OWN_ITEMS_FIRST]
         new_lists = top_lists(side, new, others, part(0, 0.4))
         report["new_items"] = {"users": len(new), "metrics": _table(new_lists, new)}
     if known.times is not None:

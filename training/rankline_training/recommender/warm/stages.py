@@ -17,9 +17,11 @@ from rankline_contract.recommender.settings import Settings
 from rankline_training.fit.trainer import Trainer, adamw
 
 from ..config import Recipe
+from ..counting import Counting
 from ..data.dataset import Dataset
+from ..data.pair_counts import Blend
 from ..data.split import HeldOutEvents
-from ..evaluation.backtest import Backtest
+from ..defaults import uses_baskets
 from ..evaluation.choice import Choice
 from ..evaluation.lists import RETRIEVAL
 from ..models.graphs import EagerEngine
@@ -49,6 +51,7 @@ class WarmStages(Stages):
 
     def run(self) -> tuple[EagerEngine, dict[str, Any]]:
         validation = self.validation.returning(self.data)
+        self._choose_blend(validation)
         standing = Choice(self.parent.settings.baseline)
         self._choose(validation.cases(self.data, _COMPARED_CASES), standing)
         self._learn(RETRIEVAL, "ranker", self.before_test, validation)
@@ -84,13 +87,17 @@ class WarmStages(Stages):
     def _refit_ranker(self, phase: str, data: Dataset, holdout: HeldOutEvents) -> None:
         config = self.recipe.ranker
         assert config is not None
-        backtest = self._backtest(data, self._unlearned(data.learned()))
-        if task := self._ranking_task(backtest, holdout, min(len(holdout.users), config.max_users)):
+        earlier_steps = min(len(holdout.users), config.max_users)
+        if task := self._ranking_task(data, data.learned(), holdout, earlier_steps):
             once = {"epochs": 1, "learning_rate": config.learning_rate * _RATE}
             self.curves[phase] = self.trainer.fit(phase, task, config.model_copy(update=once))
 
-    def _validating(self) -> Backtest:
-        return self._backtest(self.before_test, self._unlearned(self.data.learned()))
+    def _choose_blend(self, validation: HeldOutEvents) -> None:
+        """The ranker has learned the earlier run's."""
+        if blend := Blend.stored(map_arrays(self.parent.folder / ARRAYS_FILE)):
+            self.counting.blend = blend
+        else:
+            super()._choose_blend(validation)
 
     def _settings(self) -> Settings:
         """The ranker goes on reading what it was trained with."""
@@ -99,11 +106,12 @@ class WarmStages(Stages):
         trending = own.trending if earlier.trending else 0
         return replace(own, features=earlier.features, trending=trending)
 
-    def _counting(self) -> tuple[np.ndarray, bool]:
+    def _counting(self) -> Counting:
         if self.data.times is None or self.parent.settings.gaps is None:
             return super()._counting()
         arrays = stored_counts(map_arrays(self.parent.folder / ARRAYS_FILE), timed=True)
-        return np.array(arrays["half_lives"]), "transition_half_lives" in arrays
+        transitions = "transition_half_lives" in arrays
+        return Counting(np.array(arrays["half_lives"]), transitions, uses_baskets(self.recipe))
 
     def _start_models(self) -> None:
         data, parent = self.data, self.parent
