@@ -29,7 +29,12 @@ from rankline_training.runs.record import read_record
 from .peer import next_result, rectools
 
 _SAME_MODEL = {
-    "retrieval": {"width": 64, "blocks": 2, "max_length": 200, "loss": {"negatives": "full"}},
+    "retrieval": {
+        "width": 64,
+        "blocks": 2,
+        "max_length": 200,
+    },
+    "retrieval.loss": {"negatives": "full", "skip_seen": False},
     "split.method": "last-item",
     "exclude_seen": True,
     "refit": False,

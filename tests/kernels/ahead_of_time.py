@@ -37,7 +37,8 @@ def attention(dtype, size):
 
 def loss(dtype, size):
     ids, inputs = torch.arange(4), vectors(dtype, (4, size), (4, size))
-    return kernels.softmax_loss(*inputs, ids, 0.1, ids, torch.zeros(4))
+    sampled = kernels.softmax_loss(*inputs, ids, 0.1, ids, torch.zeros(4))
+    return sampled + kernels.softmax_loss(*inputs, ids, 0.1, excluded=ids.repeat(2, 1))
 
 
 def norm(dtype, size):

@@ -41,6 +41,40 @@ def test_sampled_softmax(agree, device, dtype):
     agree(*problem(device, 70, 40, 32, sampled=130, corrected=True), dtype)
 
 
+@pytest.mark.parametrize(("count", "items"), [(70, 95), (150, 17_000)])
+def test_excluded_items_do_not_compete(agree, device, count, items):
+    targets = torch.randint(items, (count,), device=device)
+    hidden = torch.rand(count, items, device=device) < 0.6
+    hidden[0] = True
+    pairs = hidden.nonzero().repeat_interleave(2, dim=0).T.contiguous()
+
+    def formula(queries, vectors):
+        mask = hidden.scatter(1, targets[:, None], False)
+        logits = (queries @ vectors.T / 0.1).masked_fill(mask, -torch.inf)
+        return functional.cross_entropy(logits, targets)
+
+    def loss(queries, vectors):
+        return softmax_loss(queries, vectors, targets, 0.1, excluded=pairs)
+
+    inputs = [functional.normalize(torch.randn(rows, 16)) for rows in (count, items)]
+    agree(loss, inputs, reference=formula)
+    if items < 100:
+        agree(loss, inputs)
+
+
+def test_the_twin_keeps_its_gradients_in_bfloat16():
+    loss, inputs = problem("cpu", 201, 300, 16)
+    inputs = [part.requires_grad_() for part in inputs]
+    with force_implementation("pytorch"), torch.autocast("cpu", torch.bfloat16):
+        rounded = loss(*inputs)
+    exact = loss.formula(*inputs)
+    assert rounded.item() == pytest.approx(exact.item(), rel=0.005)
+    for ours, right in zip(
+        *(torch.autograd.grad(x, inputs) for x in (rounded, exact)), strict=True
+    ):
+        assert (ours - right).norm() < 0.03 * right.norm()
+
+
 @pytest.mark.parametrize("tile", range(3))
 def test_every_tile(agree, device, use_tile, tile):
     use_tile(tile)
@@ -96,6 +130,9 @@ def test_large_catalogue(agree, device):
         ({"targets": torch.tensor([1, 5])}, "not a known item"),
         ({"negatives": torch.ones(2, 3, dtype=torch.int64)}, "one row"),
         ({"log_q": torch.zeros(4)}, "each of 5 items"),
+        ({"excluded": torch.tensor([1, 0])}, "two rows"),
+        ({"excluded": torch.tensor([[1, 0], [3, 3]])}, "rising order"),
+        ({"excluded": torch.tensor([[0, 1], [3, 5]])}, "known items"),
         ({"temperature": 0.0}, "positive"),
     ],
 )

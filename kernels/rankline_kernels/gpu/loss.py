@@ -61,12 +61,21 @@ def _operand(vectors: Tensor, dtype: torch.dtype) -> Tensor:
     return (functional.pad(vectors, (0, spare)) if spare else vectors).to(dtype).contiguous()
 
 
+def bitmap(pairs: Tensor, count: int, items: int) -> Tensor:
+    """A row of bits for each of `count` queries, set at its items."""
+    words = blocks(items, 32)
+    places = (pairs[0].long() * words * 32 + pairs[1]).unique()
+    bits = (1 << places % 32).to(torch.int32)
+    return bits.new_zeros(count * words).index_add_(0, places // 32, bits)
+
+
 def _sweep_arguments(
     queries: Tensor,
     items: Tensor,
     targets: Tensor,
     negatives: Tensor | None,
     log_q: Tensor | None,
+    excluded: Tensor | None,
     scale: float,
     dtype: torch.dtype,
 ) -> dict[str, Any]:
@@ -80,6 +89,7 @@ def _sweep_arguments(
         "targets": targets.contiguous(),
         "pool_ids": packed(negatives),
         "log_q": packed(log_q),
+        "excluded": excluded,
         "scale": scale,
         "count": queries.shape[0],
         "pool_count": pool.shape[0],
@@ -104,6 +114,7 @@ def mean_loss(
     targets: Tensor,
     negatives: Tensor | None,
     log_q: Tensor | None,
+    excluded: Tensor | None,
     scale: float,
     dtype: torch.dtype,
     learning: bool,
@@ -111,11 +122,11 @@ def mean_loss(
     """The loss, and then what `merge_shares` leaves for the backward pass."""
     (count, size), items = queries.shape, with_dense_rows(items)
     results = loss, *saved = _results(queries, learning)
-    with on_device(queries, items, targets, negatives, log_q):
+    with on_device(queries, items, targets, negatives, log_q, excluded):
         if not count:
             loss.zero_()
             return results
-        sweep = _sweep_arguments(queries, items, targets, negatives, log_q, scale, dtype)
+        sweep = _sweep_arguments(queries, items, targets, negatives, log_q, excluded, scale, dtype)
         shares = _shares(count, sweep["pool_count"], queries.device)
         partial = {
             "peaks": loss.new_empty(shares, count),
@@ -153,6 +164,7 @@ def _gradients(
     saved: list[Tensor],
     negatives: Tensor | None,
     log_q: Tensor | None,
+    excluded: Tensor | None,
     scale: float,
     dtype: torch.dtype,
     learn_items: bool,
@@ -164,7 +176,7 @@ def _gradients(
     if not count:
         return grad_queries, grad_items.to(items.dtype)
     with on_device(grad):
-        sweep = _sweep_arguments(queries, items, targets, negatives, log_q, scale, dtype)
+        sweep = _sweep_arguments(queries, items, targets, negatives, log_q, excluded, scale, dtype)
         if learn_items:
             announce_atomics("the softmax loss")
             _add_pool_gradient(sweep, normalisers, grad, grad_items)
@@ -208,17 +220,19 @@ def _gradient_shapes(grad: Tensor, saved: list[Tensor], *others: Any) -> tuple[T
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    queries, items, targets, negatives, log_q, ctx.scale, ctx.dtype, _ = inputs
+    queries, items, targets, negatives, log_q, excluded, ctx.scale, ctx.dtype, _ = inputs
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(queries, items, targets, *output[1:], negatives, log_q)
+    ctx.save_for_backward(queries, items, targets, *output[1:], negatives, log_q, excluded)
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    *saved, negatives, log_q = ctx.saved_tensors
+    *saved, negatives, log_q, excluded = ctx.saved_tensors
     learn_items = ctx.needs_input_grad[1]
-    queries, items = _gradients(grad, saved, negatives, log_q, ctx.scale, ctx.dtype, learn_items)
-    return queries, items if learn_items else None, *[None] * 6
+    queries, items = _gradients(
+        grad, saved, negatives, log_q, excluded, ctx.scale, ctx.dtype, learn_items
+    )
+    return queries, items if learn_items else None, *[None] * 7
 
 
 mean_loss.register_autograd(_backward, setup_context=_remember)

@@ -57,6 +57,14 @@ def _describe(
     return ids.to(tl.int32), shift
 
 
+@triton.jit
+def _is_set(
+    bitmap: tl.tensor, rows: tl.tensor, columns: tl.tensor, valid: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    words = tl.load(bitmap + rows * tl.cdiv(width, 32) + columns // 32, mask=valid, other=0)
+    return (words >> (columns % 32).to(tl.int32)) & 1 != 0
+
+
 @triton.jit(do_not_specialize=["count", "pool_count"])
 def sweep_pool(
     queries: tl.tensor,
@@ -64,6 +72,7 @@ def sweep_pool(
     targets: tl.tensor,
     pool_ids: tl.tensor,
     log_q: tl.tensor,
+    excluded: tl.tensor,
     peaks: tl.tensor,
     totals: tl.tensor,
     mixtures: tl.tensor,
@@ -97,6 +106,10 @@ def sweep_pool(
         ids, shift = _describe(columns, present, pool_ids, log_q)
         logits = products * (scale * _BITS) + shift[None, :]
         logits = tl.where(ids[None, :] == wanted[:, None], _MASKED, logits)
+        if excluded is not None:
+            valid = asking[:, None] & present[None, :]
+            is_out = _is_set(excluded, rows[:, None], far[None, :], valid, pool_count)
+            logits = tl.where(is_out, _MASKED, logits)
         higher = tl.maximum(peak, tl.max(logits, 1) - _HEADROOM)
         weights, fade = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * fade + tl.sum(weights, 1)
@@ -174,6 +187,7 @@ def pool_gradient(
     targets: tl.tensor,
     pool_ids: tl.tensor,
     log_q: tl.tensor,
+    excluded: tl.tensor,
     normalisers: tl.tensor,
     grad: tl.tensor,
     grad_items: tl.tensor,
@@ -208,6 +222,10 @@ def pool_gradient(
         floor = tl.load(normalisers + rows, mask=asking, other=-_BELOW_ANY_LOGIT) - _HEADROOM
         weights = tl.exp2(products * (scale * _BITS) + shift[:, None] - floor[None, :])
         weights = tl.where(ids[:, None] == wanted[None, :], 0.0, weights)
+        if excluded is not None:
+            valid = present[:, None] & asking[None, :]
+            is_out = _is_set(excluded, far[None, :], columns[:, None], valid, pool_count)
+            weights = tl.where(is_out, 0.0, weights)
         total = dot(weights.to(vectors.dtype), vectors, total, PRECISION)
 
     total *= tl.load(grad) * scale / count * (0.5**_HEADROOM)

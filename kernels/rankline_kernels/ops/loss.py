@@ -28,25 +28,31 @@ def softmax_loss(
     temperature: float | Tensor,
     negatives: Tensor | None = None,
     log_q: Tensor | None = None,
+    excluded: Tensor | None = None,
 ) -> Tensor:
     """The mean of -log softmax(query · item / temperature - log_q[item]) at each target.
 
     `queries` is [T, size], `item_vectors` [V, size] and `targets` [T]. Each target competes with
     every other item, or with those entries of `negatives` [S] that are not the target itself.
     `log_q` [V] corrects targets and negatives alike. A tensor `temperature` gets a gradient.
+    Without `negatives`, `excluded` [2, N] pairs queries, in rising order, with items that are not
+    to compete for them.
     """
     _check(queries, item_vectors, targets, temperature, negatives, log_q)
+    if excluded is not None:
+        _check_excluded(excluded, len(queries), len(item_vectors), negatives)
     if isinstance(temperature, Tensor):
         queries, temperature = queries.float() / temperature, 1.0
     if log_q is not None:
         log_q = log_q.detach().float()
     if uses_triton(queries):
-        from ..gpu.loss import mean_loss
+        from ..gpu.loss import bitmap, mean_loss
 
         require(between(targets, 0, item_vectors.shape[0] - 1), "A target is not a known item.")
         dtype = product_dtype(queries, item_vectors)
         learning = torch.is_grad_enabled() and (queries.requires_grad or item_vectors.requires_grad)
-        inputs = (queries, item_vectors, targets, negatives, log_q)
+        bits = None if excluded is None else bitmap(excluded, len(queries), len(item_vectors))
+        inputs = (queries, item_vectors, targets, negatives, log_q, bits)
         return mean_loss(*inputs, 1 / temperature, dtype, learning)[0]
     targets = targets.long()
     positives = (queries.float() * item_vectors.index_select(0, targets)).sum(1) / temperature
@@ -56,9 +62,8 @@ def softmax_loss(
     if negatives is not None:
         pool = item_vectors.index_select(0, negatives)
         pool_log_q = None if log_q is None else log_q[negatives]
-    total = _ChunkedLoss.apply(
-        queries.float(), pool.float(), positives, targets, negatives, pool_log_q, 1 / temperature
-    )
+    parts = positives, targets, negatives, pool_log_q, excluded, 1 / temperature
+    total = _ChunkedLoss.apply(queries.float(), pool.float(), *parts)
     return total / max(len(queries), 1)
 
 
@@ -90,6 +95,15 @@ def _check(
         raise ValueError(f"The temperature must be positive, not {temperature}.")
 
 
+def _check_excluded(excluded: Tensor, count: int, items: int, negatives: Tensor | None) -> None:
+    check_integers("excluded", excluded)
+    if negatives is not None or excluded.dim() != 2 or len(excluded) != 2:
+        raise ValueError("Give excluded as two rows, of queries and of items, and no negatives.")
+    rising = (excluded[0, 1:] >= excluded[0, :-1]).all()
+    known = between(excluded[0], 0, count - 1) & between(excluded[1], 0, items - 1)
+    require(rising & known, "excluded must pair queries, in rising order, with known items.")
+
+
 def _cannot_overflow(
     queries: Tensor, pool: Tensor, positives: Tensor, log_q: Tensor | None
 ) -> bool:
@@ -114,6 +128,7 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: Tensor,
         pool_ids: Tensor | None,
         log_q: Tensor | None,
+        excluded: Tensor | None,
         scale: float,
     ) -> Tensor:
         budget = _CHUNK_LOGITS.get(queries.device.type, _LARGE_CHUNK_LOGITS)
@@ -145,6 +160,11 @@ class _ChunkedLoss(torch.autograd.Function):
                     logits[targets[rows], torch.arange(len(positive), device=pool.device)] = lowest
                 else:
                     logits.masked_fill_(pool_ids[:, None] == targets[rows], lowest)
+                if excluded is not None:
+                    ends = excluded.new_tensor((start, start + step))
+                    asking, items = excluded[:, slice(*torch.searchsorted(excluded[0], ends))]
+                    places = (asking - start).long().add_(items, alpha=len(positive))
+                    logits.view(-1).index_fill_(0, places, lowest)
                 if not bounded:
                     peak = torch.maximum(logits.amax(0), positive)
                     logits, positive = logits.sub_(peak), positive - peak
@@ -161,4 +181,4 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (*(saved * grad for saved in ctx.saved_tensors), None, None, None, None)
+        return (*(saved * grad for saved in ctx.saved_tensors), *[None] * 5)

@@ -74,6 +74,7 @@ class Loss(Section):
     popularity_power: Annotated[float, Field(ge=0, le=10)] = 0.0
     hard_count: Annotated[int, Field(ge=0, le=10_000)] = 0
     hard_file: str | None = None
+    skip_seen: bool = True
 
     @model_validator(mode="after")
     def _fit_together(self) -> Loss:

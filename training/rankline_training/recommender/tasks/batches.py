@@ -18,6 +18,8 @@ from ..models.encoder import Sequences
 
 NO_TARGET = -1
 _SHORTEST_TO_CUT = 32
+# Each position lists what came before it, so a very long history would cost its square.
+_MOST_SEEN = 1_000
 # A small night replays as if it filled this many batches, or the model would follow its whims.
 _LEAST_NEW_BATCHES = 12
 
@@ -35,6 +37,8 @@ class WindowBatch:
     """This rank's part of the whole batch's targets."""
     seed: int
     """For draws that all ranks make alike."""
+    seen: Tensor | None = None
+    """[2, N] pairs each target with the items that `exclude_seen` would remove at its position."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Epoch:
     windows: list[np.ndarray]
     untimed_users: np.ndarray
     seeds: np.ndarray
+    seen_items: np.ndarray | None
+    """The items in `order`, and -1 for an event that does not count as seen."""
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -90,7 +96,21 @@ class Epoch:
             tensor(everyones),
             weight,
             int(self.seeds[number]),
+            self._seen(events.ravel()[positions]),
         )
+
+    def _seen(self, events: np.ndarray) -> Tensor | None:
+        data = self.source.data
+        if self.seen_items is None:
+            return None
+        counts = np.minimum(events + 1 - data.offsets[data.users[events]], _MOST_SEEN)
+        pairs = np.empty((2, counts.sum()), np.int64)
+        pairs[0] = np.arange(len(events)).repeat(counts)
+        places = (events + 1 - counts.cumsum()).repeat(counts) + np.arange(pairs.shape[1])
+        pairs[1] = self.seen_items.take(places)
+        if data.event_types is not None:
+            pairs = pairs.compress(pairs[1] >= 0, axis=1)
+        return self.source.tensor(pairs)
 
     def _laid_out(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The events in padded rows, and their targets in one flat row."""
@@ -104,8 +124,17 @@ class WindowBatcher:
     """Every event of a history is learned from, however many windows that takes."""
 
     def __init__(
-        self, data: Dataset, config: Retrieval, baskets: bool, timed: bool, device: torch.device
+        self,
+        data: Dataset,
+        config: Retrieval,
+        baskets: bool,
+        timed: bool,
+        device: torch.device,
+        lists_seen: bool = False,
     ) -> None:
+        self.seen_items = data.items if lists_seen else None
+        if lists_seen and data.event_types is not None and data.types is not None:
+            self.seen_items = np.where(np.take(data.event_types.seen, data.types), data.items, -1)
         self.data, self.config, self.device = data, config, device
         self.step_starts, self.step_ends = data.steps(baskets)
         user_ends = data.offsets[1:][data.users]
@@ -139,9 +168,9 @@ class WindowBatcher:
             windows = self._new_and_replayed(windows, self.is_new, random)
         untimed = random.random(len(self.data.user_ids)) < self.config.time_dropout
         groups = self._group(windows, random)
-        return Epoch(
-            self, order, targets, groups, untimed, random.integers(2**62, size=len(groups))
-        )
+        seeds = random.integers(2**62, size=len(groups))
+        seen_items = None if self.seen_items is None else self.seen_items[order]
+        return Epoch(self, order, targets, groups, untimed, seeds, seen_items)
 
     def _draw_targets(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Shuffle each basket, then aim each position at the next basket or the rest of its own."""

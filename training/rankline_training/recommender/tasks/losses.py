@@ -46,8 +46,12 @@ class RetrievalLoss:
         """
         config, temperature = self.config, model.temperature(self.temperature)
         if config.negatives == "full":
-            rows = targets if self.pool is None else torch.searchsorted(self.pool, targets)
-            return softmax_loss(queries, model.item_vectors(self.pool), rows, temperature)
+            seen, vectors = whole.seen if whole else None, model.item_vectors(self.pool)
+            if self.pool is not None:
+                targets = torch.searchsorted(self.pool, targets)
+                if seen is not None:
+                    seen = torch.stack((seen[0], torch.searchsorted(self.pool, seen[1])))
+            return softmax_loss(queries, vectors, targets, temperature, excluded=seen)
         if hard is not None and self.eligible is not None:
             hard = hard.masked_fill(~self.eligible[hard], NO_ITEM)
         drawn = self._draw(targets, whole)

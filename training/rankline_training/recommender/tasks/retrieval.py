@@ -34,7 +34,9 @@ class RetrievalTask:
         device: torch.device,
     ) -> None:
         self.model, self.data, self.config, self.settings = model, data, config, settings
-        self.batcher = WindowBatcher(data, config, settings.baskets, model.timed, device)
+        # What a request will leave out anyway, the model need not learn to avoid.
+        skips = settings.exclude_seen and config.loss.skip_seen and config.loss.negatives == "full"
+        self.batcher = WindowBatcher(data, config, settings.baskets, model.timed, device, skips)
         self.user_codes = self.batcher.tensor(data.user_attributes.codes)
         counts = np.bincount(data.items[data.is_target], minlength=len(data.item_ids))
         has_events = self.batcher.tensor(np.bincount(data.items, minlength=len(counts))) > 0
