@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from rankline_contract.errors import ConfigError
 
 from .erasure import exporting_to, training_for
 
@@ -24,6 +27,7 @@ def train(
     resume: bool = False,
     warm_start: str | Path | None = None,
     afresh: bool = False,
+    minutes: float | None = None,
     quiet: bool = False,
 ) -> Path:
     """Train on an event log or on labelled rows, and return `out`, the folder of the run.
@@ -31,14 +35,22 @@ def train(
     `data`, `items` and `users` are paths, or pandas or Polars DataFrames. `settings` changes the
     recipe by dotted key, as `--set` does: `{"retrieval.epochs": 5}`. `warm_start` is an earlier
     run, or a repository to continue the run of its live release. Its recipe and reading options
-    apply unless others are given. With `afresh`, the models are new.
+    apply unless others are given. With `afresh`, the models are new. `minutes` bounds the call.
     """
+    started = time.monotonic()
+    if minutes is not None and not minutes > 0:
+        raise ConfigError(f"minutes must be above 0, not {minutes}.")
+
+    from rankline_training.fit.budget import Budget
     from rankline_training.fit.progress import Progress
     from rankline_training.reading import Columns
     from rankline_training.runs.life_cycle import TrainingJob
     from rankline_training.train import decide
 
-    job = TrainingJob(data, Path(out), items, users, columns or Columns(), resume, Progress(quiet))
+    budget = Budget() if minutes is None else Budget(started + 60 * minutes)
+    job = TrainingJob(
+        data, Path(out), items, users, columns or Columns(), resume, Progress(quiet), budget
+    )
     earlier = None if warm_start is None else Path(warm_start)
     training, repository = decide(job, recipe, settings, earlier, afresh)
     with training_for(repository, job.out, job.progress.say):

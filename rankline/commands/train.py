@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -60,6 +61,10 @@ def train(
             "or all. Repeatable.",
         ),
     ] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="End within this time, with the best that it allows."),
+    ] = None,
     nproc: Annotated[int, typer.Option(min=1, max=256, help="Train on this many processes.")] = 1,
 ) -> None:
     """Train a recommender or a click model, and test it beside simple baselines."""
@@ -84,6 +89,7 @@ def train(
         resume=resume,
         warm_start=warm_start,
         afresh=afresh,
+        minutes=_left_of(minutes),
     )
     if os.environ.get("RANK", "0") != "0":
         return
@@ -92,3 +98,15 @@ def train(
     is_repository = warm_start is not None and (warm_start / LIVE_FILE).exists()
     repository = str(warm_start) if is_repository else "model_repository"
     tell("Next: " + shlex.join(["rankline", "export", str(out), "--repository", repository]))
+
+
+def _left_of(minutes: float | None) -> float | None:
+    """Starting Python counts too, and with --nproc so does starting the ranks."""
+    if minutes is None or not minutes > 0:
+        return minutes
+    import psutil
+
+    from rankline_training.fit.distributed.ranks import LAUNCHER_VARIABLE
+
+    command = psutil.Process(int(os.environ.get(LAUNCHER_VARIABLE, os.getpid())))
+    return max(minutes - (time.time() - command.create_time()) / 60, sys.float_info.min)

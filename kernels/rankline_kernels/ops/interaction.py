@@ -20,8 +20,11 @@ def dot_interaction(features: Tensor) -> Tensor:
         from ..gpu.interaction import interact
 
         return interact(features.to(product_dtype(features)))
-    if eager_on_cpu(features) and features.shape[1] > 1 and not torch.is_autocast_enabled("cpu"):
-        return _Pairs.apply(features)
+    if eager_on_cpu(features) and features.shape[1] > 1:
+        # Many tiny products are slower in bfloat16.
+        with torch.autocast("cpu", enabled=False):
+            products = _Pairs.apply(features.float())
+        return products.to(product_dtype(features))
     # A constant list, because ONNX has no operator for the indices of a triangle.
     below = torch.tensor(_below(int(features.shape[1])), dtype=torch.int64, device=features.device)
     return (features @ features.transpose(1, 2)).flatten(1).index_select(1, below)

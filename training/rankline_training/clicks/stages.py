@@ -26,6 +26,8 @@ from .task import ClickTask
 
 BASELINE = "logistic-regression"
 _REFIT_RATE = 0.25
+# Shares of the time that is left. Calibration, the test and its baseline cannot be cut.
+_FIT_TIME, _REFIT_TIME = 0.5, 0.4
 
 
 class ClickStages:
@@ -56,7 +58,7 @@ class ClickStages:
         def validate() -> float:
             return metrics.auc(*task.predict(data.validation))
 
-        self._fit(self.name, task, recipe, 1.0, validate)
+        self._fit(self.name, task, recipe, 1.0, _FIT_TIME, validate)
         self._note_threshold()
         scale, shift = ranks.decide(metrics.platt(*task.predict(data.validation)))
         self.model.recalibrate(scale, shift)
@@ -107,7 +109,13 @@ class ClickStages:
         return ClickTask(self.model, self.tables, ids, rows, recipe or self.recipe)
 
     def _fit(
-        self, phase: str, task: ClickTask, config: ClickRecipe, share: float, validate: Any = None
+        self,
+        phase: str,
+        task: ClickTask,
+        config: ClickRecipe,
+        share: float,
+        time: float,
+        validate: Any = None,
     ) -> None:
         self.curves[phase] = self.trainer.fit(
             phase,
@@ -119,6 +127,7 @@ class ClickStages:
             every_epoch=True,
             optimiser=building.paddle_optimiser(config, self.model, share),
             sparse=self.tables,
+            share=time,
         )
 
     def _refit(self, phase: str, rows: RowSource) -> None:
@@ -129,7 +138,7 @@ class ClickStages:
             "max_steps": recipe.max_steps and math.ceil(recipe.max_steps * share),
         }
         config = recipe.model_copy(update={"epochs": 1, "drop_last": False, **budgets})
-        self._fit(phase, self._task(rows, config), config, _REFIT_RATE)
+        self._fit(phase, self._task(rows, config), config, _REFIT_RATE, _REFIT_TIME)
 
     def _test(self, task: ClickTask) -> dict[str, Any]:
         self.trainer.progress.say("Testing, beside a logistic regression")

@@ -43,7 +43,7 @@ def train(job: TrainingJob, asked: ClickRecipe, parent: ClickRun | None) -> None
         if parent is not None:
             features = warm_start.features(parent, recipe.features)
             recipe = recipe.model_copy(update={"features": features})
-        stages = ClickStages(recipe, data, parent, run.trainer(recipe))
+        stages = ClickStages(recipe, data, parent, run.trainer(recipe, recipe.precision))
         evaluation = stages.run()
         ranks.on_leader(lambda: shutil.rmtree(job.out / TABLES_FOLDER, ignore_errors=True))
         stages.tables.save(job.out / TABLES_FOLDER)

@@ -15,6 +15,13 @@ Say = Callable[[str], None]
 _LINE_SECONDS = 5
 
 
+def time_left(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if minutes >= 120:
+        return f"about {minutes / 60:.1f} h left"
+    return f"about {minutes} min left" if seconds >= 100 else f"about {max(seconds, 1):.0f} s left"
+
+
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
         # Under torchrun, rank 0 speaks for all.

@@ -10,6 +10,12 @@ Record = dict[str, Any]
 
 NDCG = "ndcg@10"
 _FINAL_RATE = 0.01
+# Validation is level once its last few rounds add less than this share to the best before them.
+_LEVEL_ROUNDS, _LEVEL_GAIN = 3, 0.005
+# A model is outdone if it scores under this share of its rival.
+_OUTDONE = 0.9
+# Shares of the planned training: when either can first be told, and what cooling down then takes.
+_TOO_EARLY, _COOLING = 0.2, 0.1
 
 
 def rate(done: float, config: Optimisation) -> float:
@@ -49,3 +55,30 @@ def finished(records: list[Record], config: Optimisation, metric: str, goal: flo
         return True
     waited = sum(metric in record for record in records[best + 1 :])
     return config.patience is not None and waited >= config.patience
+
+
+def reason_to_stop(records: list[Record], metric: str, rival: float) -> str | None:
+    """Why the rest of the schedule is not worth its time. `rival` is a score to be had for free."""
+    scores = [record[metric] for record in records if metric in record]
+    if _cooling_from(records) or not _TOO_EARLY <= records[-1]["done"] < 1 - _COOLING:
+        return None
+    if len(scores) > 1 and max(scores) < _OUTDONE * rival:
+        return "the item-to-item counts are well ahead"
+    earlier, latest = scores[:-_LEVEL_ROUNDS], scores[-_LEVEL_ROUNDS:]
+    if earlier and max(latest) < (1 + _LEVEL_GAIN) * max(earlier):
+        return "validation has levelled off"
+    return None
+
+
+def hurried(done: float, records: list[Record]) -> float:
+    """Stopping at a high rate would waste the run, so the rest of the schedule goes by quickly."""
+    start = _cooling_from(records)
+    return done if start is None else round(start + (done - start) * (1 - start) / _COOLING, 9)
+
+
+def share_left(records: list[Record]) -> float:
+    return min(max(1 - records[-1]["done"], 0), _COOLING if _cooling_from(records) else 1)
+
+
+def _cooling_from(records: list[Record]) -> float | None:
+    return next((record["done"] for record in records if "stopping" in record), None)

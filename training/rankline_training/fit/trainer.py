@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
@@ -25,11 +25,12 @@ from torch.optim import Optimizer
 from rankline_contract.errors import ConfigError
 
 from ..config.base import Optimisation
+from .budget import Budget
 from .checkpoint import Checkpoint, Stored
 from .distributed import ranks
 from .distributed.parallel import data_parallel
-from .progress import Progress
-from .schedule import NDCG, Record, finished, position, rate
+from .progress import Progress, time_left
+from .schedule import NDCG, Record, finished, hurried, position, rate, reason_to_stop, share_left
 
 _MOST_VALIDATED_EPOCHS = 20
 
@@ -72,6 +73,7 @@ class Trainer:
     device: torch.device
     precision: str
     progress: Progress
+    budget: Budget = field(default_factory=Budget)
 
     @property
     def cold_rows(self) -> Path:
@@ -96,28 +98,39 @@ class Trainer:
         every_epoch: bool = False,
         optimiser: Optimizer | None = None,
         sparse: Sparse | None = None,
+        share: float = 1.0,
+        rival: float | None = None,
+        afterwards: Callable[[float], float] = lambda _: 0.0,
     ) -> list[Record]:
         """Train, keep the best round by `validate`, and return a record of each round.
 
-        Of many epochs only some are validated, unless `every_epoch`.
+        Of many epochs only some are validated, unless `every_epoch`. The fit takes at most `share`
+        of the budget. Given a `rival` score, even 0, it may stop early. `afterwards` estimates the
+        seconds of the later phases from those of this one.
         """
         assert config.epochs is not None
         optimiser = optimiser or adamw(task.model, config)
-        fit = _Fit(self, phase, task, config, optimiser, sparse)
+        fit = _Fit(self, phase, task, config, optimiser, sparse, self.budget.seconds(share))
         state = Checkpoint(self.checkpoints / phase, task.model, optimiser, sparse, metric)
         every = 1 if every_epoch else math.ceil(config.epochs / _MOST_VALIDATED_EPOCHS)
         if state.restore():
             epoch, step = position(state.records)
             where = f"step {step} of epoch {epoch}" if step else f"epoch {epoch - 1}"
             self.progress.say(f"{phase}: continuing after {where}")
+        fit.begin(state.records)
         with self.progress.bar(phase) as show, self._board() as board:
             while not finished(state.records, config, metric, goal):
                 record = fit.round(state.records, show)
                 due = "paused_at" in record or record["epoch"] % every == 0 or record["done"] >= 1
                 if validate and due:
                     record[metric] = ranks.decide(validate())
+                    so_far = [*state.records, record]
+                    if rival is not None and (reason := reason_to_stop(so_far, metric, rival)):
+                        record["stopping"] = reason
                 state.add(record)
-                self._log(phase, record, config, metric, board)
+                own, whole = fit.seconds_left(state.records)
+                left = min(own + afterwards(whole), self.budget.left())
+                self._log(phase, record, config, metric, board, left)
         state.return_to_best()
         fit.set_training(False)
         return state.records
@@ -126,7 +139,13 @@ class Trainer:
         return SummaryWriter(str(self.logs), write_to_disk=ranks.leads())
 
     def _log(
-        self, phase: str, record: Record, config: Optimisation, metric: str, board: SummaryWriter
+        self,
+        phase: str,
+        record: Record,
+        config: Optimisation,
+        metric: str,
+        board: SummaryWriter,
+        left: float,
     ) -> None:
         line = f"{phase}: epoch {record['epoch']}/{config.epochs}"
         line += f", step {record['paused_at']:,}" if "paused_at" in record else ""
@@ -137,7 +156,9 @@ class Trainer:
             tag = metric.replace("@", "_at_")
             board.add_scalar(f"{phase}/{tag}", record[metric], record["steps"])
         board.flush()
-        self.progress.say(f"{line}, {record['seconds']:.0f} s")
+        self.progress.say(f"{line}, {record['seconds']:.0f} s, {time_left(left)}")
+        if "stopping" in record:
+            self.progress.say(f"{phase}: cooling down early, since {record['stopping']}")
 
 
 def adamw(model: nn.Module, config: Optimisation) -> Optimizer:
@@ -160,12 +181,24 @@ class _Fit:
         config: Optimisation,
         optimiser: Optimizer,
         sparse: Sparse | None,
+        allowed_seconds: float,
     ) -> None:
         self.trainer, self.phase, self.task, self.config = trainer, phase, task, config
         self.optimiser, self.sparse = optimiser, sparse
         self.peak_rates = [group["lr"] for group in optimiser.param_groups]
         self.loss = data_parallel(task.model, task.loss)
         self._epoch: tuple[int, int, Iterator[Any]] | None = None
+        self._allowed, self._began, self._done_before = allowed_seconds, time.monotonic(), 0.0
+
+    def begin(self, earlier: list[Record]) -> None:
+        self._done_before = earlier[-1]["done"] if earlier else 0.0
+
+    def seconds_left(self, records: list[Record]) -> tuple[float, float]:
+        """Of this fit, and its whole length."""
+        done, taken = records[-1]["done"], time.monotonic() - self._began
+        pace = taken / max(done - self._done_before, 1e-9)
+        left = pace * share_left(records)
+        return left, taken + pace * self._done_before + left
 
     def set_training(self, mode: bool) -> None:
         self.task.model.train(mode)
@@ -185,6 +218,7 @@ class _Fit:
             step, steps = step + 1, steps + 1
             # Whichever runs out first drives the schedule, so a budget still ends annealed.
             done = max((epoch - 1 + step / length) / config.epochs, self._spent(started, steps))
+            done = hurried(done, earlier)
             losses.append(self._step(batch, rate(done, config)))
             show(done)
             if done >= 1:
@@ -216,6 +250,10 @@ class _Fit:
         spent = steps / config.max_steps if config.max_steps else 0.0
         if config.minutes:
             spent = max(spent, ranks.decide(time.perf_counter() - started) / 60 / config.minutes)
+        if self._allowed < math.inf:
+            used = ranks.decide(time.monotonic() - self._began) / max(self._allowed, 1e-9)
+            spent = max(spent, self._done_before + (1 - self._done_before) * min(used, 1))
+            self.trainer.budget.has_cut |= used >= 1
         return spent
 
     def _step(self, batch: Any, share: float) -> Tensor:

@@ -113,6 +113,7 @@ class Retrieval(ModelSettings):
     stochastic_length: Annotated[float, Field(gt=0, le=2)] = 2.0
     batch_events: Count | None = None
     effort: Factor = 1.0
+    stop_early: bool | None = None
     replay: NotNegative = 1.0
     loss: Loss = Loss()
 
@@ -169,7 +170,7 @@ class Recipe(Section):
     refit: bool = True
     seed: Seed = 0
     device: Device | None = None
-    precision: Precision = "fp32"
+    precision: Precision | Literal["auto"] = "auto"
 
     @field_validator("retrieval", "ranker", mode="before")
     @classmethod

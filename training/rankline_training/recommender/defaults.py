@@ -18,6 +18,7 @@ _LEAST_REPEAT_RATE = 0.02
 _LARGE_BASKET = 4
 _TRENDING_PART = 4
 _SPARSE_EVENTS_PER_ITEM = 12
+_COSTLY_EVENTS = 50_000
 _LARGEST_BATCH = {"cpu": 2048, "cuda": 4096}
 _FULL_SOFTMAX_ITEMS = {"cpu": 20_000, "cuda": 500_000}
 _NEGATIVES = {"shared": 2048, "in-batch": 1024, "per-position": 128, "full": None}
@@ -31,6 +32,22 @@ def adapt(recipe: Recipe, data: Dataset) -> Recipe:
     retrieval = _retrieval(recipe.retrieval, data, uses_baskets(recipe), torch.device(device).type)
     ranker = recipe.ranker and filled(recipe.ranker, epochs=4)
     return recipe.model_copy(update={"retrieval": retrieval, "ranker": ranker})
+
+
+def is_costly(data: Dataset) -> bool:
+    """A shorter log trains in seconds, so neither bfloat16 nor stopping early can save much."""
+    return len(data.items) >= _COSTLY_EVENTS
+
+
+def precision(recipe: Recipe, data: Dataset) -> str:
+    """It depends on the machine, so a run's recipe keeps `auto` for the next one to settle."""
+    if recipe.precision != "auto":
+        return recipe.precision
+    holds = all(
+        part.model_class.HOLDS_IN_BF16 for part in (recipe.retrieval, recipe.ranker) if part
+    )
+    has_it = recipe.device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return "bf16" if holds and has_it and is_costly(data) else "fp32"
 
 
 def uses_baskets(recipe: Recipe) -> bool:
@@ -49,6 +66,7 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
         config,
         max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
         dropout=round(max(config.MOST_DROPOUT * sparsity**0.4, 0.1), 2),
+        stop_early=config.epochs is None and is_costly(data),
         epochs=max(round(epochs), 3),
         batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
     )

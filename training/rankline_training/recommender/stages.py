@@ -14,14 +14,15 @@ import torch
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_contract.catalogue.items import OFFERED, UNLEARNED
-from rankline_contract.recommender.baselines import BASELINES
-from rankline_contract.recommender.features import FEATURES, IS_NEW
+from rankline_contract.recommender.baselines import BASELINES, TRANSITIONS
+from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.settings import Settings
 from rankline_releases.files.runs import LOG_FILE
 
 from ..fit.checkpoint import write_arrays
-from ..fit.trainer import Trainer
+from ..fit.schedule import Record
+from ..fit.trainer import Task, Trainer
 from .config import Ranking, Recipe
 from .counting import Counting
 from .data.attributes import CODES_FILE, USER_CODES_FILE, write_fields
@@ -29,16 +30,18 @@ from .data.dataset import Dataset
 from .data.pace import choose_half_lives
 from .data.popularity import no_popularity
 from .data.run_events import RunLog
-from .data.split import Case, HeldOutEvents, steps_among
-from .defaults import pipeline_settings, uses_baskets
+from .data.split import Case, HeldOutEvents
+from .defaults import is_costly, pipeline_settings, uses_baskets
 from .evaluation.backtest import Backtest
 from .evaluation.blending import choose_blend
 from .evaluation.choice import Choice, choose
-from .evaluation.evaluate import evaluate, new_item_cases, without_times
+from .evaluation.evaluate import evaluate
 from .evaluation.lists import RANKER, RETRIEVAL, case_scores, last_stage
 from .models.graphs import EagerEngine
-from .tasks.ranking import CandidateLists, RankingTask, proposals
+from .tasks.ranker_lists import training_lists
+from .tasks.ranking import CandidateLists, Proposal, RankingTask, proposals
 from .tasks.retrieval import RetrievalTask
+from .timetable import SHARES, Timetable
 
 _VALIDATION_CASES = 3_000
 # The papers that leave the last item out test on every user.
@@ -47,9 +50,8 @@ _TEST_CASES, _BENCHMARK_CASES = 10_000, 50_000
 _REFIT_LENGTH, _REFIT_RATE = 0.1, 0.25
 # Validation steps of one user in so many are kept from the ranker. Of few steps, it is one in two.
 _RANKER_FOLDS, _ENOUGH_KEPT_BACK = 5, 1_000
-# In some of the ranker's lists, this share of the items poses as new.
-_POSING_AS_NEW = 0.25
-_MOMENTS_WITHOUT_RETRIEVAL = 4_000
+_LEAST_HIT_RATE = 0.25
+_TIMED_CASES = 100
 
 
 class Stages:
@@ -72,7 +74,7 @@ class Stages:
             recipe.split.method == "time" or data.fresh is not None
         )
         """Whether the held-out events are later than all others, as posted ones are."""
-        self.counting = self._counting()
+        self.counting, self.timetable = self._counting(), Timetable(trainer.budget)
         self.choice = Choice(recipe.serve if recipe.serve in BASELINES else None)
         self.configs: dict[str, Any] = {RETRIEVE: recipe.retrieval, RANK: recipe.ranker}
         self.curves: dict[str, list[dict[str, Any]]] = {}
@@ -88,19 +90,19 @@ class Stages:
     def run(self) -> tuple[EagerEngine, dict[str, Any]]:
         """Train everything. Returns the pipeline to serve and its test report."""
         validation = self.validation.returning(self.data)
-        self._choose_blend(validation)
+        self._prepare(validation)
         if self.recipe.serve in BASELINES:
             self.encoder.head_start(self.recipe.retrieval, self._task(self.served).data)
-            self._choose(validation.cases(self.data, _VALIDATION_CASES))
+            self._choose(self._choice_cases(validation))
             return self._finished(self._test())
         self._fit_retrieval(validation)
         if self.recipe.ranker is None:
-            self._choose(validation.cases(self.data, _VALIDATION_CASES))
+            self._choose(self._choice_cases(validation))
         else:
             self._fit_ranker(self.recipe.ranker, validation)
-        self._refit("with-validation", self.early, self.before_test)
+        self._refit("with-validation", "first refit", self.early, self.before_test)
         report = self._test()
-        self._refit("with-test", self.before_test, self.served)
+        self._refit("with-test", "last refit", self.before_test, self.served)
         return self._finished(report)
 
     def write_files(self, folder: Path, erased: Erased) -> list[str]:
@@ -120,8 +122,22 @@ class Stages:
         by_time = self.recipe.split.method == "time"
         return Counting(choose_half_lives(self.before_test), by_time, uses_baskets(self.recipe))
 
+    def _prepare(self, validation: HeldOutEvents) -> None:
+        """Count, and time what the later phases will do many times over."""
+        timetable, ranker = self.timetable, self.recipe.ranker
+        if self.trainer.budget.is_limited or is_costly(self.data):
+            with timetable.timing_counts():
+                backtest = self._validating()
+            cases = validation.cases(self.data, _TIMED_CASES)
+            with timetable.timing_requests(len(cases)):
+                case_scores(backtest, cases, [RETRIEVAL, TRANSITIONS])
+        timetable.ranked = min(len(validation.users), ranker.max_users) if ranker else 0
+        timetable.tested = len(self.tested.users)
+        self._choose_blend(validation)
+
     def _choose_blend(self, validation: HeldOutEvents) -> None:
-        cases = validation.cases(self.data, _VALIDATION_CASES, seed=3)
+        count = self.timetable.requests("blend", min(len(validation.users), _VALIDATION_CASES))
+        cases = validation.cases(self.data, count, seed=3)
         pairs = self.counting.pairs(self.learned)
         self.counting.blend = choose_blend(pairs, cases, self._settings())
 
@@ -159,6 +175,8 @@ class Stages:
             backtest = self._backtest(self.data, self.before_test)
         else:
             backtest = Backtest(self._eager(self.counting.arrays(self.before_test)))
+        count = self.timetable.requests("test", len(self.tested.users))
+        self.tested = self.tested.only(np.arange(count))
         cases = self.tested.cases_in_order(self.data)
         with self.trainer.progress.lines(f"Testing on {len(cases):,} requests") as show:
             models = self._model_rows()
@@ -228,21 +246,43 @@ class Stages:
         task = self._task(self.early)
         config = self.recipe.retrieval
         self.encoder.head_start(config, task.data)
-        cases = validation.cases(self.data, _VALIDATION_CASES)
+        count = self.timetable.requests("validation", min(len(validation.users), _VALIDATION_CASES))
+        cases = validation.cases(self.data, count)
 
         def validate() -> float:
             scores = case_scores(self._backtest(None, self.early), cases, [RETRIEVAL])
             return float(scores[RETRIEVAL].mean())
 
+        rival = 0.0 if config.stop_early else None
         if not cases:
             self.notes.append(
                 "No history is long enough for validation, so the last epoch is kept."
             )
-        self.curves[RETRIEVAL] = self.trainer.fit(
-            RETRIEVAL, task, config, validate if cases else None, sparse=self.sparse
-        )
+        elif config.stop_early and self.recipe.ranker:
+            rival = float(case_scores(self._validating(), cases, [TRANSITIONS])[TRANSITIONS].mean())
+        share = "retrieval" if self.recipe.ranker else "retrieval alone"
+        curve = self._fit(RETRIEVAL, share, task, config, validate if cases else None, rival=rival)
+        for record in curve:
+            if reason := record.get("stopping"):
+                self.notes.append(f"Retrieval stopped after {curve[-1]['epoch']} epochs: {reason}.")
 
-    def _refit(self, phase: str, known: Dataset, data: Dataset) -> None:
+    def _fit(
+        self, phase: str, part: str, task: Task, config: Any, validate: Any = None, **more: Any
+    ) -> list[Record]:
+        """`part` is its place in the timetable."""
+        self.curves[phase] = self.trainer.fit(
+            phase,
+            task,
+            config,
+            validate,
+            sparse=self.sparse if task.model is self.encoder else None,
+            share=SHARES[part],
+            afterwards=partial(self.timetable.after, part),
+            **more,
+        )
+        return self.curves[phase]
+
+    def _refit(self, phase: str, part: str, known: Dataset, data: Dataset) -> None:
         config = self.recipe.retrieval
         if len(data.items) == len(known.items):
             return
@@ -252,87 +292,67 @@ class Stages:
             "minutes": config.minutes and config.minutes * _REFIT_LENGTH,
             "max_steps": config.max_steps and max(round(config.max_steps * _REFIT_LENGTH), 1),
         }
-        task = self._task(data)
-        self.curves[phase] = self.trainer.fit(
-            phase, task, config.model_copy(update=shorter), sparse=self.sparse
-        )
+        self._fit(phase, part, self._task(data), config.model_copy(update=shorter))
 
     def _fit_ranker(self, config: Ranking, validation: HeldOutEvents) -> None:
         """And choose what to serve, on validation requests that it has not learned from."""
-        ranker, backtest = self._build(RANK), self._validating()
+        ranker = self._build(RANK)
         folds = int(np.clip(len(validation.users) // _ENOUGH_KEPT_BACK, 2, _RANKER_FOLDS))
         lots = np.random.default_rng(1).integers(folds, size=len(self.data.user_ids))
         is_kept = lots[validation.users] == 0
-        kept_back = validation.only(is_kept).cases(self.data, _VALIDATION_CASES)
-        proposed = proposals(backtest, kept_back)
-        task = self._ranking_task(
-            self.before_test, self.early, validation.only(~is_kept), 2 * config.max_users
-        )
-        if not proposed or task is None:
+        kept_back = self._choice_cases(validation.only(is_kept))
+        judged = proposals(self._validating(), kept_back)
+        # Only a list with a hit teaches anything, and a sparse log has few.
+        hits = sum(np.isin(each.targets, each.items).any() for each in judged)
+        wanted = int(config.max_users / max(hits / max(len(judged), 1), _LEAST_HIT_RATE))
+        lists = partial(self._ranker_lists, self.before_test, self.early)
+        proposed = lists(validation.only(~is_kept), wanted, 2 * config.max_users)
+        if not judged or not proposed:
             self._drop_ranker("The log has too few validation users to train a ranker")
-            self._choose(validation.cases(self.data, _VALIDATION_CASES))
+            self._choose(self._choice_cases(validation))
             return
-        lists = CandidateLists.of(proposed, self.trainer.device)
-        self._train_ranker(RANKER, task, lambda: lists.ndcg(ranker))
+        held_out = CandidateLists.of(judged, self.trainer.device)
+        self._train_ranker(RANKER, proposed, lambda: held_out.ndcg(ranker))
         self._choose(kept_back)
         if folds == _RANKER_FOLDS or RANK not in self.models or self.choice.baseline:
             return
         # A small log cannot spare the users who were kept back.
-        if whole := self._ranking_task(
-            self.before_test, self.early, validation, 2 * config.max_users
-        ):
-            whole.model = self._build(RANK)
-            self._train_ranker("ranker-with-validation", whole)
+        if not self.trainer.budget.has_cut:
+            self._build(RANK)
+            proposed += lists(validation.only(is_kept), wanted, 0)
+            self._train_ranker("ranker-with-validation", proposed)
+
+    def _ranker_lists(
+        self, data: Dataset, learned: Dataset, steps: HeldOutEvents, most: int, earlier_steps: int
+    ) -> list[Proposal]:
+        most = min(most, len(steps.users))
+        count = self.timetable.requests("ranker's lists", most)
+        earlier_steps = min(earlier_steps, 2 * count) if count < most else earlier_steps
+        release, cases = (
+            partial(self._backtest, data, learned),
+            steps.cases(self.data, count, seed=1),
+        )
+        return training_lists(release, cases, self.early, earlier_steps)
+
+    def _ranking_task(self, proposed: list[Proposal]) -> RankingTask:
+        lists = CandidateLists.of(proposed, self.trainer.device)
+        return RankingTask(self.models[RANK], lists, self.configs[RANK].batch_lists)
 
     def _train_ranker(
-        self, phase: str, task: RankingTask, validate: Callable[[], float] | None = None
+        self, phase: str, proposed: list[Proposal], validate: Callable[[], float] | None = None
     ) -> None:
+        ranker, task = self.models[RANK], self._ranking_task(proposed)
         codes = torch.from_numpy(self.data.item_attributes.codes).to(self.trainer.device)
         with torch.no_grad():
-            self.models[RANK].prepare(task.feature_sample(), codes)
-            self.models[RANK].take_vectors(self.encoder.item_vectors())
-        self.curves[phase] = self.trainer.fit(phase, task, self.configs[RANK], validate)
+            ranker.prepare(task.feature_sample(), codes)
+            ranker.head_start(task.linear_weights)
+            ranker.take_vectors(self.encoder.item_vectors())
+        self._fit(phase, "ranker", task, self.configs[RANK], validate)
 
-    def _ranking_task(
-        self, data: Dataset, learned: Dataset, steps: HeldOutEvents, earlier_steps: int
-    ) -> RankingTask | None:
-        """Retrieval has not met the `steps`. Each is also asked as it may come in production."""
-        backtest = self._backtest(data, learned)
-        config, settings = self.configs[RANK], backtest.eager.pipeline.settings
-        cases = asked = steps.cases(self.data, config.max_users, seed=1)
-        if not settings.exclude_seen:
-            asked = asked + new_item_cases(cases, settings)
-        if self.data.times is not None:
-            asked = asked + [Case(without_times(c.query), c.targets) for c in asked[::3]]
-        proposed = proposals(backtest, asked, only_hits=True)
-        if proposed and settings.features > IS_NEW:
-            size = len(self.data.item_ids)
-            with_new = self._backtest(self.before_test, learned, self._posing_as_new())
-            proposed += proposals(with_new, cases if self.is_live else cases[::4], only_hits=True)
-            # Retrieval has learned the earlier steps, so there the ranker has to do without it.
-            blind = self._backtest(self.before_test, learned, np.arange(size, dtype=np.int32))
-            blind = replace(blind, is_live=False, moments=_MOMENTS_WITHOUT_RETRIEVAL)
-            earlier = cases[1::4] if self.data.times is None else self._earlier_cases(earlier_steps)
-            proposed += proposals(blind, earlier, only_hits=True)
-        if not proposed:
-            return None
-        lists = CandidateLists.of(proposed, self.trainer.device)
-        return RankingTask(self.models[RANK], lists, config.batch_lists)
-
-    def _posing_as_new(self) -> np.ndarray:
-        """By time, those that an older release would lack, since a release serves for long."""
-        data = self.early
-        if self.is_live:
-            is_new = np.ones(len(data.item_ids), np.bool_)
-            is_new[data.items[data.clock < np.quantile(data.clock, 1 - _POSING_AS_NEW)]] = False
-        else:
-            is_new = np.random.default_rng(2).random(len(data.item_ids)) < _POSING_AS_NEW
-        return is_new.nonzero()[0].astype(np.int32)
-
-    def _earlier_cases(self, count: int) -> list[Case]:
-        data = self.early
-        steps = steps_among(data, data.is_target, uses_baskets(self.recipe)).returning(data)
-        return steps.cases(data, count, seed=2)
+    def _choice_cases(self, steps: HeldOutEvents, most: int = _VALIDATION_CASES) -> list[Case]:
+        return steps.cases(
+            self.data, self.timetable.requests("choice", min(most, len(steps.users)))
+        )
 
     def _choose(self, cases: list[Case], standing: Choice | None = None) -> None:
         """Keep the ranker only if it beats retrieval, and the models if they beat the baselines."""

@@ -12,6 +12,7 @@ from rankline_releases.files.runs import RUN_FILE
 from ..runs.life_cycle import TrainingJob, new_run
 from .config import Recipe
 from .data.inputs import Inputs
+from .defaults import precision
 from .plans import TrainingPlan
 from .run import Run, save_run
 from .warm.reading import earlier_reading
@@ -30,7 +31,7 @@ def train(
             recipe=plan.recipe.model_dump(mode="json"),
             dataset=plan.data.fingerprint(),
         )
-        stages = plan.stages(run.trainer(plan.recipe))
+        stages = plan.stages(run.trainer(plan.recipe, precision(plan.recipe, plan.data)))
         eager, evaluation = stages.run()
 
         def write(stored: Run) -> list[str]:

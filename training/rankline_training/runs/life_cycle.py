@@ -36,6 +36,7 @@ from rankline_releases.files.runs import (
 )
 
 from ..fit.allocator import keep_freed_memory
+from ..fit.budget import Budget
 from ..fit.distributed import ranks
 from ..fit.memory import fitting_in_memory
 from ..fit.progress import Progress
@@ -63,6 +64,7 @@ class TrainingJob:
     columns: Columns
     resume: bool
     progress: Progress
+    budget: Budget
 
 
 @contextmanager
@@ -85,6 +87,7 @@ class UnfinishedRun:
 
     def __init__(self, job: TrainingJob, recipe: Any) -> None:
         self.folder, self.progress, self.recipe = job.out, job.progress, recipe
+        self.budget = job.budget
         self.began, self.started = time.time(), time.perf_counter()
 
     def settle(self, **identity: Any) -> None:
@@ -97,12 +100,12 @@ class UnfinishedRun:
                 )
         ranks.on_leader(lambda: self._compare(json.loads(json.dumps(identity))))
 
-    def trainer(self, recipe: Any) -> Trainer:
+    def trainer(self, recipe: Any, precision: str) -> Trainer:
         """`recipe` is the one to record, with nothing left to the data."""
-        self.recipe, self.device = recipe, torch.device(recipe.device)
+        self.recipe, self.device, self.precision = recipe, torch.device(recipe.device), precision
         keep_freed_memory()
         folders = self.folder / CHECKPOINTS, self.folder / _LOGS
-        return Trainer(*folders, recipe.seed, self.device, recipe.precision, self.progress)
+        return Trainer(*folders, recipe.seed, self.device, precision, self.progress, self.budget)
 
     def finish(
         self,
@@ -116,11 +119,13 @@ class UnfinishedRun:
             began=self.began,
             seconds=time.perf_counter() - self.started,
             kernels=implementation(self.device),
+            precision=self.precision,
             ranks=ranks.count(),
             threads=torch.get_num_threads(),
             versions={"rankline": version("rankline"), "torch": torch.__version__},
             curves=curves,
         )
+        parts["evaluation"]["notes"] += self.budget.notes()
         recipe = self.recipe.model_dump(mode="json")
         record = RunRecord(recipe=recipe, training=training, checksums={}, **parts)
         run = stored_as(self.folder, record, self.recipe.model_names())

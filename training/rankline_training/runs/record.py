@@ -49,6 +49,7 @@ class TrainingFacts(BaseModel):
     """In epoch seconds."""
     seconds: float = 0
     kernels: str = ""
+    precision: str = ""
     ranks: int = 1
     threads: int = 1
     versions: dict[str, str] = {}

@@ -25,7 +25,7 @@ _EVENTS_AT_ONCE = 50_000
 
 @dataclass(frozen=True)
 class Blend:
-    """How counts become strengths: ln(1 + count / (smoothing × popularity^damping))."""
+    """How counts become strengths: ln(1 + count / (smoothing · popularity^damping))."""
 
     window: float = 0.5
     """Each band of later steps counts for this share of the one before."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankline_contract.recommender.baselines import BASELINES
+from rankline_contract.recommender.baselines import BASELINES, TRANSITIONS
 
 # In standard errors. A night's few requests must not switch a release to and fro.
 _CLEAR = 2
@@ -27,7 +27,11 @@ def choose(
     A `standing` choice, of an earlier run, yields only to one that is clearly better.
     """
     fixed = serve if serve in BASELINES else None
-    rival = max((name for name in BASELINES if name != fixed), key=lambda n: scores[n].sum())
+    rivals = [name for name in BASELINES if name != fixed]
+    # It lists no new item and follows no trend, which validation hardly shows.
+    if TRANSITIONS in rivals and not _clearly_above(scores[TRANSITIONS], scores[fixed or models]):
+        rivals.remove(TRANSITIONS)
+    rival = max(rivals, key=lambda name: scores[name].sum())
     if serve == "best" and standing and standing.baseline:
         rival = (
             rival if _clearly_above(scores[rival], scores[standing.baseline]) else standing.baseline

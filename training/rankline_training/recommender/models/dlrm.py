@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rankline_contract.recommender.features import IS_NEW
+from rankline_contract.recommender.features import IS_NEW, PAIRS_AT
 from rankline_kernels import dot_interaction, embedding_bag
 from rankline_training.layers.standardise import Standardise
 
@@ -24,9 +25,10 @@ class DlrmRanker(Ranker):
     """One table holds the attributes of items and of users. Row 0 means missing.
 
     Rows for item ids would memorise what was popular in training. Only a ranker stored by a run of
-    version 2 has them.
+    version 2 has them, and one from before the item-to-item counts has no linear term.
     """
 
+    HOLDS_IN_BF16 = True
     item_rows: Tensor
 
     def __init__(
@@ -56,10 +58,16 @@ class DlrmRanker(Ranker):
             *_layers(features + width + vectors * (vectors - 1) // 2, hidden, hidden // 2),
             nn.Linear(hidden // 2, 1),
         )
+        self.linear = nn.Linear(features, 1, bias=False) if features > PAIRS_AT else None
 
     def prepare(self, features: Tensor, item_codes: Tensor) -> None:
         self.standardise.fit(features)
         self.describe(item_codes)
+
+    def head_start(self, linear: Callable[[nn.Module], Tensor]) -> None:
+        if self.linear is not None:
+            self.linear.weight[0] = linear(self.standardise)
+            nn.init.zeros_(self.top[-1].weight)  # type: ignore[arg-type]
 
     def describe(self, item_codes: Tensor) -> None:
         self.item_rows[:, self.item_rows.shape[1] - item_codes.shape[1] :] = item_codes
@@ -89,4 +97,7 @@ class DlrmRanker(Ranker):
         summary = self.bottom(dense)
         vectors = embedding_bag(self.table.weight, rows, padding_idx=0)
         pairs = dot_interaction(torch.cat((summary[:, None], vectors), dim=1))
-        return self.top(torch.cat((dense, summary, pairs), dim=1)).reshape(-1, items.shape[1])
+        scores = self.top(torch.cat((dense, summary, pairs), dim=1))
+        if self.linear is not None:
+            scores = scores + self.linear(dense)
+        return scores.reshape(-1, items.shape[1])

@@ -87,6 +87,8 @@ class ItemModel(Model):
 
     inputs: ClassVar[tuple[str, ...]]
     """Those of its graph in a release."""
+    HOLDS_IN_BF16: ClassVar[bool] = False
+    """Whether it is known to train as well in bfloat16, which `precision=auto` then may choose."""
 
     def add_items(self, new: NewItems) -> None:
         """Grow the catalogue at its end, with no change to the scores of known items."""

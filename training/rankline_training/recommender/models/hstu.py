@@ -62,6 +62,7 @@ class HstuBlock(nn.Module):
 
 class Hstu(SequenceEncoder):
     Config = AttentionConfig
+    HOLDS_IN_BF16 = True
 
     def __init__(
         self,

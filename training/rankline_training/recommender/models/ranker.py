@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..config import Ranking
 from .encoder import ItemModel
@@ -23,6 +24,12 @@ class Ranker(ItemModel):
     def prepare(self, features: Tensor, item_codes: Tensor) -> None:
         """Before a new model's first step, with a sample of features: [rows, features]."""
         self.describe(item_codes)
+
+    def head_start(self, linear: Callable[[nn.Module], Tensor]) -> None:
+        """After `prepare`. `linear(scale)` fits the best linear ranker of `scale(features)`.
+
+        A model that starts as that one is no worse than any one feature, however few its lists.
+        """
 
     def describe(self, item_codes: Tensor) -> None:
         """Take the attribute codes of every item, which a warm start may change."""

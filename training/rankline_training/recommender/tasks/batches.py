@@ -115,7 +115,7 @@ class Epoch:
     def _laid_out(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The events in padded rows, and their targets in one flat row."""
         starts, ends = windows[:, :1], windows[:, 1:]
-        places = starts + np.arange(self.source.width_for((ends - starts).max()))
+        places = starts + np.arange(self.source.width_for(ends - starts).max())
         events = np.minimum(places, ends - 1)
         return events, np.where(places < ends, self.targets[events], NO_TARGET).ravel()
 
@@ -158,6 +158,7 @@ class WindowBatcher:
 
     def width_for(self, lengths: np.ndarray) -> np.ndarray:
         """Rounded up to four significant bits, which pads by an eighth at most."""
+        assert self.config.max_length is not None
         unit = 1 << np.maximum(np.frexp(lengths)[1] - 4, 0)
         return np.minimum(-(-lengths // unit) * unit, self.config.max_length)
 

@@ -22,7 +22,8 @@ from ..evaluation.backtest import Backtest
 from ..evaluation.metrics import TOP, ndcg_of_each
 from ..models.graphs import EagerEngine
 
-_LISTS_AT_ONCE, _SAMPLED_LISTS = 256, 4_000
+_LISTS_AT_ONCE, _SAMPLED_LISTS = 256, 2_000
+_LINEAR_STEPS, _RIDGE = 25, 2.0
 
 
 class Proposal(NamedTuple):
@@ -97,21 +98,43 @@ class RankingTask:
     def __init__(self, model: nn.Module, lists: CandidateLists, batch_lists: int) -> None:
         self.model, self.lists, self.batch_lists = model, lists, batch_lists
         self.rows = torch.arange(len(lists.counts), device=lists.counts.device)
+        self.sampled = self.rows[:: len(self.rows) // _SAMPLED_LISTS + 1]
 
     def feature_sample(self) -> Tensor:
-        rows = self.rows[:: len(self.rows) // _SAMPLED_LISTS + 1]
-        return self.lists.inputs["features"][rows][self.lists.real(rows)]
+        return self.lists.inputs["features"][self.sampled][self.lists.real(self.sampled)]
+
+    @torch.enable_grad()
+    def linear_weights(self, scale: nn.Module) -> Tensor:
+        """A ridge fit with the task's own loss. It is convex, so a few lists are enough."""
+        features = scale(self.lists.inputs["features"][self.sampled])
+        padding, worth = ~self.lists.real(self.sampled), self._worth(self.sampled)
+        weights = features.new_zeros(features.shape[2], requires_grad=True)
+        solver = torch.optim.LBFGS([weights], max_iter=_LINEAR_STEPS, line_search_fn="strong_wolfe")
+
+        def loss() -> Tensor:
+            solver.zero_grad()
+            shares = (features @ weights).masked_fill(padding, -1e9).log_softmax(1)
+            value = weights.square().sum() * _RIDGE / len(features) - (shares * worth).sum()
+            value.backward()
+            return value
+
+        solver.step(loss)
+        return weights.detach()
 
     def batches(self, random: np.random.Generator) -> Sequence[Tensor]:
         return self.rows[random.permutation(len(self.rows))].split(self.batch_lists)
 
     def loss(self, rows: Tensor) -> Tensor:
-        """Softmax over each list, with large baskets weighted down as NDCG weights them."""
-        labels = self.lists.labels[rows].float()
-        weights = labels / labels.sum(1, keepdim=True).sqrt()
-        weights /= weights.sum()
+        """Softmax over each list."""
+        weights = self._worth(rows)
         own = slice(ranks.rank(), None, ranks.count())
         if not len(rows[own]):
             # A rank with no share still has to take the step.
             own, weights = slice(1), weights * 0
         return -(self.lists.scores(self.model, rows[own]).log_softmax(1) * weights[own]).sum()
+
+    def _worth(self, rows: Tensor) -> Tensor:
+        """Of each hit, with large baskets weighted down as NDCG weights them."""
+        labels = self.lists.labels[rows].float()
+        weights = labels / labels.sum(1, keepdim=True).sqrt()
+        return weights / weights.sum()

@@ -22,7 +22,7 @@ _LEAST_EPOCHS = 2
 
 def inherited(record: RunRecord) -> dict[str, Any]:
     """The recipe of a warm start that names none. The device and the epochs are chosen anew."""
-    retrieval = record.recipe["retrieval"] | {"epochs": None}
+    retrieval = record.recipe["retrieval"] | {"epochs": None, "stop_early": None}
     serve = record.recipe.get("serve", "best" if record.recipe.get("ranker") else "models")
     return record.recipe | {"device": None, "retrieval": retrieval, "serve": serve}
 

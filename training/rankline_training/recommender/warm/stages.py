@@ -51,9 +51,9 @@ class WarmStages(Stages):
 
     def run(self) -> tuple[EagerEngine, dict[str, Any]]:
         validation = self.validation.returning(self.data)
-        self._choose_blend(validation)
+        self._prepare(validation)
         standing = Choice(self.parent.settings.baseline)
-        self._choose(validation.cases(self.data, _COMPARED_CASES), standing)
+        self._choose(self._choice_cases(validation, _COMPARED_CASES), standing)
         self._learn(RETRIEVAL, "ranker", self.before_test, validation)
         report = self._test()
         if not report["users"]:
@@ -80,17 +80,17 @@ class WarmStages(Stages):
         # A new Adam gives the faintest gradient a full step, so each short fit would push away
         # every item that it does not meet. This floor is about one target's gradient.
         optimiser.param_groups[0]["eps"] = 1 / (config.batch_events or 1)
-        self.curves[phase] = self.trainer.fit(
-            phase, task, gentle, optimiser=optimiser, sparse=self.sparse
-        )
+        part = "first refit" if phase == RETRIEVAL else "last refit"
+        self._fit(phase, part, task, gentle, optimiser=optimiser)
 
     def _refit_ranker(self, phase: str, data: Dataset, holdout: HeldOutEvents) -> None:
         config = self.recipe.ranker
         assert config is not None
         earlier_steps = min(len(holdout.users), config.max_users)
-        if task := self._ranking_task(data, data.learned(), holdout, earlier_steps):
+        lists = self._ranker_lists(data, data.learned(), holdout, config.max_users, earlier_steps)
+        if lists:
             once = {"epochs": 1, "learning_rate": config.learning_rate * _RATE}
-            self.curves[phase] = self.trainer.fit(phase, task, config.model_copy(update=once))
+            self._fit(phase, "ranker", self._ranking_task(lists), config.model_copy(update=once))
 
     def _choose_blend(self, validation: HeldOutEvents) -> None:
         """The ranker has learned the earlier run's."""

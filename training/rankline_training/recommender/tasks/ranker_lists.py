@@ -1,0 +1,65 @@
+"""What the ranker learns from: held-out requests, each also as it may come in production."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from rankline_contract.recommender.features import IS_NEW
+
+from ..data.dataset import Dataset
+from ..data.split import Case, steps_among
+from ..evaluation.backtest import Backtest
+from ..evaluation.evaluate import new_item_cases, without_times
+from .ranking import Proposal, proposals
+
+# In some of the lists, this share of the items poses as new.
+_POSING_AS_NEW = 0.25
+_MOMENTS_WITHOUT_RETRIEVAL = 4_000
+
+
+def training_lists(
+    release: Callable[[np.ndarray | None], Backtest],
+    cases: list[Case],
+    early: Dataset,
+    earlier_steps: int,
+) -> list[Proposal]:
+    """Retrieval has learned the `early` events, and not the `cases`.
+
+    `release` makes a backtest in which the given items are new, or those that really are.
+    """
+    backtest, asked = release(None), cases
+    settings, is_live = backtest.eager.pipeline.settings, backtest.is_live
+    if not settings.exclude_seen:
+        asked = asked + new_item_cases(cases, settings)
+    if early.times is not None:
+        asked = asked + [Case(without_times(case.query), case.targets) for case in asked[::3]]
+    proposed = proposals(backtest, asked, only_hits=True)
+    if not proposed or settings.features <= IS_NEW:
+        return proposed
+    with_new = release(_posing_as_new(early, is_live))
+    proposed += proposals(with_new, cases if is_live else cases[::4], only_hits=True)
+
+    # Retrieval has learned the earlier steps, so there the ranker has to do without it.
+    blind = release(np.arange(len(early.item_ids), dtype=np.int32))
+    blind = replace(blind, is_live=False, moments=_MOMENTS_WITHOUT_RETRIEVAL)
+    if early.times is None:
+        earlier = cases[1::4]
+    else:
+        # With neither live counts nor the user's own items to rank, they teach little.
+        count = earlier_steps if is_live or not settings.exclude_seen else earlier_steps // 8
+        steps = steps_among(early, early.is_target, settings.baskets).returning(early)
+        earlier = steps.cases(early, count, seed=2)
+    return proposed + proposals(blind, earlier, only_hits=True)
+
+
+def _posing_as_new(data: Dataset, is_live: bool) -> np.ndarray:
+    """By time, those that an older release would lack, since a release serves for long."""
+    if is_live:
+        is_new = np.ones(len(data.item_ids), np.bool_)
+        is_new[data.items[data.clock < np.quantile(data.clock, 1 - _POSING_AS_NEW)]] = False
+    else:
+        is_new = np.random.default_rng(2).random(len(data.item_ids)) < _POSING_AS_NEW
+    return is_new.nonzero()[0].astype(np.int32)

@@ -1,0 +1,66 @@
+"""How a recommender's phases share the time that is left, and how long they are likely to take."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..fit.budget import Budget
+
+SHARES = {
+    "blend": 0.04,
+    "validation": 0.015,
+    "retrieval": 0.5,
+    "retrieval alone": 0.7,
+    "choice": 0.1,
+    "ranker's lists": 0.3,
+    "ranker": 0.3,
+    "first refit": 0.3,
+    "test": 0.5,
+    "last refit": 0.8,
+}
+"""Of the budget that is left when each part starts. What one does not need goes to the others."""
+# What a request costs in each part, in plain ones: some are put in several ways, or to a ranker.
+_COSTS = {"blend": 1.5, "validation": 1, "choice": 4, "ranker's lists": 4, "test": 5}
+_REFIT_OVER_FIT = 0.15
+# The pairs are counted again for the test and for the release, and pruned for the ranker.
+_COUNTS_TO_COME = 4
+
+
+@dataclass
+class Timetable:
+    budget: Budget
+    request_seconds: float = 1e-3
+    refit_seconds: float = 0.0
+    ranked: int = 0
+    """The requests that the ranker will learn from."""
+    tested: int = 0
+
+    @contextmanager
+    def timing_counts(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.budget.reserve += _COUNTS_TO_COME * (time.perf_counter() - started)
+
+    @contextmanager
+    def timing_requests(self, count: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.request_seconds = (time.perf_counter() - started) / max(count, 1)
+
+    def requests(self, part: str, most: int) -> int:
+        return self.budget.count(SHARES[part], _COSTS[part] * self.request_seconds, most)
+
+    def after(self, part: str, seconds: float) -> float:
+        """About how long the run will go on after a fit that takes `seconds`."""
+        test = self.tested * _COSTS["test"] * self.request_seconds
+        if part.startswith("retrieval"):
+            self.refit_seconds = seconds * _REFIT_OVER_FIT
+            # Learning the lists takes about as long as making them.
+            ranker = 2 * self.ranked * _COSTS["ranker's lists"] * self.request_seconds
+            return ranker + test + 2 * self.refit_seconds
+        if part == "ranker":
+            return test + 2 * self.refit_seconds
+        return test + seconds if part == "first refit" else 0.0
