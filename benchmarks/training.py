@@ -33,6 +33,7 @@ _SAME_MODEL = {
         "width": 64,
         "blocks": 2,
         "max_length": 200,
+        "channels": False,
     },
     "retrieval.loss": {"negatives": "full", "skip_seen": False},
     "split.method": "last-item",

@@ -6,7 +6,7 @@ Importing this package does not import Triton. A kernel is loaded when it is fir
 from .adagrad import RowwiseAdagrad
 from .dispatch import force_implementation, implementation
 from .layout import TIME_BUCKETS, AttentionLayout, attention_layout, time_buckets
-from .ops.attention import hstu_attention, jagged_hstu_attention
+from .ops.attention import hstu_attention, jagged_hstu_attention, look_up
 from .ops.embedding import embedding_bag
 from .ops.interaction import dot_interaction
 from .ops.loss import softmax_loss
@@ -24,6 +24,7 @@ __all__ = [
     "hstu_attention",
     "implementation",
     "jagged_hstu_attention",
+    "look_up",
     "norm_gate_dropout",
     "softmax_loss",
     "time_buckets",

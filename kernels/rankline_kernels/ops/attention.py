@@ -143,9 +143,9 @@ def attention_twin(
     time_bias: Tensor | None,
     scale: float,
 ) -> Tensor:
-    bias = _look_up(position_bias, pairs.distances.clamp(max=len(position_bias) - 1))
+    bias = look_up(position_bias, pairs.distances.clamp(max=len(position_bias) - 1))
     if time_bias is not None and pairs.buckets is not None:
-        bias = bias + _look_up(time_bias, pairs.buckets)
+        bias = bias + look_up(time_bias, pairs.buckets)
     scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
     if eager_on_cpu(q) and scores.dtype in (torch.float32, torch.bfloat16):
         # SiLU is exactly zero down there, which saves two passes over every head's scores.
@@ -157,7 +157,8 @@ def attention_twin(
     return (weights @ v.transpose(1, 2)).transpose(1, 2) * scale
 
 
-def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """table[indices], with a quick backward pass for a short table and many indices."""
     if eager_on_cpu(table):
         return _LookUp.apply(table, indices)
     return functional.embedding(indices, table[:, None]).squeeze(-1)

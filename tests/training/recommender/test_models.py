@@ -24,7 +24,7 @@ SMALL = {
 }
 RANKED = {"ranker": {"keep": "always", "epochs": 12, "batch_lists": 8}}
 MODELS = {
-    "hstu": ("hstu", {}),
+    "hstu": ("hstu", {"retrieval.channels": False}),
     "hstu-large": ("hstu-large", {"retrieval.blocks": 3}),
     "sasrec": ("sasrec", {"retrieval.loss.negatives": "per-position", "retrieval.loss.count": 16}),
     "two-tower": ("two-tower", {}),
@@ -191,8 +191,10 @@ def unsettled(model):
 
 @pytest.mark.parametrize("blocks", [1, 3])
 @pytest.mark.parametrize("heads", [1, 2])
-def test_the_serving_form_equals_the_full_pass(blocks, heads):
-    batch, model = histories(), unsettled(Hstu(50, 8, blocks, heads, 12, timed=True, event_types=2))
+@pytest.mark.parametrize(("channels", "timed"), [(False, True), (True, True), (True, False)])
+def test_the_serving_form_equals_the_full_pass(blocks, heads, channels, timed):
+    batch, model = histories(), unsettled(Hstu(50, 8, blocks, heads, 12, 0, timed, 2, channels))
+    batch = batch if timed else batch._replace(times=None, next_times=None)
     torch.testing.assert_close(model.for_serving()(batch), model.latest(batch))
 
 

@@ -143,6 +143,7 @@ class _ItemText:
 
 class Hllm(Hstu):
     Config = HllmConfig
+    HOLDS_IN_BF16 = False
     text: _ItemText
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,7 +17,10 @@ from rankline_kernels import (
     norm_gate_dropout,
     time_buckets,
 )
+from rankline_training.fit.trainer import Trainer
 
+from ..data.dataset import Dataset
+from .channel_block import ChannelBlock, ChannelLayout
 from .encoder import (
     INITIAL_SPREAD,
     AttentionConfig,
@@ -59,9 +62,23 @@ class HstuBlock(nn.Module):
     def by_head(self, part: Tensor) -> Tensor:
         return part.reshape(part.shape[0], -1, self.heads, self.width // self.heads)
 
+    def for_serving(self) -> nn.Module:
+        return _ServingBlock(self)
+
+
+class HstuConfig(AttentionConfig):
+    KEPT = (*AttentionConfig.KEPT, "channels")
+    AUTOMATIC = (*AttentionConfig.AUTOMATIC, "channels")
+
+    channels: bool | None = None
+    """None gives them to a new model, and leaves a trained one as it is."""
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in super().arguments().items() if value is not None}
+
 
 class Hstu(SequenceEncoder):
-    Config = AttentionConfig
+    Config = HstuConfig
     HOLDS_IN_BF16 = True
 
     def __init__(
@@ -74,18 +91,30 @@ class Hstu(SequenceEncoder):
         dropout: float = 0.2,
         timed: bool = False,
         event_types: int = 0,
+        channels: bool = False,
     ) -> None:
         super().__init__()
-        self.timed = timed
+        self.timed, self.channels = timed, channels
+        block = ChannelBlock if channels else HstuBlock
         self.input = SequenceInput(items, width, max_length, event_types, dropout, timed)
         self.blocks = nn.ModuleList(
-            HstuBlock(width, heads, max_length, dropout, timed) for _ in range(blocks)
+            block(width, heads, max_length, dropout, timed) for _ in range(blocks)
         )
+
+    @classmethod
+    def untrained(
+        cls, config: Any, data: Dataset, trainer: Trainer, build: Callable[..., Any]
+    ) -> Hstu:
+        return build(channels=config.channels is not False)
 
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         x = self.input(sequences)
-        layout = attention_layout(
-            sequences.lengths, x.shape[1], sequences.times, sequences.next_times
+        layout = (
+            ChannelLayout.of(sequences)
+            if self.channels
+            else attention_layout(
+                sequences.lengths, x.shape[1], sequences.times, sequences.next_times
+            )
         )
         for block in self.blocks:
             x = block(x, layout)
@@ -113,9 +142,11 @@ class _ServingBlock(nn.Module):
         bias = block.position_bias.detach()[distances.clamp(min=0)]
         self.register_buffer("bias", bias.masked_fill(distances < 0, _MASKED))
 
-    def forward(self, x: Tensor, asking: Tensor, bias: Tensor, buckets: Tensor | None) -> Tensor:
-        """The outputs for `asking`, which is `x` or some of its positions."""
-        block = self.block
+    def forward(
+        self, x: Tensor, asking: Tensor, rows: Callable[[Tensor], Tensor], buckets: Tensor | None
+    ) -> Tensor:
+        """The outputs for `asking`: all positions of `x`, or the last. `rows` fits a mask."""
+        block, bias = self.block, rows(self.bias)
         if block.time_bias is not None and buckets is not None:
             # ONNX Runtime gathers elements several times faster than rows of length one.
             bias = bias + block.time_bias.gather(0, buckets.flatten()).view_as(buckets)
@@ -142,7 +173,7 @@ class ServingHstu(nn.Module):
     def __init__(self, embedding: SequenceInput, blocks: Iterable[Any]) -> None:
         super().__init__()
         self.input = embedding
-        self.blocks: Any = nn.ModuleList(map(_ServingBlock, blocks))
+        self.blocks: Any = nn.ModuleList(block.for_serving() for block in blocks)
 
     def forward(self, sequences: Sequences, users: Tensor | None = None) -> Tensor:
         x, last = self.input(sequences), (sequences.lengths - 1)[:, None]
@@ -154,7 +185,7 @@ class ServingHstu(nn.Module):
             if earlier:
                 buckets = time_buckets(next_times[:, :, None] - times[:, None])
         for block in earlier:
-            x = block(x, x, block.bias[:width, :width], buckets)
+            x = block(x, x, lambda square: square[:width, :width], buckets)
         asking = at_last(x, sequences.lengths)
-        user = final(x, asking, final.bias[last][:, :, :width], last_buckets)
+        user = final(x, asking, lambda square: square[last][:, :, :width], last_buckets)
         return functional.normalize(user.flatten(1), dim=-1)
