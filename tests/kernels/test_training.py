@@ -12,8 +12,8 @@ from rankline_training.recommender.models.encoder import Sequences
 from rankline_training.recommender.models.hstu import Hstu
 
 
-def hstu(device):
-    model = Hstu(50, width=24, blocks=2, heads=2, max_length=20, dropout=0.0, timed=True)
+def hstu(device, channels=False):
+    model = Hstu(50, 24, heads=2, max_length=20, dropout=0.0, timed=True, channels=channels)
     items = torch.randint(50, (3, 19), device=device)
     times = torch.randint(10_000, (3, 19), device=device).cumsum(1)
     lengths = torch.tensor([18, 1, 7], device=device)
@@ -61,7 +61,7 @@ def assert_alike(actual, expected, tolerance):
         assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6
 
 
-@pytest.mark.parametrize("build", [hstu, dlrm])
+@pytest.mark.parametrize("build", [hstu, lambda device: hstu(device, channels=True), dlrm])
 def test_steps_match_the_pytorch_path(device, build):
     model, loss = build(device)
     actual = train("triton", model, loss)

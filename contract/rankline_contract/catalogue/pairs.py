@@ -60,6 +60,9 @@ class Pairs:
     def stored(cls, arrays: Arrays) -> Pairs | None:
         return cls(arrays) if "pair_offsets" in arrays else None
 
+    def lacks(self, items: np.ndarray) -> np.ndarray:
+        return self._offsets.take(items, mode="clip") == self._offsets.take(items + 1, mode="clip")
+
     def related(self, items: np.ndarray, times: np.ndarray | None) -> Related:
         """For a history that is not empty."""
         items, ago = latest_steps(items, times if self._baskets else None)

@@ -40,6 +40,7 @@ FEATURES = (
     "is_retrieved",
     *_FOLLOWING,
     *PAIR_FEATURES,
+    "is_unpaired",
 )
 _POPULARITY = [FEATURES.index(name) for name in POPULARITY_FEATURES]
 _WITH_ITEM_AT, _USER_AT, IS_NEW, _IS_RETRIEVED, _FOLLOWING_AT = map(
@@ -72,8 +73,9 @@ def candidate_features(
     features[_USER_AT : _USER_AT + len(_USER)] = np.array(user, np.float32)[:, None]
     if trends.transitions is not None:
         features[_FOLLOWING_AT:PAIRS_AT] = _following(items, candidates, catalogue.keys, trends)
-    if retrieved.related is not None:
-        features[PAIRS_AT:] = retrieved.related.features(candidates)
+    if retrieved.related is not None and catalogue.pairs is not None:
+        features[PAIRS_AT:-1] = retrieved.related.features(candidates)
+        features[-1] = catalogue.pairs.lacks(candidates)
     if catalogue.unlearned is not None:
         features[IS_NEW] = is_new = catalogue.unlearned.take(candidates)
         features[_POPULARITY[REPEAT_RATE], is_new] = 0

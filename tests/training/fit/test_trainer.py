@@ -101,7 +101,7 @@ def test_test_events_reach_the_run_only_by_refit(ring_log, tmp_path, refit):
 
 
 def test_a_ranker_that_is_no_better_is_left_out(ring_log, tmp_path):
-    settings = {"retrieval.epochs": 8, "ranker": {"epochs": 1, "learning_rate": 1e-9}}
+    settings = {"retrieval.epochs": 8, "ranker": {"model": "hstu", "learning_rate": 1e-9}}
     run = rankline.train(
         pd.DataFrame(ring_log().to_dicts()), tmp_path / "run", settings=settings, quiet=True
     )

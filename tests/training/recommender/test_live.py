@@ -154,5 +154,6 @@ def test_a_ranker_does_not_learn_only_the_step_before_a_purchase(tmp_path):
 def test_a_warm_start_changes_what_is_served_only_for_a_clear_lead(lead, standing, served):
     rule, noise = np.full(100, 0.5), np.tile([0.2, -0.2], 50)
     scores = {"popular": rule / 2, "recently-viewed": rule / 2, "buy-again": rule}
+    scores["transitions"] = rule / 2
     scores["ranker"] = rule + noise + lead
     assert choose(scores, "ranker", "best", standing).baseline == served

@@ -93,8 +93,15 @@ class Loss(Section):
 
 class Retrieval(ModelSettings):
     REGISTRY = ENCODERS
-    KEPT = ("model", "width", "blocks", "heads", "max_length", "time_bias")
-    AUTOMATIC = ("max_length", "dropout")
+    KEPT: ClassVar[tuple[str, ...]] = (
+        "model",
+        "width",
+        "blocks",
+        "heads",
+        "max_length",
+        "time_bias",
+    )
+    AUTOMATIC: ClassVar[tuple[str, ...]] = ("max_length", "dropout")
     BY_CONTENT: ClassVar[bool] = False
     """Whether the model can retrieve an item that has no events, and so gets items' words too."""
     MOST_DROPOUT: ClassVar[float] = 0.5

@@ -13,7 +13,7 @@ import torch
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
-from rankline_contract.catalogue.items import OFFERED, UNLEARNED
+from rankline_contract.catalogue.items import NO_ITEMS, OFFERED, UNLEARNED
 from rankline_contract.recommender.baselines import BASELINES, TRANSITIONS
 from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.history import Erased
@@ -51,7 +51,7 @@ _REFIT_LENGTH, _REFIT_RATE = 0.1, 0.25
 # Validation steps of one user in so many are kept from the ranker. Of few steps, it is one in two.
 _RANKER_FOLDS, _ENOUGH_KEPT_BACK = 5, 1_000
 _LEAST_HIT_RATE = 0.25
-_TIMED_CASES = 100
+_TIMED_CASES = 200
 
 
 class Stages:
@@ -129,8 +129,9 @@ class Stages:
             with timetable.timing_counts():
                 backtest = self._validating()
             cases = validation.cases(self.data, _TIMED_CASES)
-            with timetable.timing_requests(len(cases)):
-                case_scores(backtest, cases, [RETRIEVAL, TRANSITIONS])
+            timetable.time_requests(
+                partial(case_scores, backtest, names=[RETRIEVAL, TRANSITIONS]), cases
+            )
         timetable.ranked = min(len(validation.users), ranker.max_users) if ranker else 0
         timetable.tested = len(self.tested.users)
         self._choose_blend(validation)
@@ -214,7 +215,11 @@ class Stages:
         return is_new.nonzero()[0].astype(np.int32)
 
     def _backtest(
-        self, data: Dataset | None, learned: Dataset, unlearned: np.ndarray | None = None
+        self,
+        data: Dataset | None,
+        learned: Dataset,
+        unlearned: np.ndarray | None = None,
+        unpaired: np.ndarray = NO_ITEMS,
     ) -> Backtest:
         """A release of the `learned` events, with the popularity of `data` as of each request.
 
@@ -226,7 +231,8 @@ class Stages:
             arrays, timeline = counting.timeline(self.early).arrays(), None
         unlearned = self._unlearned(learned) if unlearned is None else unlearned
         if data:
-            arrays |= counting.pairs(learned).without(unlearned).arrays(counting.blend)
+            pairs = counting.pairs(learned).without(np.append(unlearned, unpaired))
+            arrays |= pairs.arrays(counting.blend)
         if len(unlearned):
             arrays[UNLEARNED] = unlearned
         if 0 < len(unlearned) < size:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from timeit import timeit
 
 from ..fit.budget import Budget
+from .data.split import Case
 
 SHARES = {
     "blend": 0.04,
@@ -23,10 +26,10 @@ SHARES = {
 }
 """Of the budget that is left when each part starts. What one does not need goes to the others."""
 # What a request costs in each part, in plain ones: some are put in several ways, or to a ranker.
-_COSTS = {"blend": 1.5, "validation": 1, "choice": 4, "ranker's lists": 4, "test": 5}
+_COSTS = {"blend": 1, "validation": 1, "choice": 2.5, "ranker's lists": 2.5, "test": 3}
 _REFIT_OVER_FIT = 0.15
 # The pairs are counted again for the test and for the release, and pruned for the ranker.
-_COUNTS_TO_COME = 4
+_COUNTS_TO_COME, _BACKTESTS_TO_COME = 3, 3
 
 
 @dataclass
@@ -44,11 +47,11 @@ class Timetable:
         yield
         self.budget.reserve += _COUNTS_TO_COME * (time.perf_counter() - started)
 
-    @contextmanager
-    def timing_requests(self, count: int) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.request_seconds = (time.perf_counter() - started) / max(count, 1)
+    def time_requests(self, put: Callable[[list[Case]], object], cases: list[Case]) -> None:
+        """A backtest passes over the log however few its requests, so that part is set aside."""
+        few, many = (timeit(partial(put, part), number=1) for part in (cases[:5], cases))
+        self.request_seconds = max(many - few, many / 5) / max(len(cases), 1)
+        self.budget.reserve += _BACKTESTS_TO_COME * min(few, many)
 
     def requests(self, part: str, most: int) -> int:
         return self.budget.count(SHARES[part], _COSTS[part] * self.request_seconds, most)

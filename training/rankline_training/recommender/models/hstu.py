@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +78,7 @@ class HstuConfig(AttentionConfig):
 
 
 class Hstu(SequenceEncoder):
-    Config = HstuConfig
+    Config: ClassVar[Any] = HstuConfig
     HOLDS_IN_BF16 = True
 
     def __init__(

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankline_contract.recommender.features import IS_NEW
+from rankline_contract.recommender.features import IS_NEW, PAIRS_AT
 
 from ..data.dataset import Dataset
 from ..data.split import Case, steps_among
@@ -21,16 +21,17 @@ _MOMENTS_WITHOUT_RETRIEVAL = 4_000
 
 
 def training_lists(
-    release: Callable[[np.ndarray | None], Backtest],
+    release: Callable[..., Backtest],
     cases: list[Case],
     early: Dataset,
     earlier_steps: int,
 ) -> list[Proposal]:
     """Retrieval has learned the `early` events, and not the `cases`.
 
-    `release` makes a backtest in which the given items are new, or those that really are.
+    `release` makes a backtest in which the `unlearned` items are new, and the `unpaired` ones are
+    known to retrieval alone.
     """
-    backtest, asked = release(None), cases
+    backtest, asked = release(), cases
     settings, is_live = backtest.eager.pipeline.settings, backtest.is_live
     if not settings.exclude_seen:
         asked = asked + new_item_cases(cases, settings)
@@ -39,11 +40,15 @@ def training_lists(
     proposed = proposals(backtest, asked, only_hits=True)
     if not proposed or settings.features <= IS_NEW:
         return proposed
-    with_new = release(_posing_as_new(early, is_live))
+    with_new = release(unlearned=_posing_as_new(early, is_live))
     proposed += proposals(with_new, cases if is_live else cases[::4], only_hits=True)
+    if settings.features > PAIRS_AT:
+        # Items that an export adds have a vector, and no pairs.
+        added = release(unpaired=_posing_as_new(early, False))
+        proposed += proposals(added, cases[2::4], only_hits=True)
 
     # Retrieval has learned the earlier steps, so there the ranker has to do without it.
-    blind = release(np.arange(len(early.item_ids), dtype=np.int32))
+    blind = release(unlearned=np.arange(len(early.item_ids), dtype=np.int32))
     blind = replace(blind, is_live=False, moments=_MOMENTS_WITHOUT_RETRIEVAL)
     if early.times is None:
         earlier = cases[1::4]
