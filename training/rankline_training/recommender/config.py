@@ -129,6 +129,10 @@ class Retrieval(ModelSettings):
         """Whether a step should encode no item beyond those of its batch."""
         return False
 
+    def epoch_share(self, events: int) -> float:
+        """Of the automatic number of epochs, for a model that needs fewer."""
+        return 1.0
+
     def settled(self, data: Any) -> Retrieval:
         """With what a new model's own settings leave to the training events filled in."""
         return self
@@ -202,7 +206,7 @@ def _alone(model: str, **settings: Any) -> dict[str, Any]:
 RECIPES: dict[str, dict[str, Any]] = {"default": {}} | {n: _alone(n) for n in ENCODERS.built_in}
 RECIPES |= {
     "hstu": _alone("hstu", effort=1.5),
-    "hstu-large": _alone("hstu", blocks=8, heads=2, learning_rate=6e-3),
+    "hstu-large": _alone("hstu", blocks=8, heads=2, learning_rate=6e-3, effort=1.5),
     "sasrec": _alone("sasrec", heads=2),
     "hllm": _alone("hllm", effort=1.5),
     "llm-id": _alone("llm-id", heads=2),

@@ -67,7 +67,7 @@ def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> 
         max_length=int(np.clip(np.quantile(data.lengths, 0.99), 50, longest)),
         dropout=round(max(config.MOST_DROPOUT * sparsity**0.4, 0.1), 2),
         stop_early=config.epochs is None and is_costly(data),
-        epochs=max(round(epochs), 3),
+        epochs=max(round(epochs * config.epoch_share(events)), 3),
         batch_events=int(np.clip(events // 150, 128, _LARGEST_BATCH[device])),
     )
     loss = _loss(config, len(data.item_ids), device)

@@ -62,8 +62,8 @@ class ChannelBlock(nn.Module):
     def forward(self, x: Tensor, layout: ChannelLayout) -> Tensor:
         projected = functional.silu(self.norm(x) @ self.gate_query_key_value)
         gate, q, k, v = projected.split(self.parts, dim=-1)
-        heads = (part.unflatten(2, (self.heads, -1)) for part in (q, k, v))
-        content = hstu_attention(*heads, layout.attention, x.new_zeros(1), None, self.scale)
+        q, k, parts = (part.unflatten(2, (self.heads, -1)) for part in (q, k, v))
+        content = hstu_attention(q, k, parts, layout.attention, x.new_zeros(1), None, self.scale)
         channels = [content.flatten(2), _weights(self.by_distance, layout.distances) @ v]
         if self.by_time is not None:
             assert layout.buckets is not None

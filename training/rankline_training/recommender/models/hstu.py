@@ -73,6 +73,10 @@ class HstuConfig(AttentionConfig):
     channels: bool | None = None
     """None gives them to a new model, and leaves a trained one as it is."""
 
+    def epoch_share(self, events: int) -> float:
+        """With channels, a long log is learned in few passes."""
+        return 1.0 if self.channels is False else min((300_000 / events) ** 0.45, 1.0)
+
     def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in super().arguments().items() if value is not None}
 
