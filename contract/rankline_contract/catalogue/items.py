@@ -30,6 +30,8 @@ LOOKUP_FILE = "lookup.safetensors"
 OFFERED = "offered"
 # The array of the items that have a place in the models, which never trained on them.
 UNLEARNED = "unlearned"
+# Only where the item file has text, and the release a ranker.
+TEXT_VECTORS = "text_vectors"
 
 MOST_NEW_ITEMS = 50_000
 # Growing the masks passes over the catalogue, so they grow by this many items at a time.
@@ -61,7 +63,7 @@ class Catalogue:
             if isinstance(ids, Strings)
             else {item_id: index for index, item_id in enumerate(ids)}
         )
-        self.vectors = arrays["vectors"]
+        self.vectors, self.text_vectors = arrays["vectors"], arrays.get(TEXT_VECTORS)
         self.search_index = search_index
         self.pairs = Pairs.stored(arrays)
         self.attributes = attributes or ItemAttributes(len(ids))
@@ -119,9 +121,9 @@ class Catalogue:
     def offered_vectors(self) -> np.ndarray:
         return self.vectors if self.offered_items is None else self.vectors[self.offered_items]
 
-    def vectors_of(self, items: np.ndarray) -> np.ndarray:
-        """Zeros for an item that the models have not met."""
-        vectors = self.vectors.take(items, axis=0, mode="clip")
+    def vectors_of(self, items: np.ndarray, table: np.ndarray | None = None) -> np.ndarray:
+        """From `table`, or else retrieval's. Zeros for an item that the models have not met."""
+        vectors = (self.vectors if table is None else table).take(items, axis=0, mode="clip")
         if self.unlearned is not None:
             vectors[self.unlearned.take(items)] = 0
         return vectors

@@ -13,8 +13,6 @@ RELATIONS = ("blend", "next", "precedes", "together")
 PAIR_FEATURES = tuple(
     f"{relation}_{events}" for events in ("last", "recent", "any") for relation in RELATIONS
 )
-SOURCE_EVENTS = 16
-"""A request reads the rows of this many of its latest events."""
 
 
 class Related(NamedTuple):
@@ -53,8 +51,11 @@ class Pairs:
     def __init__(self, arrays: Arrays) -> None:
         self._offsets, self._items = arrays["pair_offsets"], arrays["pair_items"]
         self._strengths, self._baskets = arrays["pair_strengths"], bool(arrays["pair_baskets"][0])
-        ago = np.arange(SOURCE_EVENTS)
-        self._weights = np.array((ago == 0, arrays["pair_fading"] ** ago, ago >= 0), np.float32)
+        fading = arrays["pair_fading"]
+        self.source_events = len(fading)
+        """A request reads the rows of this many of its latest events."""
+        ago = np.arange(len(fading))
+        self._weights = np.array((ago == 0, fading, ago >= 0), np.float32)
 
     @classmethod
     def stored(cls, arrays: Arrays) -> Pairs | None:
@@ -65,7 +66,7 @@ class Pairs:
 
     def related(self, items: np.ndarray, times: np.ndarray | None) -> Related:
         """For a history that is not empty."""
-        items, ago = latest_steps(items, times if self._baskets else None)
+        items, ago = latest_steps(items, times if self._baskets else None, self.source_events)
         entries, sources = entries_of(self._offsets, items)
         weights = self._weights.take(ago, axis=1)
         weights /= weights.sum(1, keepdims=True)
@@ -73,12 +74,14 @@ class Pairs:
         return Related(self._items.take(entries), strengths, sources, weights)
 
 
-def latest_steps(items: np.ndarray, times: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def latest_steps(
+    items: np.ndarray, times: np.ndarray | None, count: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The latest items first, and how many steps ago each was. Equal `times` are one step."""
-    items = items[: -SOURCE_EVENTS - 1 : -1]
+    items = items[: -count - 1 : -1]
     if times is None:
         return items, np.arange(len(items))
-    times = times[: -SOURCE_EVENTS - 1 : -1]
+    times = times[: -count - 1 : -1]
     return items, np.concatenate(((0,), times[1:] != times[:-1])).cumsum()
 
 

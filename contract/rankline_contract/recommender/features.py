@@ -29,6 +29,8 @@ _WITH_ITEM = (
 _USER = ("events", "has_times", "baskets", "gap", "tenure")
 _SOURCES = ("last_now", "last", "earlier", "arrival_now", "arrival")
 _FOLLOWING = tuple(f"{count}_{source}" for count in ("follows", "left") for source in _SOURCES)
+_TEXT = ("text_like_last", "text_like_latest", "text_like_any")
+_HABIT = ("share_of_baskets_since_first", "distinct_share")
 # A stored ranker reads as many as there were in its day, so a new feature goes at the end.
 FEATURES = (
     *_SIMILARITY,
@@ -41,12 +43,16 @@ FEATURES = (
     *_FOLLOWING,
     *PAIR_FEATURES,
     "is_unpaired",
+    *_TEXT,
+    *_HABIT,
 )
 _POPULARITY = [FEATURES.index(name) for name in POPULARITY_FEATURES]
 _WITH_ITEM_AT, _USER_AT, IS_NEW, _IS_RETRIEVED, _FOLLOWING_AT = map(
     FEATURES.index, (_WITH_ITEM[0], _USER[0], "is_new", "is_retrieved", _FOLLOWING[0])
 )
-PAIRS_AT = FEATURES.index(PAIR_FEATURES[0])
+PAIRS_AT, _IS_UNPAIRED, _TEXT_AT, _HABIT_AT = map(
+    FEATURES.index, (PAIR_FEATURES[0], "is_unpaired", _TEXT[0], _HABIT[0])
+)
 
 _EARLIER_ITEMS = 4
 _LATEST_EVENTS = 32
@@ -69,13 +75,15 @@ def candidate_features(
     items, trends = query.history.items, catalogue.trends_at(settings.moment(query))
     popularity = trends.table.take(candidates, axis=0).T
     features[_POPULARITY[: len(popularity)]] = popularity
-    user = _past(query, candidates, settings, features[_WITH_ITEM_AT:_USER_AT])
+    user = _past(
+        query, candidates, settings, features[_WITH_ITEM_AT:_USER_AT], features[_HABIT_AT:]
+    )
     features[_USER_AT : _USER_AT + len(_USER)] = np.array(user, np.float32)[:, None]
     if trends.transitions is not None:
         features[_FOLLOWING_AT:PAIRS_AT] = _following(items, candidates, catalogue.keys, trends)
     if retrieved.related is not None and catalogue.pairs is not None:
-        features[PAIRS_AT:-1] = retrieved.related.features(candidates)
-        features[-1] = catalogue.pairs.lacks(candidates)
+        features[PAIRS_AT:_IS_UNPAIRED] = retrieved.related.features(candidates)
+        features[_IS_UNPAIRED] = catalogue.pairs.lacks(candidates)
     if catalogue.unlearned is not None:
         features[IS_NEW] = is_new = catalogue.unlearned.take(candidates)
         features[_POPULARITY[REPEAT_RATE], is_new] = 0
@@ -83,6 +91,9 @@ def candidate_features(
     if retrieved.answered:
         features[: len(_SIMILARITY)] = _similarity(items, retrieved, candidates, catalogue)
         features[_IS_RETRIEVED] = 1
+    if retrieved.related is not None and (text := catalogue.text_vectors) is not None:
+        likeness = text[items[-_LATEST_EVENTS:]] @ catalogue.vectors_of(candidates, text).T
+        features[_TEXT_AT:_HABIT_AT] = likeness[-1], _mean(likeness), likeness.max(0)
     return features[: settings.features].T
 
 
@@ -112,9 +123,9 @@ def _mean(rows: np.ndarray) -> np.ndarray:
 
 
 def _past(
-    query: Query, candidates: np.ndarray, settings: Settings, record: np.ndarray
+    query: Query, candidates: np.ndarray, settings: Settings, record: np.ndarray, habit: np.ndarray
 ) -> tuple[float, ...]:
-    """Fills in the user's `record` with each candidate. Returns figures of the whole history."""
+    """Fills in the user's `record` with each candidate, and `habit`. Returns the user's figures."""
     items, times, gaps = query.history.items, query.history.times, settings.gaps
     size = len(candidates)
     slots = candidates.searchsorted(items)
@@ -129,6 +140,8 @@ def _past(
     if settings.event_types and query.history.types is not None:
         others = np.logical_not(settings.event_types.targets)[query.history.types[events]]
         record[8] = np.bincount(slots, others, size)
+    latest = np.sort(items[-_SIMILAR_EVENTS:])
+    habit[1] = (np.count_nonzero(latest[1:] != latest[:-1]) + 1) / len(latest)
     user: tuple[float, ...] = (math.log(len(items)), 0, 0, 0, 0)
 
     now = request_time(query.history, query.time, gaps)
@@ -142,6 +155,8 @@ def _past(
         record[5][slots] = baskets_ago
         record[6][slots] = gaps_ago
         record[7][slots[::-1]] = gaps_ago[::-1]
+        habit[0][slots[::-1]] = (record[0][slots] / (baskets_ago + 1))[::-1]
+        np.minimum(habit[0], 1, out=habit[0])
         gap, tenure = ((now - int(times[end])) / gaps.typical for end in (-1, 0))
         user = (user[0], 1, math.log(baskets), math.log(gap + 0.01), math.log1p(tenure))
     np.log1p(record, out=record)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rankline_contract.base.tensor_calls import RETRIEVE
-from rankline_contract.catalogue.items import OFFERED, Catalogue
+from rankline_contract.catalogue.items import OFFERED, TEXT_VECTORS, Catalogue
 from rankline_contract.errors import DataError
 from rankline_releases.files.runs import LOG_FILE
 
@@ -31,7 +31,7 @@ from ..recommender.data.attributes import (
 )
 from ..recommender.data.item_file import merged, stored_table
 from ..recommender.models.graphs import EagerEngine
-from ..recommender.new_items import grow
+from ..recommender.new_items import grow, grown_text_vectors
 from ..recommender.run import Run, save_run
 
 
@@ -82,6 +82,8 @@ def with_items(
     arrays = catalogue.arrays | {"popularity": popularity, OFFERED: offered}
     if "counts" in arrays:
         arrays["counts"] = np.pad(arrays["counts"], ((0, len(new_ids)), (0, 0)))
+    if new_ids and TEXT_VECTORS in arrays:
+        arrays[TEXT_VECTORS] = grown_text_vectors(arrays[TEXT_VECTORS], table)
     if len(offered) == len(table.ids):
         del arrays[OFFERED]
     catalogue = EagerEngine(models, run.settings, table.ids, arrays).pipeline.catalogue

@@ -19,6 +19,7 @@ class Counting:
     transitions: bool
     """Whether posted events count what visitors go on to, too."""
     baskets: bool
+    source_events: int
     blend: Blend = field(default_factory=Blend)
     _latest: tuple[np.ndarray, PairCounts] | None = None
 
@@ -28,7 +29,7 @@ class Counting:
     def pairs(self, data: Dataset) -> PairCounts:
         """Each stage of a run asks several times about the same part of the log."""
         if self._latest is None or not np.array_equal(self._latest[0], data.offsets):
-            self._latest = data.offsets, PairCounts.of(data, self.baskets)
+            self._latest = data.offsets, PairCounts.of(data, self.baskets, self.source_events)
         return self._latest[1]
 
     def arrays(self, data: Dataset) -> Arrays:

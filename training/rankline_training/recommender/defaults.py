@@ -54,9 +54,18 @@ def uses_baskets(recipe: Recipe) -> bool:
     return recipe.split.method != "last-item"
 
 
+def source_events(recipe: Recipe, data: Dataset) -> int:
+    """Of a request, for the item-to-item counts. A few would not span even one large basket."""
+    return 64 if _basket_size(data, uses_baskets(recipe)) > _LARGE_BASKET else 16
+
+
+def _basket_size(data: Dataset, baskets: bool) -> float:
+    return max(len(data.items), 1) / max(len(np.unique(data.steps(baskets)[0])), 1)
+
+
 def _retrieval(config: Retrieval, data: Dataset, baskets: bool, device: str) -> Retrieval:
     events = max(len(data.items), 1)
-    basket_size = events / max(len(np.unique(data.steps(baskets)[0])), 1)
+    basket_size = _basket_size(data, baskets)
     longest = 64 if basket_size > _LARGE_BASKET else 200
     # From 1 for a sparse log towards 0: few events an item call for more regularisation.
     sparsity = min(_SPARSE_EVENTS_PER_ITEM * len(data.item_ids) / events, 1)

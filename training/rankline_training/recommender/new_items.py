@@ -15,6 +15,7 @@ from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from ..fit.progress import Say
 from ..reading import AttributeTable
 from .data.attributes import encode_attributes
+from .data.text_vectors import rarity_of, tf_idf
 from .models.encoder import NewItems
 
 _WORDS = 128
@@ -47,6 +48,12 @@ def grow(
         models[RANK].take_vectors(models[RETRIEVE].item_vectors()[-len(ids) :])
 
 
+def grown_text_vectors(vectors: np.ndarray, table: AttributeTable) -> np.ndarray:
+    """With a row for each further item of `table`. Known items keep theirs, and their scores."""
+    estimates = Estimator(table, len(vectors))(torch.tensor(vectors))
+    return np.concatenate((vectors, functional.normalize(estimates, dim=1).numpy()))
+
+
 class Estimator:
     """Ridge regression from TF-IDF of words, categories and buckets of numbers.
 
@@ -57,12 +64,10 @@ class Estimator:
         attributes = encode_attributes(table, table.ids, words=_WORDS)
         old, new = attributes.codes[:known], attributes.codes[known:]
         self.described = old.any(1)
-        counts = np.bincount(old.ravel(), minlength=attributes.size)
-        rarity = np.log1p(self.described.sum() / counts.clip(min=1)) * (counts > 0)
-        rarity[0] = 0
+        rarity = rarity_of(old, attributes.size)
         self.unlike_any = int((~rarity[new].any(1)).sum())
         """New items that share nothing with a known one, and get the average embedding."""
-        self._old, self._new = _features(old[self.described], rarity), _features(new, rarity)
+        self._old, self._new = tf_idf(old[self.described], rarity), tf_idf(new, rarity)
 
     @torch.no_grad()
     def __call__(self, rows: Tensor) -> Tensor:
@@ -70,16 +75,6 @@ class Estimator:
         mean, across = targets.mean(0), self._old.t().coalesce()
         weights = _solve(lambda x: across @ (self._old @ x) + _RIDGE * x, across @ (targets - mean))
         return (mean + self._new @ weights).float()
-
-
-def _features(codes: np.ndarray, rarity: np.ndarray) -> Tensor:
-    """Sparse [items, codes], each row of length one."""
-    weights = functional.normalize(torch.from_numpy(rarity[codes]), dim=1)
-    rows, columns = weights.nonzero(as_tuple=True)
-    places = torch.stack((rows, torch.from_numpy(codes)[rows, columns].long()))
-    shape = len(codes), len(rarity)
-    matrix = torch.sparse_coo_tensor(places, weights[rows, columns], shape, check_invariants=False)
-    return matrix.coalesce()
 
 
 def _solve(multiply: Callable[[Tensor], Tensor], right: Tensor) -> Tensor:

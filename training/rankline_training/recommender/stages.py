@@ -31,7 +31,8 @@ from .data.pace import choose_half_lives
 from .data.popularity import no_popularity
 from .data.run_events import RunLog
 from .data.split import Case, HeldOutEvents
-from .defaults import is_costly, pipeline_settings, uses_baskets
+from .data.text_vectors import text_arrays
+from .defaults import is_costly, pipeline_settings, source_events, uses_baskets
 from .evaluation.backtest import Backtest
 from .evaluation.blending import choose_blend
 from .evaluation.choice import Choice, choose
@@ -82,6 +83,8 @@ class Stages:
         self.models: dict[str, Any] = {}
         most = _TEST_CASES if uses_baskets(recipe) else _BENCHMARK_CASES
         self.tested, self.test_scores = test.sample(most), np.empty(0)
+        trainer.random("text")
+        self.text = text_arrays(data.item_table, data.item_ids) if recipe.ranker else {}
         self._start_models()
         self.encoder = self.models[RETRIEVE]
         self.sparse = self.encoder.sparse_tables(recipe.retrieval, data, trainer)
@@ -120,7 +123,11 @@ class Stages:
 
     def _counting(self) -> Counting:
         by_time = self.recipe.split.method == "time"
-        return Counting(choose_half_lives(self.before_test), by_time, uses_baskets(self.recipe))
+        half_lives, sources = (
+            choose_half_lives(self.before_test),
+            source_events(self.recipe, self.early),
+        )
+        return Counting(half_lives, by_time, uses_baskets(self.recipe), sources)
 
     def _prepare(self, validation: HeldOutEvents) -> None:
         """Count, and time what the later phases will do many times over."""
@@ -203,6 +210,7 @@ class Stages:
         return replace(settings, baseline=self.choice.baseline)
 
     def _eager(self, arrays: Arrays) -> EagerEngine:
+        arrays = arrays | self.text if RANK in self.models else arrays
         return EagerEngine(self.models, self._settings(), self.data.item_ids, arrays)
 
     def _unlearned(self, learned: Dataset) -> np.ndarray:

@@ -18,8 +18,8 @@ _PRECEDES, _TOGETHER = len(_BAND_STARTS), len(_BAND_STARTS) + 1
 _COLUMNS = _TOGETHER + 1
 # An event is paired with this many others at most, so a huge basket costs no more than its size.
 _LATER_EVENTS, _EARLIER_EVENTS, _EITHER_SIDE = 16, 8, 16
-# Each item keeps its strongest pairs: fewer in a large catalogue, which bounds their total.
-_KEPT, _LEAST_KEPT, _MOST_PAIRS = 100, 10, 20_000_000
+# Each item keeps its strongest pairs, as many as bound a request's work and a release's size.
+_KEPT, _LEAST_KEPT, _PAIRS_A_REQUEST, _MOST_PAIRS = 100, 10, 2_048, 20_000_000
 _EVENTS_AT_ONCE = 50_000
 
 
@@ -59,18 +59,20 @@ class PairCounts:
     counts: np.ndarray
     popularity: np.ndarray
     baskets: bool
+    source_events: int
+    """A request reads the rows of this many of its latest events."""
 
     @classmethod
-    def of(cls, data: Dataset, baskets: bool) -> PairCounts:
+    def of(cls, data: Dataset, baskets: bool, source_events: int) -> PairCounts:
         data, size = data.positive(), len(data.item_ids)
         events = np.bincount(data.items[data.is_target], minlength=size)
         popularity = ((events + 1) / (events.mean() + 1)).astype(np.float32)
-        kept = int(np.clip(_MOST_PAIRS // size, _LEAST_KEPT, _KEPT))
+        kept = min(max(_MOST_PAIRS // size, _LEAST_KEPT), _PAIRS_A_REQUEST // source_events, _KEPT)
         counted = (_counted(keys, size) for keys in _keys(data, baskets))
         parts = [_strongest(*part, popularity, kept) for part in counted]
         sources, items, counts = map(np.concatenate, zip(*parts, strict=True))
         offsets = sources.searchsorted(np.arange(size + 1))
-        return cls(offsets, items.astype(np.int32), counts, popularity, baskets)
+        return cls(offsets, items.astype(np.int32), counts, popularity, baskets, source_events)
 
     def without(self, items: np.ndarray) -> PairCounts:
         """As if the log had never held these items."""
@@ -90,7 +92,7 @@ class PairCounts:
             "pair_items": self.items,
             "pair_strengths": strengths.astype(np.float16, order="C"),
             "pair_baskets": np.array([self.baskets], np.uint8),
-            "pair_fading": np.array([blend.fading]),
+            "pair_fading": blend.fading ** np.arange(self.source_events),
             "pair_blend": np.array(astuple(blend)),
         }
 

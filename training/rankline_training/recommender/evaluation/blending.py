@@ -45,9 +45,11 @@ class _Trial:
     """All the cases' rows in flat arrays, since dozens of blends are tried on them."""
 
     def __init__(self, pairs: PairCounts, cases: Sequence[Case], settings: Settings) -> None:
-        size = len(pairs.popularity)
+        size, count = len(pairs.popularity), pairs.source_events
         histories = [case.query.history for case in cases]
-        latest = [latest_steps(h.items, h.times if pairs.baskets else None) for h in histories]
+        latest = [
+            latest_steps(h.items, h.times if pairs.baskets else None, count) for h in histories
+        ]
         items, self.ago = map(np.concatenate, zip(*latest, strict=True))
         entries, sources = entries_of(pairs.offsets, items)
         keys = _owners([own for own, _ in latest])[sources] * size + pairs.items[entries]

@@ -13,6 +13,7 @@ from rankline_contract.base.files import read_json
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
 from rankline_contract.catalogue.counts import stored_counts
 from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE
+from rankline_contract.catalogue.pairs import Pairs
 from rankline_contract.recommender.settings import Settings
 from rankline_training.fit.trainer import Trainer, adamw
 
@@ -21,7 +22,6 @@ from ..counting import Counting
 from ..data.dataset import Dataset
 from ..data.pair_counts import Blend
 from ..data.split import HeldOutEvents
-from ..defaults import uses_baskets
 from ..evaluation.choice import Choice
 from ..evaluation.lists import RETRIEVAL
 from ..models.graphs import EagerEngine
@@ -107,11 +107,13 @@ class WarmStages(Stages):
         return replace(own, features=earlier.features, trending=trending)
 
     def _counting(self) -> Counting:
-        if self.data.times is None or self.parent.settings.gaps is None:
-            return super()._counting()
-        arrays = stored_counts(map_arrays(self.parent.folder / ARRAYS_FILE), timed=True)
-        transitions = "transition_half_lives" in arrays
-        return Counting(np.array(arrays["half_lives"]), transitions, uses_baskets(self.recipe))
+        counting, arrays = super()._counting(), map_arrays(self.parent.folder / ARRAYS_FILE)
+        if pairs := Pairs.stored(arrays):
+            counting.source_events = pairs.source_events
+        if self.data.times is not None and self.parent.settings.gaps is not None:
+            counting.half_lives = np.array(stored_counts(arrays, timed=True)["half_lives"])
+            counting.transitions = "transition_half_lives" in arrays
+        return counting
 
     def _start_models(self) -> None:
         data, parent = self.data, self.parent
