@@ -22,7 +22,7 @@ from ..recommender.query import Query
 from ..recommender.settings import Settings
 from .live import read_live
 
-FORMAT_VERSION, OLDEST_FORMAT_VERSION = 4, 2
+FORMAT_VERSION, OLDEST_FORMAT_VERSION = 5, 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
 RECOMMENDER, CLICK = "recommender", "click"

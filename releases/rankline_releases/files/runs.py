@@ -15,7 +15,7 @@ from rankline_contract.base.arrays import Arrays, map_arrays
 from rankline_contract.base.files import checksum, tighten, verify
 from rankline_contract.errors import StorageError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 REPORT_FILE = "report.html"
 RUN_FILE, UNFINISHED_FILE = "run.json", "unfinished.json"
 LOG_FILE, HISTORY_FILE = "log.safetensors", "history.safetensors"

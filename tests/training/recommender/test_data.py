@@ -82,6 +82,19 @@ def test_each_position_aims_at_a_purchase_that_it_has_not_seen(log, length, seed
     assert len(trained) == len(set(trained)) and followed <= set(trained)
 
 
+@seeded
+@given(logs, st.integers(1, 6))
+def test_each_position_lists_the_purchases_so_far_as_seen(log, length):
+    config = Retrieval(max_length=length, batch_events=8)
+    batcher = WindowBatcher(dataset(log), config, False, True, torch.device("cpu"), lists_seen=True)
+    for batch in batcher.epoch(np.random.default_rng(0)):
+        for place, row in enumerate(batch.sequences.items.flatten()[batch.positions].tolist()):
+            user, time, _ = log[row]
+            bought = {n for n, (u, _, kind) in enumerate(log) if (u, kind) == (user, "purchase")}
+            expected = {n for n in bought if (log[n][1], n) <= (time, row)}
+            assert set(batch.seen[1, batch.seen[0] == place].tolist()) == expected
+
+
 def test_stochastic_length_cuts_long_windows_at_the_published_rate():
     users = np.repeat(np.arange(2000), 65).astype(str)
     data = build_dataset(pl.DataFrame({"user": users, "item": users}))

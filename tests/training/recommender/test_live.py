@@ -85,7 +85,12 @@ def habits(users=150):
 
 @pytest.mark.parametrize(
     ("recipe", "expected"),
-    [("popular", None), ("recently-viewed", ["i2", "i1", "i3"]), ("buy-again", ["i3", "i1", "i2"])],
+    [
+        ("popular", None),
+        ("recently-viewed", ["i2", "i1", "i3"]),
+        ("buy-again", ["i3", "i1", "i2"]),
+        ("transitions", ["i1"]),
+    ],
 )
 def test_a_baseline_is_a_recipe_that_serves_on_triton(recipe, expected, tmp_path, serve):
     run = rankline.train(habits(), tmp_path / "run", recipe=recipe, quiet=True)
@@ -96,7 +101,8 @@ def test_a_baseline_is_a_recipe_that_serves_on_triton(recipe, expected, tmp_path
     with serve(repository, "--engine", "triton") as server, rankline.Client(server.url) as client:
         reply = client.recommend(history=history, k=5)
         assert (reply.source, len(reply.ids)) == (recipe, 5)
-        assert reply.ids[:3] == (expected or client.trending(k=3).ids)
+        first = expected or client.trending(k=3).ids
+        assert reply.ids[: len(first)] == first
         assert client.rank(reply.ids[::-1], history=history).ids == reply.ids
 
         plain = {"model": None, "version": "", "batch_size": 1, "headers": [], "triton_url": None}
@@ -157,3 +163,11 @@ def test_a_warm_start_changes_what_is_served_only_for_a_clear_lead(lead, standin
     scores["transitions"] = rule / 2
     scores["ranker"] = rule + noise + lead
     assert choose(scores, "ranker", "best", standing).baseline == served
+
+
+@pytest.mark.parametrize(("lead", "served"), [(0, None), (0.001, None), (0.2, "transitions")])
+def test_the_counts_alone_are_served_only_for_a_clear_lead(lead, served):
+    models, noise = np.full(100, 0.5), np.tile([0.2, -0.2], 50)
+    scores = dict.fromkeys(["popular", "recently-viewed", "buy-again"], models / 2)
+    scores |= {"ranker": models, "transitions": models + noise + lead}
+    assert choose(scores, "ranker", "best").baseline == served

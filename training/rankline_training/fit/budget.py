@@ -40,10 +40,12 @@ class Budget:
         self.has_cut |= max(affordable, _LEAST_COUNT) < most
         return min(max(affordable, _LEAST_COUNT), most)
 
-    def notes(self) -> list[str]:
-        if self.left() < 0:
-            return [
-                f"Warning: this took {-self.left():.0f} s more than --minutes allows. Reading, "
+    def note(self) -> str | None:
+        if (late := -self.left()) > 0:
+            return (
+                f"Warning: this took {math.ceil(late)} s more than --minutes allows. Reading, "
                 "counting and a small test cannot be cut, and left the models almost no time."
-            ]
-        return ["--minutes cut this run short, so a longer one may do better."] * self.has_cut
+            )
+        return (
+            "--minutes cut this run short, so a longer one may do better." if self.has_cut else None
+        )

@@ -125,7 +125,9 @@ class UnfinishedRun:
             versions={"rankline": version("rankline"), "torch": torch.__version__},
             curves=curves,
         )
-        parts["evaluation"]["notes"] += self.budget.notes()
+        if note := self.budget.note():
+            parts["evaluation"]["notes"].append(note)
+            self.progress.say(note)
         recipe = self.recipe.model_dump(mode="json")
         record = RunRecord(recipe=recipe, training=training, checksums={}, **parts)
         run = stored_as(self.folder, record, self.recipe.model_names())
