@@ -13,7 +13,7 @@ import torch
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RANK, RETRIEVE
-from rankline_contract.catalogue.items import NO_ITEMS, OFFERED, UNLEARNED
+from rankline_contract.catalogue.items import UNLEARNED
 from rankline_contract.recommender.baselines import BASELINES, TRANSITIONS
 from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.history import Erased
@@ -23,12 +23,12 @@ from rankline_releases.files.runs import LOG_FILE
 from ..fit.checkpoint import write_arrays
 from ..fit.schedule import Record
 from ..fit.trainer import Task, Trainer
+from .backtests import Backtests
 from .config import Ranking, Recipe
 from .counting import Counting
 from .data.attributes import CODES_FILE, USER_CODES_FILE, write_fields
 from .data.dataset import Dataset
 from .data.pace import choose_half_lives
-from .data.popularity import no_popularity
 from .data.run_events import RunLog
 from .data.split import Case, HeldOutEvents
 from .data.text_vectors import text_arrays
@@ -71,11 +71,10 @@ class Stages:
         """What the models and the counts know of, when the validation requests are put."""
         self.before_test = data.until(test.ends)
         self.served = data if recipe.refit else self.before_test
-        self.is_live = data.times is not None and (
-            recipe.split.method == "time" or data.fresh is not None
-        )
-        """Whether the held-out events are later than all others, as posted ones are."""
         self.counting, self.timetable = self._counting(), Timetable(trainer.budget)
+        by_time = recipe.split.method == "time" or data.fresh is not None
+        is_live, by_content = by_time and data.times is not None, recipe.retrieval.BY_CONTENT
+        self.backtests = Backtests(self.early, self.counting, self._eager, is_live, by_content)
         self.choice = Choice(recipe.serve if recipe.serve in BASELINES else None)
         self.configs: dict[str, Any] = {RETRIEVE: recipe.retrieval, RANK: recipe.ranker}
         self.curves: dict[str, list[dict[str, Any]]] = {}
@@ -123,10 +122,8 @@ class Stages:
 
     def _counting(self) -> Counting:
         by_time = self.recipe.split.method == "time"
-        half_lives, sources = (
-            choose_half_lives(self.before_test),
-            source_events(self.recipe, self.early),
-        )
+        half_lives = choose_half_lives(self.before_test)
+        sources = source_events(self.recipe, self.early)
         return Counting(half_lives, by_time, uses_baskets(self.recipe), sources)
 
     def _prepare(self, validation: HeldOutEvents) -> None:
@@ -179,8 +176,8 @@ class Stages:
         } | self.configs[stage].arguments()
 
     def _test(self) -> dict[str, Any]:
-        if self.is_live:
-            backtest = self._backtest(self.data, self.before_test)
+        if self.backtests.is_live:
+            backtest = self.backtests.of(self.data, self.before_test)
         else:
             backtest = Backtest(self._eager(self.counting.arrays(self.before_test)))
         count = self.timetable.requests("test", len(self.tested.users))
@@ -194,7 +191,7 @@ class Stages:
     def _finished(self, report: dict[str, Any]) -> tuple[EagerEngine, dict[str, Any]]:
         self.encoder.finish()
         arrays = self.counting.arrays(self.served)
-        if not self.recipe.refit and len(unlearned := self._unlearned(self.served)):
+        if not self.recipe.refit and len(unlearned := self.backtests.unlearned(self.served)):
             arrays[UNLEARNED] = unlearned
         self.notes += filter(None, (self.choice.note, self.choice.warning))
         return self._eager(arrays), report | {"warning": self.choice.warning}
@@ -213,44 +210,8 @@ class Stages:
         arrays = arrays | self.text if RANK in self.models else arrays
         return EagerEngine(self.models, self._settings(), self.data.item_ids, arrays)
 
-    def _unlearned(self, learned: Dataset) -> np.ndarray:
-        """The items that a release trained on these events would lack."""
-        is_new = np.full(len(self.data.item_ids), self.is_live)
-        is_new[learned.items] = False
-        if self.recipe.retrieval.BY_CONTENT and self.data.item_table is not None:
-            listed = set(self.data.item_table.ids)
-            is_new &= [item_id not in listed for item_id in self.data.item_ids]
-        return is_new.nonzero()[0].astype(np.int32)
-
-    def _backtest(
-        self,
-        data: Dataset | None,
-        learned: Dataset,
-        unlearned: np.ndarray | None = None,
-        unpaired: np.ndarray = NO_ITEMS,
-    ) -> Backtest:
-        """A release of the `learned` events, with the popularity of `data` as of each request.
-
-        Without times, popularity ends before validation.
-        """
-        size, counting = len(self.data.item_ids), self.counting
-        arrays, timeline = no_popularity(size), counting.timeline(data) if data else None
-        if timeline and self.data.times is None:
-            arrays, timeline = counting.timeline(self.early).arrays(), None
-        unlearned = self._unlearned(learned) if unlearned is None else unlearned
-        if data:
-            pairs = counting.pairs(learned).without(np.append(unlearned, unpaired))
-            arrays |= pairs.arrays(counting.blend)
-        if len(unlearned):
-            arrays[UNLEARNED] = unlearned
-        if 0 < len(unlearned) < size:
-            arrays[OFFERED] = np.setdiff1d(np.arange(size, dtype=np.int32), unlearned)
-        eager = self._eager(arrays)
-        eager.pipeline.catalogue.available[:] = True
-        return Backtest(eager, timeline, self.is_live and timeline is not None)
-
     def _validating(self) -> Backtest:
-        return self._backtest(self.before_test, self.learned)
+        return self.backtests.of(self.before_test, self.learned)
 
     def _task(self, data: Dataset) -> RetrievalTask:
         config, device = self.recipe.retrieval, self.trainer.device
@@ -264,7 +225,7 @@ class Stages:
         cases = validation.cases(self.data, count)
 
         def validate() -> float:
-            scores = case_scores(self._backtest(None, self.early), cases, [RETRIEVAL])
+            scores = case_scores(self.backtests.of(None, self.early), cases, [RETRIEVAL])
             return float(scores[RETRIEVAL].mean())
 
         rival = 0.0 if config.stop_early else None
@@ -339,14 +300,10 @@ class Stages:
     def _ranker_lists(
         self, data: Dataset, learned: Dataset, steps: HeldOutEvents, most: int, earlier_steps: int
     ) -> list[Proposal]:
-        most = min(most, len(steps.users))
-        count = self.timetable.requests("ranker's lists", most)
-        earlier_steps = min(earlier_steps, 2 * count) if count < most else earlier_steps
-        release, cases = (
-            partial(self._backtest, data, learned),
-            steps.cases(self.data, count, seed=1),
-        )
-        return training_lists(release, cases, self.early, earlier_steps)
+        count = self.timetable.requests("ranker's lists", min(most, len(steps.users)))
+        earlier_steps = self.timetable.requests("earlier lists", earlier_steps)
+        release = partial(self.backtests.of, data, learned)
+        return training_lists(release, steps.cases(data, count, seed=1), self.early, earlier_steps)
 
     def _ranking_task(self, proposed: list[Proposal]) -> RankingTask:
         lists = CandidateLists.of(proposed, self.trainer.device)

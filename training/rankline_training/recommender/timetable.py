@@ -18,7 +18,8 @@ SHARES = {
     "retrieval": 0.5,
     "retrieval alone": 0.7,
     "choice": 0.1,
-    "ranker's lists": 0.3,
+    "ranker's lists": 0.25,
+    "earlier lists": 0.1,
     "ranker": 0.3,
     "first refit": 0.3,
     "test": 0.5,
@@ -26,7 +27,14 @@ SHARES = {
 }
 """Of the budget that is left when each part starts. What one does not need goes to the others."""
 # What a request costs in each part, in plain ones: some are put in several ways, or to a ranker.
-_COSTS = {"blend": 1, "validation": 1, "choice": 2.5, "ranker's lists": 2.5, "test": 3}
+_COSTS = {
+    "blend": 1,
+    "validation": 1,
+    "choice": 2.5,
+    "ranker's lists": 2.5,
+    "earlier lists": 1,
+    "test": 3,
+}
 _REFIT_OVER_FIT = 0.15
 # The pairs are counted again for the test and for the release, and pruned for the ranker.
 _COUNTS_TO_COME, _BACKTESTS_TO_COME = 3, 3
