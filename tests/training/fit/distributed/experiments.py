@@ -102,7 +102,7 @@ def evaluation(folder):
     stages._build("rank")
     for users in (1, 2, 101):
         cases = stages.test.cases(stages.data, users)
-        backtest = stages._backtest(stages.data, stages._unlearned(stages.before_test))
+        backtest = stages.backtests.of(stages.data, stages.before_test)
         report = evaluate(backtest, ["ranker", "retrieval"], stages.before_test, cases)[0]
         rows = [
             [*row.values(), report["coverage"][name]] for name, row in report["metrics"].items()
