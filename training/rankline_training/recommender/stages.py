@@ -302,8 +302,9 @@ class Stages:
     ) -> list[Proposal]:
         count = self.timetable.requests("ranker's lists", min(most, len(steps.users)))
         earlier_steps = self.timetable.requests("earlier lists", earlier_steps)
+        cases = steps.cases(self.data, count, seed=1)
         release = partial(self.backtests.of, data, learned)
-        return training_lists(release, steps.cases(data, count, seed=1), self.early, earlier_steps)
+        return training_lists(release, cases, self.early, earlier_steps)
 
     def _ranking_task(self, proposed: list[Proposal]) -> RankingTask:
         lists = CandidateLists.of(proposed, self.trainer.device)
