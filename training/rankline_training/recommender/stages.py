@@ -44,7 +44,7 @@ from .tasks.ranking import CandidateLists, Proposal, RankingTask, proposals
 from .tasks.retrieval import RetrievalTask
 from .timetable import SHARES, Timetable
 
-_VALIDATION_CASES = 3_000
+_VALIDATION_CASES, _BLEND_CASES = 3_000, 10_000
 # The papers that leave the last item out test on every user.
 _TEST_CASES, _BENCHMARK_CASES = 10_000, 50_000
 # A refit on held-out events takes this share of the first fit's length, and of its rate.
@@ -141,7 +141,7 @@ class Stages:
         self._choose_blend(validation)
 
     def _choose_blend(self, validation: HeldOutEvents) -> None:
-        count = self.timetable.requests("blend", min(len(validation.users), _VALIDATION_CASES))
+        count = self.timetable.requests("blend", min(len(validation.users), _BLEND_CASES))
         cases = validation.cases(self.data, count, seed=3)
         pairs = self.counting.pairs(self.learned)
         self.counting.blend = choose_blend(pairs, cases, self._settings())

@@ -33,7 +33,7 @@ class Blend:
     together: float = 0.3
     smoothing: float = 1.0
     damping: float = 0.25
-    fading: float = 0.7
+    fading: float = 0.6
     """Each step of a request's history counts for this share of the one after."""
 
     @classmethod

@@ -15,23 +15,27 @@ from ..data.pair_counts import Blend, PairCounts
 from ..data.split import Case
 
 _CHOICES = {
+    # With none, every pair that was met once would tie.
+    "damping": (0.1, 0.25, 0.5, 0.75),
+    "fading": (0.3, 0.45, 0.6, 0.75, 0.9),
     "smoothing": (0.25, 1.0, 4.0, 16.0, 64.0),
-    "damping": (0.0, 0.25, 0.5, 0.75),
-    "fading": (0.3, 0.5, 0.7, 0.85),
-    "window": (0.2, 0.5, 0.8),
+    "window": (0.2, 0.5, 0.7),
     "precedes": (0.0, 0.1, 0.3),
     "together": (0.0, 0.3, 1.0),
 }
 _ROUNDS = 2
 # Fewer requests would choose by chance.
 _LEAST_CASES = 300
+# A sparse log needs many requests to tell blends apart, and its short histories afford them.
+_MOST_EVENTS = 50_000
 
 
 def choose_blend(pairs: PairCounts, cases: Sequence[Case], settings: Settings) -> Blend:
     """One setting at a time. A tie keeps what stands."""
     if len(cases) < _LEAST_CASES or not len(pairs.items):
         return Blend()
-    trial, best = _Trial(pairs, cases, settings), Blend()
+    events = np.cumsum([min(len(c.query.history.items), pairs.source_events) for c in cases])
+    trial, best = _Trial(pairs, cases[: events.searchsorted(_MOST_EVENTS)], settings), Blend()
     scores = {best: trial.score(best)}
     for name, values in list(_CHOICES.items()) * _ROUNDS:
         for blend in [replace(best, **{name: value}) for value in values]:
