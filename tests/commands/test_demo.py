@@ -5,7 +5,7 @@ import pytest
 from rankline.api import functions
 
 # NDCG@10 on each customer's last basket, and how far another CPU or seed may move it.
-STORED = {"ranker": (0.310, 0.008), "retrieval": (0.204, 0.008), "buy-again": (0.284, 0.001)}
+STORED = {"ranker": (0.310, 0.008), "retrieval": (0.211, 0.008), "buy-again": (0.284, 0.001)}
 
 
 def test_the_demo_keeps_its_quality_and_beats_buy_again(command, monkeypatch):

@@ -105,7 +105,7 @@ def renamed(log):
         (renamed, {}, "columns or ids mixed up"),
         (
             lambda log: log,
-            {"settings": {"retrieval.learning_rate": 1e-6, "ranker": None}},
+            {"settings": {"retrieval.learning_rate": 1e-6, "ranker": None, "serve": "models"}},
             "newest",
         ),
     ],
