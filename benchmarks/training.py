@@ -38,7 +38,9 @@ _SAME_MODEL = {
     "retrieval.loss": {"negatives": "full", "skip_seen": False},
     "split.method": "last-item",
     "exclude_seen": True,
+    "retrieval.stop_early": False,
     "refit": False,
+    "precision": "fp32",
 }
 
 Curve = list[dict[str, Any]]

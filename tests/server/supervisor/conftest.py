@@ -38,6 +38,7 @@ def tiny_runs(ring_log, tmp_path_factory):
         log = ring_log(60, items).with_columns(pl.col("item").str.replace("i", letter))
         settings = {
             "refit": False,
+            "serve": "models",
             "candidates": 20,
             "retrieval": {"epochs": 1, "width": 8, "blocks": 1, "max_length": 8},
             "ranker": second_stage,
