@@ -92,7 +92,7 @@ async def until(condition):
         await asyncio.sleep(0.01)
 
 
-@pytest.mark.parametrize("limit", ["", "client_max_body_size 40k;"], ids=["default", "small"])
+@pytest.mark.parametrize("limit", ["", "client_max_body_size 64k;"], ids=["default", "small"])
 def test_a_batch_above_the_proxys_limit_is_split(release, nginx, limit):
     batch, url = queries(80), nginx(limit)
     expected = LocalEngine(release).run_now(release.pipeline.recommend(batch))
