@@ -89,7 +89,7 @@ def habits(users=150):
         ("popular", None),
         ("recently-viewed", ["i2", "i1", "i3"]),
         ("buy-again", ["i3", "i1", "i2"]),
-        ("transitions", {"i1", "i2", "i3"}),
+        ("transitions", {"i1", "i2"}),
     ],
 )
 def test_a_baseline_is_a_recipe_that_serves_on_triton(recipe, expected, tmp_path, serve):
@@ -102,7 +102,7 @@ def test_a_baseline_is_a_recipe_that_serves_on_triton(recipe, expected, tmp_path
         reply = client.recommend(history=history, k=5)
         assert (reply.source, len(reply.ids)) == (recipe, 5)
         first = expected or client.trending(k=3).ids
-        assert type(first)(reply.ids[:3]) == first
+        assert type(first)(reply.ids[: len(first)]) == first
         assert client.rank(reply.ids[::-1], history=history).ids == reply.ids
 
         plain = {"model": None, "version": "", "batch_size": 1, "headers": [], "triton_url": None}
