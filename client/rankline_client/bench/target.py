@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
 from rankline_contract.errors import ConfigError
-from rankline_contract.recommender.baselines import BUY_AGAIN, RECENTLY_VIEWED
+from rankline_contract.recommender.baselines import BASELINES, POPULAR
 from rankline_contract.recommender.pipeline import FROM_MODEL
 
-SOURCES = (FROM_MODEL, RECENTLY_VIEWED, BUY_AGAIN)
-"""Replies from these are not fallbacks: the two baselines answer only where they are served."""
+SOURCES = (FROM_MODEL, *(name for name in BASELINES if name != POPULAR))
+"""Replies from these are not fallbacks: those baselines answer only where they are served."""
 Outputs = Mapping[str, Sequence[Any]]
 """One sample's answer: each output's name and its values, flat."""
 TritonAccess = tuple[str, Mapping[str, str]]
