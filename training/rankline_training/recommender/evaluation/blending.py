@@ -35,7 +35,8 @@ def choose_blend(pairs: PairCounts, cases: Sequence[Case], settings: Settings) -
     if len(cases) < _LEAST_CASES or not len(pairs.items):
         return Blend()
     events = np.cumsum([min(len(c.query.history.items), pairs.source_events) for c in cases])
-    trial, best = _Trial(pairs, cases[: events.searchsorted(_MOST_EVENTS)], settings), Blend()
+    count = int(events.searchsorted(_MOST_EVENTS))
+    trial, best = _Trial(pairs, cases[:count], settings), Blend()
     scores = {best: trial.score(best)}
     for name, values in list(_CHOICES.items()) * _ROUNDS:
         for blend in [replace(best, **{name: value}) for value in values]:
