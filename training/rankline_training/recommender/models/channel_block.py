@@ -32,11 +32,10 @@ class ChannelLayout(NamedTuple):
     @classmethod
     def of(cls, sequences: Sequences) -> ChannelLayout:
         width, times, next_times = sequences.items.shape[1], sequences.times, sequences.next_times
-        places = torch.arange(width, device=sequences.items.device)
         buckets = None
         if times is not None and next_times is not None:
             buckets = time_buckets(next_times[:, :, None] - times[:, None]).add_(1).tril_()
-        distances = (places[:, None] - places + 1).clamp(min=0)
+        distances = _distances(width, sequences.items.device)
         return cls(attention_layout(sequences.lengths, width), distances, buckets)
 
 
@@ -75,6 +74,11 @@ class ChannelBlock(nn.Module):
         return _ServingBlock(self)
 
 
+def _distances(width: int, device: torch.device) -> Tensor:
+    places = torch.arange(width, device=device)
+    return (places[:, None] - places + 1).clamp(min=0)
+
+
 def _weights(table: Tensor, places: Tensor) -> Tensor:
     return look_up(functional.pad(table, (1, 0)), places)
 
@@ -93,8 +97,7 @@ class _ServingBlock(nn.Module):
         weights = block.gate_query_key_value.detach().split(block.parts, dim=1)
         for name, weight in zip(("gate", "query", "key", "value"), weights, strict=True):
             self.register_buffer(name, weight.contiguous())
-        places = torch.arange(len(block.by_distance), device=block.by_distance.device)
-        distances = (places[:, None] - places + 1).clamp(min=0)
+        distances = _distances(len(block.by_distance), block.by_distance.device)
         self.register_buffer("visible", (distances > 0).float())
         self.register_buffer("by_distance", _weights(block.by_distance.detach(), distances))
 
