@@ -56,7 +56,7 @@ def answers(repository: Path, histories: list[list[str]]) -> dict[str, tuple[flo
         seconds, lists = [], []
         for ids in histories[: len(histories) // 5] if raw else histories:
             started = time.perf_counter()
-            query = Query(map_history(pipeline.catalogue, None, ids), K, rules=parse_filter(raw))
+            query = Query(map_history(pipeline.catalogue, None, ids), K, filter=parse_filter(raw))
             (answer,) = engine.run_now(pipeline.retrieve([query]))
             seconds.append(time.perf_counter() - started)
             lists.append(set(answer.item_ids))

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from rankline_contract.base.tensor_calls import drive
 from rankline_contract.manifest.release import Release
 from rankline_server.engines.engine import LocalEngine
-from rankline_server.http.queries import query_of
+from rankline_server.http.lists import query_of
 from rankline_server.http.schemas import ListRequest
 from rankline_server.loading.release import LoadedRelease
 

@@ -18,6 +18,7 @@ from .commands.evaluate import evaluate
 from .commands.events import events
 from .commands.export import export
 from .commands.inspect import inspect
+from .commands.label import label
 from .commands.predict import predict
 from .commands.releases import releases
 from .commands.replay import replay
@@ -30,7 +31,8 @@ _MISTAKE, _NOT_PROMOTED = 2, 3
 _WAIT_FOR_RANK_0 = 5
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, inspect, train, evaluate, export, serve, replay, predict, bench, erase):
+_FIRST_STEPS = demo, inspect, train, evaluate, export, serve
+for command in (*_FIRST_STEPS, replay, predict, label, bench, erase):
     app.command()(command)
 app.add_typer(releases, name="releases")
 app.add_typer(variants, name="variants")

@@ -10,9 +10,11 @@ from rankline_training.recommender.models.encoder import (
     unpack,
 )
 from rankline_training.recommender.models.ranker import Ranker
+from rankline_training.titles.creator import Creator
 
 __all__ = [
     "ClickNetwork",
+    "Creator",
     "Encoder",
     "NewItems",
     "Ranker",

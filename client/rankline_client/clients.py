@@ -5,24 +5,27 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from functools import wraps
+from operator import itemgetter
 from time import sleep
 from typing import Any, Concatenate, ParamSpec, cast
 
 import httpx
+from typing_extensions import Unpack
+
+from rankline_contract.errors import ServingError
 
 from .protocol import calls, messages
 from .protocol.calls import Result, RouteCall
+from .protocol.lists import Lists, Options
 from .protocol.messages import (
-    Attributes,
+    ApiError,
     Event,
     EventsStored,
-    Filter,
     Id,
     ItemChange,
     ItemsChanged,
     Recommendations,
     Scores,
-    Time,
     UserErased,
 )
 from .protocol.urls import DEFAULT_URL
@@ -30,12 +33,12 @@ from .protocol.urls import DEFAULT_URL
 Arguments = ParamSpec("Arguments")
 
 
-class Client:
+class Client(Lists):
     """Calls a gateway over kept-alive connections. Threads may share one client.
 
     Calls raise `ApiError` when the gateway refuses, and `ServingError` when it does not answer
     within `timeout` seconds. The user's id, or else the session's, decides which variant answers,
-    unless `variant` names one. `add_events` alone is tried again, up to `retries` times.
+    unless `variant` names one. A failure that may pass is tried again, up to `retries` times.
     """
 
     def __init__(
@@ -46,139 +49,26 @@ class Client:
         api_key: str | None = None,
         retries: int = 2,
     ) -> None:
-        self._retries = calls.check_retries(retries)
+        self._retries, self._timeout = calls.check_retries(retries), timeout
         self._http = httpx.Client(**calls.http_settings(url, timeout, api_key))
-
-    def recommend(
-        self,
-        user_id: Id | None = None,
-        *,
-        session_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
-        body = messages.list_body(
-            user_id,
-            history,
-            k,
-            exclude,
-            exclude_seen,
-            time,
-            filter,
-            attributes,
-            session_id,
-            variant,
-        )
-        return self._make(RouteCall("POST", "/v1/recommend", Recommendations, body))
-
-    def retrieve(
-        self,
-        user_id: Id | None = None,
-        *,
-        session_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """Like `recommend`, with the first stage only."""
-        body = messages.list_body(
-            user_id,
-            history,
-            k,
-            exclude,
-            exclude_seen,
-            time,
-            filter,
-            attributes,
-            session_id,
-            variant,
-        )
-        return self._make(RouteCall("POST", "/v1/retrieve", Recommendations, body))
-
-    def rank(
-        self,
-        candidates: Iterable[Id],
-        *,
-        user_id: Id | None = None,
-        session_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """Order the eligible `candidates`. Unknown ones come last, with no score."""
-        rules = exclude, exclude_seen, filter, attributes
-        body = messages.rank_body(candidates, user_id, history, time, *rules, session_id, variant)
-        return self._make(RouteCall("POST", "/v1/rank", Recommendations, body))
-
-    def similar(
-        self,
-        item_id: Id,
-        *,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        user_id: Id | None = None,
-        session_id: Id | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """The items most like this one. An unknown item is an `ApiError` with status 404."""
-        body = messages.similar_body(k, exclude, filter, attributes)
-        body |= messages.who(user_id, session_id, variant)
-        return self._make(calls.similar(item_id, body))
-
-    def trending(
-        self,
-        *,
-        k: int = 10,
-        exclude: Iterable[Id] = (),
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-        user_id: Id | None = None,
-        session_id: Id | None = None,
-        variant: str | None = None,
-    ) -> Recommendations:
-        """The items with the most visitors lately."""
-        rules = exclude, None, time, filter, attributes
-        body = messages.list_body(user_id, None, k, *rules, session_id, variant)
-        return self._make(calls.listing("/v1/trending", body))
 
     def score(
         self,
-        rows: Iterable[Mapping[str, Any]],
+        rows: Iterable[Mapping[str, Any]] | Any,
         *,
         user_id: Id | None = None,
         session_id: Id | None = None,
         variant: str | None = None,
     ) -> Scores:
-        """A click model's probabilities for rows of raw values. None and NaN are missing."""
-        body = messages.score_body(rows) | messages.who(user_id, session_id, variant)
+        """A click model's probabilities for dicts, or a DataFrame. None and NaN are missing."""
+        body = messages.score_body(rows) | messages.body_of(
+            user_id=user_id, session_id=session_id, variant=variant
+        )
         return self._make(RouteCall("POST", "/v1/score", Scores, body))
 
     def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
         with calls.adding_events(self._http.base_url, events) as call:
-            for pause in calls.pauses(self._retries):
-                with calls.unless_passing():
-                    return self._make(call)
-                sleep(pause)
             return self._make(call)
 
     def change_items(self, changes: Iterable[ItemChange]) -> ItemsChanged:
@@ -189,9 +79,22 @@ class Client:
         """Remove the user from the store and from every release's histories."""
         return self._make(RouteCall("DELETE", f"/v1/users/{calls.in_path(user_id)}", UserErased))
 
+    def put_placement(self, name: str, **fields: Unpack[Options]) -> dict[str, Any]:
+        """Store or replace a named set of a list's fields, and return them."""
+        return self._make(calls.placement("PUT", name, messages.body_of(**fields)))
+
+    def delete_placement(self, name: str) -> None:
+        return self._make(calls.placement("DELETE", name))
+
+    def placements(self) -> dict[str, dict[str, Any]]:
+        """The fields of each, by its name."""
+        return self._make(RouteCall("GET", "/v1/placements", itemgetter("placements")))
+
     def releases(self) -> dict[str, Any]:
         """The JSON of `/v1/releases`: `serving`, `live`, `releases`, `variants` and more."""
-        return self._make(RouteCall("GET", "/v1/releases", dict))
+        return self._make(
+            RouteCall("GET", "/v1/releases", lambda reply: {"serving": reply["serving"], **reply})
+        )
 
     def ready(self) -> bool:
         """Whether the gateway is up and has a release loaded."""
@@ -209,9 +112,18 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _list(self, name: str, body: dict[str, Any], item_id: str | None = None) -> Recommendations:
+        return self._make(calls.listing(name, body, item_id))
+
     def _make(self, call: RouteCall[Result]) -> Result:
-        with calls.reaching(self._http.base_url):
-            return call.read(self._http.request(call.method, call.path, json=call.body))
+        tries, send = calls.Tries(call, self._retries, self._timeout), self._http.request
+        while True:
+            try:
+                with calls.reaching(self._http.base_url):
+                    reply = send(call.method, call.path, json=call.body, timeout=tries.timeout)
+                return call.read(reply)
+            except (ApiError, ServingError) as error:
+                sleep(tries.pause_after(error))
 
 
 def _awaited(
@@ -237,26 +149,27 @@ class AsyncClient:
         api_key: str | None = None,
         retries: int = 2,
     ) -> None:
-        self._retries = calls.check_retries(retries)
+        self._retries, self._timeout = calls.check_retries(retries), timeout
         self._http = httpx.AsyncClient(**calls.http_settings(url, timeout, api_key))
 
     recommend = _awaited(Client.recommend)
     retrieve = _awaited(Client.retrieve)
     rank = _awaited(Client.rank)
     similar = _awaited(Client.similar)
+    together = _awaited(Client.together)
     trending = _awaited(Client.trending)
     score = _awaited(Client.score)
     change_items = _awaited(Client.change_items)
     erase_user = _awaited(Client.erase_user)
+    put_placement = _awaited(Client.put_placement)
+    delete_placement = _awaited(Client.delete_placement)
+    placements = _awaited(Client.placements)
     releases = _awaited(Client.releases)
+    _list = _awaited(Client._list)
 
     async def add_events(self, events: Iterable[Event]) -> EventsStored:
         """Store all or none. Each needs a `user_id` or a `session_id`."""
         with calls.adding_events(self._http.base_url, events) as call:
-            for pause in calls.pauses(self._retries):
-                with calls.unless_passing():
-                    return await self._make(call)
-                await asyncio.sleep(pause)
             return await self._make(call)
 
     async def ready(self) -> bool:
@@ -276,5 +189,13 @@ class AsyncClient:
         await self.close()
 
     async def _make(self, call: RouteCall[Result]) -> Result:
-        with calls.reaching(self._http.base_url):
-            return call.read(await self._http.request(call.method, call.path, json=call.body))
+        tries, send = calls.Tries(call, self._retries, self._timeout), self._http.request
+        while True:
+            try:
+                with calls.reaching(self._http.base_url):
+                    reply = await send(
+                        call.method, call.path, json=call.body, timeout=tries.timeout
+                    )
+                return call.read(reply)
+            except (ApiError, ServingError) as error:
+                await asyncio.sleep(tries.pause_after(error))

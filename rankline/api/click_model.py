@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
-from rankline_client.protocol.messages import Scores
+from rankline_client.protocol.messages import Scores, is_data_frame
 from rankline_contract.clicks.scoring import Encoded
 from rankline_contract.manifest.release import Release
 from rankline_server.engines.engine import LocalEngine
@@ -21,8 +21,17 @@ class ClickModel:
         self._scorer = release.scorer
         self._engine = LocalEngine(release, threads=0)
 
-    def score(self, rows: Iterable[Mapping[str, Any]]) -> Scores:
-        """The probability of a click for each row of raw values."""
-        encoded = Encoded(*self._scorer.schema.encode_rows(list(rows)))
-        (scores,) = self._engine.run_now(self._scorer.score([encoded]))
-        return Scores(tuple(scores.tolist()), self.release, uuid.uuid4().hex)
+    def score(self, rows: Any) -> Scores:
+        """The probability of a click for each dict of raw values, or each row of a DataFrame."""
+        schema = self._scorer.schema
+        if is_data_frame(rows):
+            from rankline_training.clicks.data import scoring_batches
+            from rankline_training.reading import Columns
+            from rankline_training.reading.report import ReadReport
+
+            batches = scoring_batches(rows, schema, Columns(), ReadReport()) if len(rows) else ()
+            parts = [Encoded(numbers, keys) for _, numbers, keys in batches]
+        else:
+            parts = [Encoded(*schema.encode_rows(list(rows)))]
+        scores = (self._engine.run_now(self._scorer.score([part]))[0].tolist() for part in parts)
+        return Scores(tuple(chain.from_iterable(scores)), self.release, uuid.uuid4().hex)

@@ -60,11 +60,11 @@ def train(
 
 def evaluate(run: str | Path) -> dict[str, Any]:
     """A run's test report, as `rankline evaluate --json` prints it."""
-    from rankline_contract.manifest.release import CLICK
+    from rankline_contract.manifest.release import RECOMMENDER
     from rankline_training.runs.record import read_record, served_row
 
     record = read_record(Path(run))
-    if record.kind == CLICK:
+    if record.kind != RECOMMENDER:
         return record.evaluation
     return record.evaluation | {"served": served_row(record.evaluation)}
 
@@ -85,6 +85,10 @@ def export(
     base: bool = False,
     items: Source | None = None,
     encoding: str | None = None,
+    titles: str | Path | None = None,
+    title_clusters: int = 32,
+    titles_per_item: int = 3,
+    titled_items: int = 1_000,
     force: bool = False,
     variant: str | None = None,
     model: str | Sequence[str] = (),
@@ -99,7 +103,10 @@ def export(
     from rankline_training.export.options import ExportOptions
     from rankline_training.fit.progress import Progress
 
-    options = ExportOptions(format, instances, threads, device, index, recall, int8, encoding)
+    titling = title_clusters, titles_per_item, titled_items
+    options = ExportOptions(
+        format, instances, threads, device, index, recall, int8, encoding, *titling
+    )
     say = Progress(quiet).say
     with exporting_to(Path(repository), say):
         return publish.export(
@@ -110,6 +117,7 @@ def export(
             promote=promote,
             base=base,
             items=items,
+            titles=None if titles is None else Path(titles),
             force=force,
             variant=variant,
             models=[model] if isinstance(model, str) else model,
@@ -117,16 +125,17 @@ def export(
         )
 
 
-def load(repository: str | Path) -> Any:
-    """Open the live release in this process, as a `Recommender` or a `ClickModel`."""
-    from rankline_contract.manifest.release import CLICK, ENTRY_MODELS, Release, read_live
+def load(repository: str | Path, store: str | None = None) -> Any:
+    """Open the live release in this process, as a `Recommender` or a `ClickModel`.
 
-    root = Path(repository)
-    live = read_live(root)
-    if live and live.entry_model.endswith(ENTRY_MODELS[CLICK]):
+    `store` is the gateway's, as for `serve`. A recommender reads it, unless it is "none".
+    """
+    from rankline_contract.manifest.release import CLICK, Release
+
+    if (release := Release.live(Path(repository))).kind == CLICK:
         from .click_model import ClickModel
 
-        return ClickModel(Release.live(root))
+        return ClickModel(release)
     from .recommender import Recommender
 
-    return Recommender(root)
+    return Recommender(release, store)

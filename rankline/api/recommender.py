@@ -2,152 +2,169 @@
 
 from __future__ import annotations
 
+import os
 import uuid
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from typing_extensions import Unpack
 
-from rankline_client.protocol.messages import (
-    Attributes,
-    Event,
-    Filter,
-    Id,
-    Recommendations,
-    ScoredItem,
-    Time,
-    as_id,
-    list_body,
-    rank_body,
-    similar_body,
-)
+from rankline_client.protocol.lists import Lists, Options
+from rankline_client.protocol.messages import Id, Recommendations, as_id, body_of, parse_reply
 from rankline_contract.errors import RequestError
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.baselines import POPULAR
-from rankline_contract.recommender.query import DEFAULT_K, Answer
+from rankline_contract.recommender.query import Query
 from rankline_server.engines.engine import LocalEngine
-from rankline_server.http.bodies import Body, explain
-from rankline_server.http.queries import query_of
-from rankline_server.http.schemas import (
-    ListRequest,
-    RankRequest,
-    Rules,
-    SimilarRequest,
-    TrendingRequest,
-)
+from rankline_server.experiments.assignment import text_of
+from rankline_server.http.bodies import explain
+from rankline_server.http.lists import query_of, reply_of
+from rankline_server.http.placements import apply_placement
+from rankline_server.http.schemas import ItemRequest, ListRequest, RankRequest, TrendingRequest
+from rankline_server.loading.following import Follower
 from rankline_server.loading.release import LoadedRelease
+from rankline_server.store import DEFAULT_FILE, NO_STORE, open_existing
+from rankline_server.store.erasure import OTHER_STORE_FILE
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_REQUESTS: dict[str, type[BaseModel]] = {
+    **dict.fromkeys(("recommend", "retrieve"), ListRequest),
+    **dict.fromkeys(("similar", "together"), ItemRequest),
+    "rank": RankRequest,
+    "trending": TrendingRequest,
+}
+_USERS_AT_ONCE = 1_024
 
 
-class Recommender:
+class Recommender(Lists):
     """Made by `rankline.load`."""
 
-    def __init__(self, repository: str | Path) -> None:
-        release = Release.live(Path(repository))
-        self.release, self._pipeline = release.name, release.pipeline
+    def __init__(
+        self, release: Release, store: str | None = None, say: Callable[[str], None] = warnings.warn
+    ) -> None:
+        root, store = release.repository, store or os.environ.get("RANKLINE_STORE") or None
+        if store is None and (root / OTHER_STORE_FILE).exists():
+            say("The gateway's store is elsewhere. Name it, to use its events and dislikes.")
+        if store is None and not (root / DEFAULT_FILE).exists():
+            store = NO_STORE
+        self.release, self._release, self._store = release.name, release, store
         # A fixed count would also bind any later training in this process.
         self._engine = LocalEngine(release, threads=0)
-        self._loaded = LoadedRelease(release, self._engine)
+        self._followers: dict[int, Follower] = {}
+        self._follower.events([])
 
-    def recommend(
+    def recommend_many(
+        self, user_ids: Iterable[Id] | None = None, **options: Unpack[Options]
+    ) -> pl.DataFrame:
+        """The rows that `rankline predict` writes, by default for every known user."""
+        import polars as pl
+
+        return pl.concat(self.tables(user_ids, body_of(**options)))
+
+    def audience(
+        self, item_id: Id, *, k: int = 1_000, user_ids: Iterable[Id] | None = None, **options: Any
+    ) -> pl.DataFrame:
+        """The `k` users who want an item most. `exclude_seen` leaves out those who have had it."""
+        from .tables import audience_table
+
+        if unknown := options.keys() - {"exclude_seen", "time"}:
+            raise RequestError(f"An audience takes exclude_seen and time, not {min(unknown)}.")
+        if body_of(k=k)["k"] < 1:
+            raise RequestError(f"k must be at least 1, not {k}.")
+        request, item_id = self._request("recommend", body_of(**options)), as_id(item_id)
+        pipeline = self._loaded.pipeline
+        item = pipeline.catalogue.index.get(item_id)
+        if item is None or not pipeline.catalogue.available[item]:
+            raise RequestError(f"Release {self.release} has no available item {item_id!r}.")
+
+        def scored() -> Iterator[Iterable[tuple[str, float]]]:
+            for batch in self._batches(user_ids, request):
+                open_to = {
+                    user: query
+                    for user, query in batch.items()
+                    if len(query.history.items) and item not in pipeline.eligible(query).banned
+                }
+                shares = self._engine.run_now(pipeline.affinity(item, list(open_to.values())))
+                yield zip(open_to, shares, strict=True)
+
+        return audience_table(chain.from_iterable(scored()), item_id, k)
+
+    def tables(
         self,
-        user_id: Id | None = None,
-        *,
-        history: Iterable[Id | Event] | None = None,
-        k: int = DEFAULT_K,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-    ) -> Recommendations:
-        """Retrieve, then rank. `history` is oldest first and replaces the user's stored one."""
-        body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
-        return self._run(self._pipeline.recommend, _checked(ListRequest, body))
+        user_ids: Iterable[Id] | None,
+        body: dict[str, Any],
+        on_batch: Callable[[dict[str, Query]], None] = lambda _: None,
+    ) -> Iterator[pl.DataFrame]:
+        """`recommend_many` in parts, of which the first has only the columns."""
+        from .tables import ListTable
 
-    def retrieve(
-        self,
-        user_id: Id | None = None,
-        *,
-        history: Iterable[Id | Event] | None = None,
-        k: int = DEFAULT_K,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-    ) -> Recommendations:
-        """Like `recommend`, with the first stage only."""
-        body = list_body(user_id, history, k, exclude, exclude_seen, time, filter, attributes)
-        return self._run(self._pipeline.retrieve, _checked(ListRequest, body))
+        if own := body.keys() & {"user_id", "session_id", "history", "cursor"}:
+            raise RequestError(f"{min(own)} belongs to one user, so a batch cannot take it.")
+        request, loaded = self._request("recommend", body), self._loaded
+        # A mistake should show even if there are no users.
+        query_of(loaded, request)
+        table = ListTable(request, loaded.catalogue)
+        yield table.of({})
+        for batch in self._batches(user_ids, request):
+            answers = self._engine.run_now(loaded.pipeline.recommend(list(batch.values())))
+            pairs = zip(batch.items(), answers, strict=True)
+            yield table.of({u: reply_of(loaded, table.request, q, a) for (u, q), a in pairs})
+            on_batch(batch)
 
-    def rank(
-        self,
-        candidates: Iterable[Id],
-        *,
-        user_id: Id | None = None,
-        history: Iterable[Id | Event] | None = None,
-        exclude: Iterable[Id] = (),
-        exclude_seen: bool | None = None,
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-    ) -> Recommendations:
-        """Order the eligible `candidates`, with unknown ones last."""
-        rules = exclude, exclude_seen, filter, attributes
-        request = _checked(RankRequest, rank_body(candidates, user_id, history, time, *rules))
-        return self._run(self._pipeline.rank, request)
+    def user_ids(self) -> list[str]:
+        """Those of the release's log who were not erased, then those with only stored events."""
+        self._follower.events([])
+        logged = self._loaded.snapshot.without(self._loaded.changes.erased).user_ids()
+        return list(dict.fromkeys([*logged, *sorted(self._follower.user_ids())]))
 
-    def similar(
-        self,
-        item_id: Id,
-        *,
-        k: int = DEFAULT_K,
-        exclude: Iterable[Id] = (),
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-    ) -> Recommendations:
-        """The items most like this one."""
-        request = _checked(SimilarRequest, similar_body(k, exclude, filter, attributes))
-        self._loaded.refresh()
-        answer = self._pipeline.similar(as_id(item_id), query_of(self._loaded, request))
-        if answer is None:
-            raise RequestError(f"Release {self.release} has no item {as_id(item_id)!r}.")
-        return self._reply(answer, request)
+    @property
+    def _follower(self) -> Follower:
+        """A forked process cannot use its parent's connection."""
+        if (process := os.getpid()) not in self._followers:
+            store = open_existing(self._store, self._release.repository)
+            self._followers[process] = Follower(self._release, self._engine, store)
+        return self._followers[process]
 
-    def trending(
-        self,
-        *,
-        k: int = DEFAULT_K,
-        exclude: Iterable[Id] = (),
-        filter: Filter | None = None,
-        attributes: Attributes = False,
-        time: Time | None = None,
-    ) -> Recommendations:
-        """The items with the most visitors lately, as of the end of the release's log."""
-        body = list_body(None, None, k, exclude, None, time, filter, attributes)
-        request = _checked(TrendingRequest, body)
-        self._loaded.refresh()
-        (answer,) = self._pipeline.baseline(POPULAR, [query_of(self._loaded, request)])
-        return self._reply(answer, request)
+    @property
+    def _loaded(self) -> LoadedRelease:
+        return self._follower.loaded
 
-    def _run(self, operation: Any, request: Rules) -> Recommendations:
-        self._loaded.refresh()
-        (answer,) = self._engine.run_now(operation([query_of(self._loaded, request)]))
-        return self._reply(answer, request)
+    def _request(self, name: str, body: dict[str, Any]) -> Any:
+        try:
+            request: Any = _REQUESTS[name].model_validate(body)
+        except ValidationError as error:
+            raise RequestError(explain(error)) from None
+        if request.variant is not None:
+            raise RequestError("Only a gateway has variants. This is the live release.")
+        if request.placement is not None:
+            self._follower.events([])
+            apply_placement(request, self._loaded.changes)
+        return request
 
-    def _reply(self, answer: Answer, request: Rules) -> Recommendations:
-        fields: list[Iterable[Any]] = [answer.item_ids, answer.scores]
-        if request.attributes:
-            names = None if request.attributes is True else request.attributes
-            describe = self._pipeline.catalogue.attributes_of
-            fields.append([describe(item_id, names) for item_id in answer.item_ids])
-        items, unknown = tuple(map(ScoredItem, *fields)), tuple(answer.unknown_items)
-        return Recommendations(items, self.release, answer.source, unknown, uuid.uuid4().hex)
+    def _batches(self, user_ids: Iterable[Id] | None, request: Any) -> Iterator[dict[str, Query]]:
+        given = self.user_ids() if user_ids is None else body_of(user_ids=user_ids)["user_ids"]
+        remaining = iter(dict.fromkeys(given))
+        while users := list(islice(remaining, _USERS_AT_ONCE)):
+            stored = self._follower.events([(user, "") for user in users])
+            yield {
+                user: query_of(self._loaded, request.model_copy(update={"user_id": user}), events)
+                for user, events in zip(users, stored, strict=True)
+            }
 
-
-def _checked(schema: type[Body], body: dict[str, Any]) -> Body:
-    try:
-        return schema.model_validate(body)
-    except ValidationError as error:
-        raise RequestError(explain(error)) from None
+    def _list(self, name: str, body: dict[str, Any], item_id: str | None = None) -> Recommendations:
+        request, loaded = self._request(name, body), self._loaded
+        (stored,) = self._follower.events([(text_of(request.user_id), text_of(request.session_id))])
+        query = query_of(loaded, request, stored)
+        if name == "trending":
+            (answer,) = loaded.pipeline.baseline(POPULAR, [query])
+        elif item_id is None:
+            (answer,) = self._engine.run_now(getattr(loaded.pipeline, name)([query]))
+        elif (answer := getattr(loaded.pipeline, name)(item_id, query)) is None:
+            raise RequestError(f"Release {self.release} has no item {item_id!r}.")
+        reply = reply_of(loaded, request, query, answer) | {"request_id": uuid.uuid4().hex}
+        return parse_reply(Recommendations, reply)

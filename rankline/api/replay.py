@@ -17,7 +17,7 @@ from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.baselines import BASELINES, TRANSITIONS
 from rankline_contract.recommender.mapping import predicted_types
 from rankline_server.engines.engine import LocalEngine
-from rankline_server.http.queries import query_of
+from rankline_server.http.lists import query_of
 from rankline_server.http.schemas import ListRequest
 from rankline_server.loading.intake import as_visits, store_events
 from rankline_server.loading.release import LoadedRelease

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rankline_releases.text import table
+from rankline_releases.text import printable, table
 
 from ..api import functions
 from .terminal import JsonOption
@@ -26,6 +26,8 @@ def evaluate(
 def report_text(report: dict[str, Any]) -> str:
     if "samples_per_second" in report:
         return _click_text(report)
+    if "match_auc" in report:
+        return _titles_text(report)
     by_user = report["split"] in ("last-basket", "last-item")
     unit, served = "users" if by_user else "requests", report["served"]
     sections = {
@@ -54,6 +56,22 @@ def _click_text(report: dict[str, Any]) -> str:
         f"{table([('', 'AUC', 'Log loss', 'Predicted / real clicks'), *rows])}\n\n"
         f"Trained at {report['samples_per_second']:,.0f} samples a second."
     )
+
+
+def _titles_text(report: dict[str, Any]) -> str:
+    rows = [
+        (name, f"{row['loss']:.3f}", f"{row['error']:.3f}")
+        for name, row in report["losses"].items()
+    ]
+    heading = "Vector", "Loss of a title", "Error of the gap to the user's"
+    lines = [
+        f"\nTest: {report['rows']:,} rows of other users",
+        table([heading, *rows]),
+        f"\nThe match head's AUC is {report['match_auc']:.3f}.",
+        f"Of {report['written']:,} titles, {sum(report['rejected'].values()):,} were rejected.",
+        *(printable(f"  {own}  ->  {written}") for own, written in report["examples"]),
+    ]
+    return "\n".join([*lines, *report["notes"]])
 
 
 def metrics_table(metrics: dict[str, dict[str, float]], served: str) -> str:

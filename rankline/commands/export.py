@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..api import functions
 from .terminal import RepositoryOption, tell
+
+
+def _title_option(text: str, metavar: str = "N") -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Personalised titles")
 
 
 def export(
@@ -41,6 +45,12 @@ def export(
         list[str] | None,
         typer.Option(metavar="MODULE:CLASS", help="Import this class of the run's. Repeatable."),
     ] = None,
+    titles: Annotated[
+        Path | None, _title_option("A run of hllm-creator, to write them.", metavar="RUN")
+    ] = None,
+    title_clusters: Annotated[int, _title_option("Groups of like users.")] = 32,
+    titles_per_item: Annotated[int, _title_option("The groups that get one for an item.")] = 3,
+    titled_items: Annotated[int, _title_option("The most popular items, which get them.")] = 1_000,
 ) -> None:
     """Publish a run as the next release, and make it live unless it is clearly worse.
 
@@ -61,6 +71,10 @@ def export(
         base=base,
         items=items,
         encoding=encoding,
+        titles=titles,
+        title_clusters=title_clusters,
+        titles_per_item=titles_per_item,
+        titled_items=titled_items,
         force=force,
         variant=variant,
         model=model or (),

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
+import json
 from collections.abc import Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,16 +16,22 @@ from .terminal import RepositoryOption, StoreOption, tell
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.release import Release
+    from rankline_contract.recommender.query import Query
     from rankline_training.reading import Columns
     from rankline_training.reading.report import ReadReport
 
-_USERS_AT_ONCE = 2048
+    from ..api.recommender import Recommender
+
 _SCORE = "score"
 _CLICKS = "Click models"
 
 
 def _click_option(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel=_CLICKS)
+
+
+def _list_option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Recommenders")
 
 
 def predict(
@@ -36,10 +41,29 @@ def predict(
         str | None,
         typer.Argument(metavar="[INPUT]", help="Rows to score, or user ids: by default all."),
     ] = None,
-    k: Annotated[int, typer.Option("-k", "--k", help="Items for each user.")] = 10,
+    k: Annotated[
+        int | None,
+        typer.Option(
+            "-k", "--k", help="Items for each user (10), or users of an audience (1,000)."
+        ),
+    ] = None,
     exclude_seen: Annotated[
         bool | None,
         typer.Option("--exclude-seen/--include-seen", help="By default as the release says."),
+    ] = None,
+    placement: Annotated[
+        str | None, _list_option("NAME", "Stored fields, which options override.")
+    ] = None,
+    filter: Annotated[str | None, _list_option("JSON", "As in a request.")] = None,
+    rules: Annotated[
+        str | None,
+        _list_option("JSON", 'Other fields of a request: {"max_seen": 2, "explain": true}.'),
+    ] = None,
+    attributes: Annotated[
+        list[str] | None, _list_option("NAME", "Add this attribute, or `true` for all. Repeatable.")
+    ] = None,
+    audience: Annotated[
+        str | None, _list_option("ITEM", "List the best users for this item.")
     ] = None,
     user_column: Annotated[str | None, typer.Option(help="The ids' column in INPUT.")] = None,
     encoding: Annotated[
@@ -52,27 +76,39 @@ def predict(
 ) -> None:
     """Write recommendations (user_id, rank, item_id, score), or the input rows and a score.
 
-    Lists leave out what the store says that users have disliked.
+    Lists are those that the gateway would give, with the events and item changes in its store.
     """
     from rankline_contract.manifest.release import CLICK, Release
-    from rankline_contract.recommender.query import check_k
     from rankline_releases.copies.registry import PREDICTIONS
-    from rankline_training.reading import Columns, read_user_ids
+    from rankline_training.reading import Columns, read_user_ids, write_table
     from rankline_training.reading.report import ReadReport
 
-    check_k(k)
+    fields = _list_fields(
+        filter, rules, attributes, k=k, exclude_seen=exclude_seen, placement=placement
+    )
     columns = Columns(delimiter=delimiter, encoding=encoding, sheet=sheet)
     release, report = Release.live(repository), ReadReport()
     if release.kind != CLICK:
         if delimiter or sheet or score_column != _SCORE:
             raise ConfigError("--score-column, --delimiter and --sheet are for click models.")
+        from ..api.recommender import Recommender
+
         listed = None if source is None else read_user_ids(source, user_column, encoding, report)
         with writing_table(repository, PREDICTIONS, out, tell):
-            _recommend(release, listed, out, k, exclude_seen, store)
+            recommender = Recommender(release, store, tell)
+            if audience is None:
+                _recommend(recommender, listed, fields, out)
+            else:
+                write_table(
+                    [best := recommender.audience(audience, user_ids=listed, **fields)], out
+                )
+                tell(f"Wrote the best {len(best):,} users for {audience} to {out}.")
     elif source is None:
         raise ConfigError(f"{repository} holds a click model. Name a file of rows to score.")
-    elif exclude_seen is not None or user_column is not None:
-        raise ConfigError("--exclude-seen, --include-seen and --user-column are for recommenders.")
+    elif fields.keys() - {"k"} or user_column is not None or audience is not None:
+        raise ConfigError(
+            "--user-column, --audience and the options of a list are for recommenders."
+        )
     else:
         _score(release, source, columns, out, score_column, report)
     for note in report.notes:
@@ -108,70 +144,44 @@ def _score(
     tell(f"Wrote {total:,} rows with their scores to {out}.")
 
 
-def _disliked(store: str | None, repository: Path) -> dict[str, list[str]]:
-    """The release knows only the dislikes that came before its training."""
-    from rankline_contract.recommender.event_types import Meaning, meaning
-    from rankline_server.store import DEFAULT_FILE, NO_STORE, open_scan
-    from rankline_server.store.erasure import OTHER_STORE_FILE
+def _list_fields(
+    filter: str | None, rules: str | None, attributes: list[str] | None, **plain: Any
+) -> dict[str, Any]:
+    """As a request would have them."""
+    fields = {} if rules is None else _json_object(rules, "--rules")
+    plain["filter"] = None if filter is None else _json_object(filter, "--filter")
+    plain["attributes"] = attributes == ["true"] or attributes or None
+    return fields | {name: value for name, value in plain.items() if value is not None}
 
-    found: dict[str, list[str]] = {}
-    if store is None and (repository / OTHER_STORE_FILE).exists():
-        tell("The gateway's store is elsewhere. Give --store to leave out the latest dislikes.")
-    if store != NO_STORE and (store or (repository / DEFAULT_FILE).exists()):
-        for event in chain.from_iterable(open_scan(store, repository).pages(None)):
-            if event.user_id and event.type and meaning(event.type) is Meaning.DISLIKE:
-                found.setdefault(event.user_id, []).append(event.item_id)
-    return found
+
+def _json_object(text: str, option: str) -> dict[str, Any]:
+    try:
+        if isinstance(found := json.loads(text), dict):
+            return found
+        cause = "it is no object"
+    except ValueError as error:
+        cause = str(error)
+    raise ConfigError(f"{option} takes a JSON object, in single quotes for the shell: {cause}.")
 
 
 def _recommend(
-    release: Release,
-    listed: list[str] | None,
-    out: Path,
-    k: int,
-    exclude_seen: bool | None,
-    store: str | None,
+    recommender: Recommender, listed: list[str] | None, fields: dict[str, Any], out: Path
 ) -> None:
-    import polars as pl
-
-    from rankline_contract.recommender.history import read_erased
-    from rankline_contract.recommender.query import Query
-    from rankline_server.engines.engine import LocalEngine
     from rankline_training.fit.progress import Progress
     from rankline_training.reading import write_table
 
-    snapshot = release.open_snapshot().without(read_erased(release.repository))
-    engine, offer = LocalEngine(release, threads=0), release.follow_offer()
-    disliked = _disliked(store, release.repository)
-    total = len(snapshot if listed is None else listed)
-    schema = {"user_id": pl.String, "rank": pl.Int32, "item_id": pl.String, "score": pl.Float32}
-    unknown, now = 0, int(time.time())
+    users = recommender.user_ids() if listed is None else list(dict.fromkeys(listed))
+    done = unknown = 0
 
-    def frames() -> Iterator[pl.DataFrame]:
-        nonlocal unknown
-        remaining, done = snapshot.user_ids() if listed is None else iter(listed), 0
-        yield pl.DataFrame(schema=schema)
-        with Progress().bar("Recommending") as show:
-            while ids := list(islice(remaining, _USERS_AT_ONCE)):
-                offer.refresh()
-                queries = [
-                    Query(snapshot.find(id_), k, disliked.get(id_, ()), exclude_seen, now)
-                    for id_ in ids
-                ]
-                answers = engine.run_now(release.pipeline.recommend(queries))
-                unknown += sum(not len(query.history.items) for query in queries)
-                rows = [
-                    (user_id, rank, *item)
-                    for user_id, answer in zip(ids, answers, strict=True)
-                    for rank, item in enumerate(zip(answer.item_ids, answer.scores, strict=True), 1)
-                ]
-                yield pl.DataFrame(rows, schema, orient="row")
-                done += len(ids)
-                show(done / total)
+    def count(batch: dict[str, Query]) -> None:
+        nonlocal done, unknown
+        done += len(batch)
+        unknown += sum(not len(query.history.items) for query in batch.values())
+        show(done / len(users))
 
-    write_table(frames(), out)
-    tell(f"Wrote recommendations for {total:,} users to {out}.")
+    with Progress().bar("Recommending") as show:
+        write_table(recommender.tables(users, fields, count), out)
+    tell(f"Wrote recommendations for {len(users):,} users to {out}.")
     if unknown:
-        tell(
-            f"{unknown:,} of them have no history in release {release.name}, and got popular items."
-        )
+        release = recommender.release
+        tell(f"{unknown:,} of them have no history in release {release}, and got popular items.")

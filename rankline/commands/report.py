@@ -51,6 +51,7 @@ class Listing(str, Enum):
     retrieve = "retrieve"
     rank = "rank"
     similar = "similar"
+    together = "together"
     trending = "trending"
     score = "score"
 
@@ -88,6 +89,9 @@ def report(
         list[Listing] | None,
         typer.Option(metavar="NAME", help=f"Only the lists of {'|'.join(Listing)}."),
     ] = None,
+    placement: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only the lists of this placement.")
+    ] = None,
     since: Annotated[str | None, _time("Only lists from then on")] = None,
     until: Annotated[str | None, _time("Only lists before then")] = None,
     split: Annotated[
@@ -95,7 +99,7 @@ def report(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare each variant's conversion rate with live's, with the user as the unit.
+    """Compare each variant's conversion rate and value with live's, with the user as the unit.
 
     A list converts when an event echoes its request_id.
     """
@@ -109,6 +113,7 @@ def report(
     question = Question(
         event_types=tuple(event or ()),
         routes=tuple(map(_path, route or ())),
+        placements=tuple(placement or ()),
         since=-math.inf if since is None else epoch_seconds(since),
         until=math.inf if until is None else epoch_seconds(until, "--until"),
         window=_duration(window),
@@ -124,8 +129,12 @@ def report(
         return
     paragraphs = [
         _wrapped(*_heading(found, window)),
-        table(list(_rows(found))),
-        _wrapped(*_verdicts(found)),
+        *_tables(found["variants"], found["per"]),
+        *(
+            part
+            for name, rows in found["placements"].items()
+            for part in (_wrapped(f"Placement {name}"), *_tables(rows, found["per"]))
+        ),
         _wrapped(*(f"Warning: {warning}" for warning in warnings)),
         _wrapped(*_notes(found)),
     ]
@@ -133,7 +142,8 @@ def report(
 
 
 def _path(route: Listing) -> str:
-    return "/v1/items/{id}/similar" if route is Listing.similar else f"/v1/{route.value}"
+    by_item = route in (Listing.similar, Listing.together)
+    return f"/v1/items/{{id}}/{route.value}" if by_item else f"/v1/{route.value}"
 
 
 def _duration(text: str) -> float:
@@ -163,10 +173,34 @@ def _heading(found: dict[str, Any], window: str) -> Iterator[str]:
     )
 
 
-def _rows(found: dict[str, Any]) -> Iterator[list[str]]:
-    converted = "converted_users" if found["per"] == "user" else "conversions"
+def _tables(variants: list[dict[str, Any]], per: str) -> Iterator[str]:
+    yield table(list(_rate_rows(variants, per)))
+    if variants[0]["value"] is not None:
+        yield table(list(_value_rows(variants)))
+    yield _wrapped(*_verdicts(variants))
+
+
+def _value_rows(variants: list[dict[str, Any]]) -> Iterator[list[str]]:
+    yield ["Variant", "Value", "For each user", "Difference"]
+    for name, value in ((row["variant"], row["value"]) for row in variants):
+        own = _amount(value["per_user"], value["interval"], "")
+        gap = _amount(value["difference"], value["difference_interval"], "+")
+        yield [name, f"{value['total']:,.2f}", own, gap]
+
+
+def _amount(value: float | None, interval: tuple[float, float] | None, sign: str) -> str:
+    if value is None:
+        return ""
+    numbers = value, *(interval or ())
+    decimals = 2 if max(map(abs, numbers)) >= 1 else 4
+    middle, *ends = (f"{number:{sign},.{decimals}f}" for number in numbers)
+    return f"{middle} ({' to '.join(ends)})" if ends else middle
+
+
+def _rate_rows(variants: list[dict[str, Any]], per: str) -> Iterator[list[str]]:
+    converted = "converted_users" if per == "user" else "conversions"
     yield ["Variant", "Release", "Users", "Lists", "Converted", "Rate", "Difference, in points"]
-    for row in found["variants"]:
+    for row in variants:
         releases = row["releases"]
         yield [
             row["variant"],
@@ -186,12 +220,17 @@ def _estimate(value: float | None, interval: tuple[float, float], sign: str, uni
     return f"{middle}{unit} ({low} to {high})"
 
 
-def _verdicts(found: dict[str, Any]) -> Iterator[str]:
-    for row in found["variants"][1:]:
-        has_lift = row["verdict"] in ("better", "worse") and row["lift"] is not None
-        lift = f": its rate is {1 + row['lift']:.2f} times live's" if has_lift else ""
-        yield f"{row['variant']} {_VERDICTS[row['verdict']]}{lift}."
-    if len(found["variants"]) == 1:
+def _verdicts(variants: list[dict[str, Any]]) -> Iterator[str]:
+    for row in variants[1:]:
+        for part, lead, figure in (
+            (row, "", "rate"),
+            (row["value"], "In value, ", "value for each user"),
+        ):
+            if part is not None:
+                has_lift = part["verdict"] in ("better", "worse") and part["lift"] is not None
+                lift = f": its {figure} is {1 + part['lift']:.2f} times live's" if has_lift else ""
+                yield f"{lead}{row['variant']} {_VERDICTS[part['verdict']]}{lift}."
+    if len(variants) == 1:
         yield "No variant had a share of the traffic, so there is nothing to compare."
 
 
@@ -217,6 +256,8 @@ def _notes(found: dict[str, Any]) -> Iterator[str]:
     if types := events["credited_by_type"]:
         counts = (f"{count:,} {name or 'with no type'}" for name, count in [*types.items()][:10])
         yield f"Events counted: {', '.join(counts)}." + " Choose with --event." * (len(types) > 1)
+    if events["value_types"]:
+        yield f"Values are those of: {', '.join(events['value_types'][:10])}."
     for start, reasons, numbers in (
         ("Events not counted", _NOT_COUNTED, events),
         ("Lists left out", _LEFT_OUT, found["lists_left_out"]),

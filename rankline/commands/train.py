@@ -33,7 +33,8 @@ def train(
         typer.Option(
             help="default, hstu, hstu-large, sasrec, two-tower, tdm, hllm, llm-id; the baselines "
             "popular, recently-viewed, buy-again, transitions; for labelled rows dlrm or "
-            "dlrm-dynamic; or a YAML file. A warm start has the earlier run's."
+            "dlrm-dynamic; for labelled titles hllm-creator; or a YAML file. A warm start has the "
+            "earlier run's."
         ),
     ] = None,
     changes: Annotated[
@@ -76,6 +77,7 @@ def train(
     from rankline_contract.manifest.live import LIVE_FILE
     from rankline_releases.files.runs import REPORT_FILE
     from rankline_training.config.loading import parse_overrides
+    from rankline_training.runs.record import TITLES, read_record
 
     settings = parse_overrides(changes or [])
     functions.train(
@@ -97,7 +99,8 @@ def train(
     tell(f"\nReport: {out / REPORT_FILE}")
     is_repository = warm_start is not None and (warm_start / LIVE_FILE).exists()
     repository = str(warm_start) if is_repository else "model_repository"
-    tell("Next: " + shlex.join(["rankline", "export", str(out), "--repository", repository]))
+    runs = ["RUN", "--titles", str(out)] if read_record(out).kind == TITLES else [str(out)]
+    tell("Next: " + shlex.join(["rankline", "export", *runs, "--repository", repository]))
 
 
 def _left_of(minutes: float | None) -> float | None:

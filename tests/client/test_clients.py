@@ -8,6 +8,8 @@ from datetime import date, datetime, timezone
 from urllib.parse import parse_qs, parse_qsl
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 
 from rankline_client import (
@@ -52,8 +54,8 @@ def test_unset_options_are_left_to_the_server_but_an_empty_history_is_sent(serve
     call(server.url, "recommend", "u")
     call(f"{server.url.removeprefix('http://')}/shop/", "recommend", history=[])
     assert server.seen == [
-        ("/v1/recommend", {"user_id": "u", "k": 10}),
-        ("/shop/v1/recommend", {"history": [], "k": 10}),
+        ("/v1/recommend", {"user_id": "u"}),
+        ("/shop/v1/recommend", {"history": []}),
     ]
 
 
@@ -104,6 +106,10 @@ def test_rows_from_a_data_frame_are_scored(server, call):
     reply = call(server.url, "score", [{"a": np.float32("nan"), "b": np.int64(2), "c": ("x",)}])
     assert server.seen == [("/v1/score", {"rows": [{"a": None, "b": 2, "c": ["x"]}]})]
     assert reply == Scores((0.25,), "3", "r")
+    rows = [{"a": 1, "b": "x"}, {"a": None, "b": None}]
+    for frame in (pl.DataFrame(rows), pd.DataFrame(rows).convert_dtypes()):
+        call(server.url, "score", frame)
+        assert server.seen[-1] == ("/v1/score", {"rows": rows})
 
 
 @pytest.mark.parametrize(
@@ -220,7 +226,7 @@ def test_a_malformed_address_is_refused(url):
         Client(url)
 
 
-@pytest.mark.parametrize("method", ["__init__", *(name for name in vars(Client) if name[0] != "_")])
+@pytest.mark.parametrize("method", ["__init__", *(name for name in dir(Client) if name[0] != "_")])
 def test_both_clients_take_the_same_arguments(method):
     blocking, awaiting = (inspect.signature(getattr(c, method)) for c in (Client, AsyncClient))
     assert blocking == awaiting

@@ -131,3 +131,25 @@ def test_a_retry_after_the_callers_own_time_limit_counts_once(gateway):
 
     asyncio.run(cancel_and_retry())
     assert (len(gateway.seen), len(gateway.stored)) == (2, 1)
+
+
+@pytest.mark.parametrize("fault", [HANG_UP, BUSY])
+def test_reads_and_idempotent_writes_are_retried(server, fault):
+    answers = [fault, (200, server.listing(["a"], scores=[], serving="3"))] * 4
+    server.answer = lambda *_: answers.pop(0)
+    with Client(server.url) as client:
+        assert client.recommend("u").ids == client.together("i").ids == ["a"]
+        assert (client.score([]).scores, client.releases()["serving"]) == ((), "3")
+    assert not answers
+
+
+def test_a_read_is_not_retried_after_its_timeout_or_a_refusal(server):
+    released = threading.Event()
+    server.answer = lambda *_: released.wait(30) and None
+    with Client(server.url, timeout=0.2) as client, pytest.raises(ServingError, match="in time"):
+        client.recommend("u")
+    released.set()
+    server.answer = lambda *_: (422, {"title": "No"})
+    with Client(server.url) as client, pytest.raises(ApiError):
+        client.recommend("u")
+    assert len(server.seen) <= 2

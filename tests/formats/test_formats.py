@@ -14,7 +14,7 @@ from rankline_contract.manifest import release
 from rankline_contract.recommender import history
 from rankline_releases.files import runs
 from rankline_server.engines.engine import LocalEngine
-from rankline_server.http.queries import query_of
+from rankline_server.http.lists import query_of
 from rankline_server.http.schemas import ListRequest
 from rankline_server.loading.release import LoadedRelease
 from rankline_training.recommender.run import Run

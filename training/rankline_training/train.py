@@ -21,7 +21,8 @@ from .recommender.run import Run
 from .recommender.warm.recipe import continued, inherited
 from .runs.life_cycle import TrainingJob
 from .runs.provenance import live_run
-from .runs.record import read_record
+from .runs.record import TITLES, read_record
+from .titles.config import TITLE_RECIPES, TitleRecipe
 
 _DEFAULT = "default"
 
@@ -41,6 +42,8 @@ def decide(
     recipe = _choose_recipe(job, name_or_file, settings, earlier)
     if isinstance(recipe, ClickRecipe):
         return _click_training(job, recipe, earlier, afresh), repository
+    if isinstance(recipe, TitleRecipe):
+        return _title_training(job, recipe), None
     if earlier is None:
         return partial(recommender.train, job, recipe, None, plans.from_scratch), None
     parent, erased = Run.open(earlier), read_erased(repository) if repository else {}
@@ -56,9 +59,14 @@ def _choose_recipe(
     name_or_file: str | Path | None,
     settings: Mapping[str, Any] | None,
     warm_start: Path | None,
-) -> Recipe | ClickRecipe:
+) -> Recipe | ClickRecipe | TitleRecipe:
     """With no recipe named, a warm start repeats the earlier run's."""
-    base = None if name_or_file is None else read_recipe(name_or_file, RECIPES | CLICK_RECIPES)[0]
+    named = RECIPES | CLICK_RECIPES | TITLE_RECIPES
+    base = None if name_or_file is None else read_recipe(name_or_file, named)[0]
+    if warm_start is not None and (base in TITLE_RECIPES or read_record(warm_start).kind == TITLES):
+        raise ConfigError("A title model has no warm start. Train it on all of its labels.")
+    if name_or_file and base in TITLE_RECIPES:
+        return load(TitleRecipe, TITLE_RECIPES, name_or_file, settings)
     by_the_data = base in (None, _DEFAULT)
     default: dict[str, Any] = {}
     if warm_start is None:
@@ -97,3 +105,11 @@ def _click_training(
     from .clicks.train import train
 
     return partial(train, job, recipe, ClickRun.open(earlier) if earlier else None)
+
+
+def _title_training(job: TrainingJob, recipe: TitleRecipe) -> Callable[[], None]:
+    if job.items is not None or job.users is not None:
+        raise ConfigError("Labelled titles hold their items' text. Leave out --items and --users.")
+    from .titles.train import train
+
+    return partial(train, job, recipe)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from operator import itemgetter
+from time import monotonic
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -30,21 +33,28 @@ from .urls import split_http_url
 Result = TypeVar("Result")
 
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
+_FIRST_WRITE_PAUSE, _FIRST_READ_PAUSE, _LONGEST_PAUSE = 0.5, 0.05, 8.0
+_EVENTS = "/v1/events"
 
 
 @dataclass(frozen=True)
 class RouteCall(Generic[Result]):
     method: str
     path: str
-    reply_type: type[Result]
+    reply_type: Callable[..., Result]
+    """A class of `messages`, or a function of the reply's JSON."""
     body: dict[str, Any] | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.method in ("PUT", "DELETE") or self.path == _EVENTS
 
     def read(self, response: httpx.Response) -> Result:
         if not response.is_success:
             raise _problem(response)
         try:
-            return parse_reply(self.reply_type, response.json())
+            kind, reply = self.reply_type, response.json()
+            return parse_reply(kind, reply) if is_dataclass(kind) else kind(reply)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ServingError(
                 f"{_shown(response.url)} did not give the reply of that route. "
@@ -52,14 +62,15 @@ class RouteCall(Generic[Result]):
             ) from error
 
 
-def similar(item_id: Id, body: dict[str, Any]) -> RouteCall[Recommendations]:
-    return listing(f"/v1/items/{in_path(item_id)}/similar", body)
-
-
-def listing(path: str, body: dict[str, Any]) -> RouteCall[Recommendations]:
+def listing(name: str, body: dict[str, Any], item_id: str | None) -> RouteCall[Recommendations]:
+    path = f"/v1/{name}" if item_id is None else f"/v1/items/{in_path(item_id)}/{name}"
+    if item_id is None and name != "trending":
+        return RouteCall("POST", path, Recommendations, body)
     query = {
-        name: part if isinstance(part, list | str) else json.dumps(part)
-        for name, part in body.items()
+        field: part
+        if isinstance(part, list | str) and field not in ("boost", "pin")
+        else json.dumps(part)
+        for field, part in body.items()
     }
     return RouteCall("GET", f"{path}?{urlencode(query, doseq=True)}", Recommendations)
 
@@ -74,7 +85,7 @@ def adding_events(url: httpx.URL, events: Iterable[Event]) -> Iterator[RouteCall
     with IN_DOUBT.sending(contents) as ids:
         for (_, event), id_ in zip(unnamed, ids, strict=True):
             event["event_id"] = id_
-        yield RouteCall("POST", "/v1/events", EventsStored, {"events": [e for _, e in posted]})
+        yield RouteCall("POST", _EVENTS, EventsStored, {"events": [e for _, e in posted]})
 
 
 def check_retries(retries: int) -> int:
@@ -83,25 +94,31 @@ def check_retries(retries: int) -> int:
     return retries
 
 
-def pauses(retries: int) -> Iterator[float]:
-    """The seconds before each retry. They vary, so that clients do not all come back at once."""
-    pause = _FIRST_PAUSE
-    for _ in range(retries):
-        yield pause * random.uniform(0.5, 1)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+class Tries:
+    """Every call is safe to repeat. Someone waits for a read, so its tries share one timeout."""
+
+    def __init__(self, call: RouteCall[Any], retries: int, timeout: float | None) -> None:
+        self.timeout, self._left = timeout, retries
+        self._pause = _FIRST_WRITE_PAUSE if call.writes else _FIRST_READ_PAUSE
+        self._ends = math.inf if call.writes or timeout is None else monotonic() + timeout
+
+    def pause_after(self, error: ApiError | ServingError) -> float:
+        """The seconds before the next try. They vary, so that clients do not all return at once."""
+        if isinstance(error, ApiError):
+            may_pass = error.status in _PASSING_STATUSES
+        else:
+            may_pass = isinstance(error.__cause__, httpx.TransportError)
+        pause = self._pause * random.uniform(0.5, 1)
+        seconds_left = self._ends - monotonic() - pause
+        if not (may_pass and self._left and seconds_left > 0):
+            raise error
+        self._left, self._pause = self._left - 1, min(2 * self._pause, _LONGEST_PAUSE)
+        self.timeout = self.timeout and min(self.timeout, seconds_left)
+        return pause
 
 
-@contextmanager
-def unless_passing() -> Iterator[None]:
-    """Swallow a failure that another try may not meet."""
-    try:
-        yield
-    except ApiError as error:
-        if error.status not in _PASSING_STATUSES:
-            raise
-    except ServingError as error:
-        if not isinstance(error.__cause__, httpx.TransportError):
-            raise
+def placement(method: str, name: str, body: dict[str, Any] | None = None) -> RouteCall[Any]:
+    return RouteCall(method, f"/v1/placements/{in_path(name)}", itemgetter("fields"), body)
 
 
 def http_settings(url: str, timeout: float | None, api_key: str | None) -> dict[str, Any]:

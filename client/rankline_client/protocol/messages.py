@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import date, datetime
+from decimal import Decimal
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -41,6 +43,8 @@ class Event:
     """An event that is sent again with the same id counts once. By default the client makes one."""
     request_id: str | None = field(default=None, kw_only=True)
     """Of the list that showed the item."""
+    value: float | None = field(default=None, kw_only=True)
+    """Revenue, or any amount."""
 
     def __post_init__(self) -> None:
         # No field, so that pickling keeps it, and `replace` or `asdict` makes another event.
@@ -63,7 +67,9 @@ class ScoredItem:
     id: str
     score: float | None
     attributes: Mapping[str, Any] | None = field(default=None, hash=False)
-    """None unless they were asked for."""
+    title: str | None = None
+    reason: Mapping[str, str] | None = field(default=None, hash=False)
+    """Its `kind`, and any `item_id`. Like the two before, None unless it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,8 @@ class Recommendations:
     degraded: tuple[str, ...] = ()
     """What the answer had to do without, after a fault in the gateway."""
     variant: str = _LIVE
+    next_cursor: str | None = None
+    """For a request with a `cursor`, unless this is the last page."""
 
     @property
     def ids(self) -> list[str]:
@@ -92,10 +100,11 @@ class Recommendations:
         session_id: Id | None = None,
         event_id: Id | None = None,
         time: Time | None = None,
+        value: float | None = None,
     ) -> Event:
         """An event for `add_events` that echoes `request_id`, and so is credited to this list."""
         ids = {"user_id": user_id, "session_id": session_id, "event_id": event_id}
-        return Event(item_id, time, type, request_id=self.request_id, **ids)
+        return Event(item_id, time, type, request_id=self.request_id, value=value, **ids)
 
 
 @dataclass(frozen=True)
@@ -148,64 +157,33 @@ class ApiError(RanklineError):
         return f"{summary}: {self.detail}" if self.detail else summary
 
 
-def list_body(
-    user_id: Id | None,
-    history: Iterable[Id | Event] | None,
-    k: int,
-    exclude: Iterable[Id],
-    exclude_seen: bool | None,
-    time: Time | None,
-    filter: Filter | None = None,
-    attributes: Attributes = False,
-    session_id: Id | None = None,
-    variant: str | None = None,
-) -> dict[str, Any]:
-    context = who(user_id, session_id, variant) | _context(history, time, exclude_seen)
-    return context | similar_body(k, exclude, filter, attributes)
+def body_of(**given: Any) -> dict[str, Any]:
+    """The JSON of a request's fields. None leaves one to the gateway, which checks the names."""
+    return {
+        name: _CONVERTERS.get(name, _plain)(value)
+        for name, value in given.items()
+        if value is not None
+    }
 
 
-def rank_body(
-    candidates: Iterable[Id],
-    user_id: Id | None,
-    history: Iterable[Id | Event] | None,
-    time: Time | None,
-    exclude: Iterable[Id] = (),
-    exclude_seen: bool | None = None,
-    filter: Filter | None = None,
-    attributes: Attributes = False,
-    session_id: Id | None = None,
-    variant: str | None = None,
-) -> dict[str, Any]:
-    ids = [as_id(item) for item in _many(candidates, "candidates")]
-    context = who(user_id, session_id, variant) | _context(history, time, exclude_seen)
-    return context | {"candidates": ids} | _rules(exclude, filter, attributes)
+def is_data_frame(rows: object) -> bool:
+    """Of pandas or Polars, neither of which this package needs."""
+    return hasattr(rows, "to_dicts") or (hasattr(rows, "iloc") and hasattr(rows, "columns"))
 
 
-def similar_body(
-    k: int, exclude: Iterable[Id], filter: Filter | None, attributes: Attributes
-) -> dict[str, Any]:
-    if isinstance(k, bool) or not isinstance(k, Integral):
-        raise RequestError(f"k must be a whole number, not {k!r}.")
-    return {"k": int(k)} | _rules(exclude, filter, attributes)
-
-
-def who(user_id: Id | None, session_id: Id | None, variant: str | None) -> dict[str, Any]:
-    if not isinstance(variant, str | None):
-        raise RequestError(f"variant must be a variant's name, not {variant!r}.")
-    ids = _without_nones({"user_id": user_id, "session_id": session_id, "variant": variant})
-    return {name: as_id(id_) for name, id_ in ids.items()}
-
-
-def score_body(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def score_body(rows: Any) -> dict[str, Any]:
+    if hasattr(rows, "to_dicts"):
+        rows = rows.to_dicts()
+    elif is_data_frame(rows):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     return {"rows": [_plain(row) for row in _each(rows, Mapping, "rows")]}
 
 
 def posted_events(events: Iterable[Event]) -> list[tuple[IdSource, dict[str, Any]]]:
     def posted(event: Event) -> dict[str, Any]:
         ids = {name: getattr(event, name) for name in _POSTED_IDS}
-        return _described(event) | {
-            name: as_id(id_) for name, id_ in ids.items() if id_ is not None
-        }
+        named = {name: as_id(id_) for name, id_ in ids.items() if id_ is not None}
+        return _described(event) | named | _without_nones({"value": _plain(event.value)})
 
     return [(vars(event)["_ids"], posted(event)) for event in _each(events, Event, "events")]
 
@@ -220,11 +198,8 @@ def items_body(changes: Iterable[ItemChange]) -> dict[str, Any]:
 
 def parse_reply(kind: Any, reply: Any) -> Any:
     """Unknown fields are ignored. The gateway leaves out some empty ones, such as `degraded`."""
-    if kind is dict:  # The list of releases.
-        return {"serving": reply["serving"], **reply}
     if kind is Recommendations:
-        items = [ScoredItem(i["id"], i["score"], i.get("attributes")) for i in reply["items"]]
-        reply = reply | {"items": items}
+        reply = reply | {"items": [parse_reply(ScoredItem, item) for item in reply["items"]]}
     given = {each.name: reply[each.name] for each in fields(kind) if each.name in reply}
     return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
 
@@ -235,23 +210,20 @@ def as_id(value: object) -> str:
     return str(value)
 
 
-def _context(
-    history: Iterable[Id | Event] | None, time: Time | None, exclude_seen: bool | None
-) -> dict[str, Any]:
-    return _without_nones(
-        {
-            "history": None if history is None else list(map(_entry, _many(history, "history"))),
-            "time": None if time is None else _time(time),
-            "exclude_seen": exclude_seen,
-        }
-    )
+def _whole_number(k: object) -> int:
+    if isinstance(k, bool) or not isinstance(k, Integral):
+        raise RequestError(f"k must be a whole number, not {k!r}.")
+    return int(k)
 
 
-def _rules(exclude: Iterable[Id], filter: Filter | None, attributes: Attributes) -> dict[str, Any]:
-    names = attributes if isinstance(attributes, bool) else list(_many(attributes, "attributes"))
-    excluded = [as_id(item) for item in _many(exclude, "exclude")]
-    rules = {"exclude": excluded, "filter": _plain(filter), "attributes": names}
-    return {name: rule for name, rule in rules.items() if rule}
+def _variant(name: object) -> str:
+    if not isinstance(name, str):
+        raise RequestError(f"variant must be a variant's name, not {name!r}.")
+    return name
+
+
+def _ids(name: str, values: Iterable[Id]) -> list[str]:
+    return list(map(as_id, _many(values, name)))
 
 
 def _without_nones(values: dict[str, Any]) -> dict[str, Any]:
@@ -294,6 +266,8 @@ def _plain(value: Any) -> Any:
         if math.isinf(value):
             raise RequestError(f"{value} cannot be sent as JSON. Send None for a missing value.")
         return None if math.isnan(value) else float(value)
+    if isinstance(value, Decimal):
+        return _plain(float(value))
     if isinstance(value, Mapping):
         return {name: _plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
@@ -315,3 +289,14 @@ def _time(value: object) -> float | str:
     raise RequestError(
         f"A time must be epoch seconds, an ISO 8601 string or a datetime, not {value!r}."
     )
+
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("user_id", "session_id"), as_id),
+    **{name: partial(_ids, name) for name in ("exclude", "candidates", "basket", "user_ids")},
+    "history": lambda entries: list(map(_entry, _many(entries, "history"))),
+    "attributes": lambda a: a if isinstance(a, bool) else list(_many(a, "attributes")),
+    "k": _whole_number,
+    "time": _time,
+    "variant": _variant,
+}

@@ -14,7 +14,7 @@ import numpy as np
 from ..base.arrays import Arrays, map_arrays
 from ..errors import StorageError, UnknownAttributeError
 from .columns import Changed, Column, open_column, pack_column
-from .conditions import Rules, Value, Values
+from .conditions import Conditions, Value, Values
 
 ATTRIBUTES_FILE = "attributes.safetensors"
 # For each attribute, when an item file last changed each item's value, in epoch microseconds.
@@ -93,6 +93,24 @@ class ItemAttributes:
                 found[name] = value
         return found
 
+    @property
+    def title_name(self) -> str | None:
+        """The item file's title, or else one that was set at run time under an obvious name."""
+        return self.title or next(
+            (n for n in self._columns if n.lower() in ("title", "name")), None
+        )
+
+    def title_of(self, item: int) -> str | None:
+        column = self._columns.get(self.title_name or "")
+        if column is None or (title := column.value(item)) is None:
+            return None
+        return ", ".join(map(str, title)) if isinstance(title, list) else str(title)
+
+    def has_changed(self, item: int, names: Iterable[str]) -> bool:
+        """Since the export."""
+        columns = map(self._columns.get, names)
+        return any(isinstance(column, Changed) and column.has_changed(item) for column in columns)
+
     def values(self, name: str, items: np.ndarray) -> Iterable[Value | None]:
         return map((self._columns.get(name) or Changed(None, self.size)).value, items.tolist())
 
@@ -115,10 +133,10 @@ class ItemAttributes:
             grown.size, self._columns[name] = size, grown
         self.size = size
 
-    def passing(self, rules: Rules) -> np.ndarray:
+    def passing(self, conditions: Conditions) -> np.ndarray:
         """A mask over the catalogue. Every item lacks an attribute that is not known."""
         mask = np.ones(self.size, np.bool_)
-        for condition in rules:
+        for condition in conditions:
             column = self._columns.get(condition.attribute) or Changed(None, self.size)
             if condition.allowed is not None:
                 mask &= _having(column, condition.allowed)

@@ -154,6 +154,13 @@ class Changed:
         value = self._values[item][0]
         return list(value) if isinstance(value, list) else value
 
+    def has_changed(self, item: int) -> bool:
+        """Setting the value that it had is no change."""
+        if item not in self._values:
+            return False
+        stored = self.stored.value(item) if self.stored and item < self._stored_size else None
+        return _listed(stored) != _listed(self._values[item][0])
+
     def present(self) -> np.ndarray:
         return self._over(self.stored.present() if self.stored else None, np.True_)
 

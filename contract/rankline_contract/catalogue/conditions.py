@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..base.cells import shown
-from ..base.grammar import DECIMAL, EXACT_INTEGERS, TRUTHS
+from ..base.grammar import DECIMAL, EXACT_INTEGERS, TRUTHS, plain_number
 from ..base.times import iso_seconds
 from ..errors import RequestError
 
@@ -38,6 +39,14 @@ class Values:
     """The numbers that `texts` spell."""
     missing: bool
 
+    @classmethod
+    def of(cls, values: Sequence[Scalar | None]) -> Values:
+        forms = [(as_text(value), value) for value in values if value is not None]
+        texts = frozenset(text for text, _ in forms if text is not None)
+        numbers = frozenset(float(value) for text, value in forms if text is None)
+        spelled = frozenset(number for number in map(as_number, texts) if not math.isnan(number))
+        return cls(texts, numbers, spelled, None in values)
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -47,8 +56,8 @@ class Condition:
     bounds: tuple[float, float] | None = None
 
 
-Rules = tuple[Condition, ...]
-"""An item must meet every condition. Equal filters give equal rules, so they can key a cache."""
+Conditions = tuple[Condition, ...]
+"""An item must meet every condition. Equal filters give equal tuples, so they can key a cache."""
 
 
 @dataclass(frozen=True)
@@ -84,15 +93,21 @@ def as_text(value: Scalar) -> str | None:
     return str(value) if isinstance(value, int) and abs(value) >= EXACT_INTEGERS else None
 
 
-def parse_filter(raw: dict[str, Any] | None) -> Rules | None:
-    """None for a filter with no conditions. `Catalogue.check_rules` checks the names."""
+def as_key(value: Scalar) -> str:
+    """Equal for equal values, whether they were stored as text or as numbers."""
+    text = as_text(value)
+    return str(plain_number(float(value))) if text is None else text
+
+
+def parse_filter(raw: dict[str, Any] | None, field: str = "filter") -> Conditions | None:
+    """None for a filter with no conditions. `Catalogue.check_filter` checks the names."""
     if raw is None:
         return None
-    _check_names(raw, "filter")
+    _check_names(raw, field)
     lists = (part.get("not") if isinstance(part, dict) else part for part in raw.values())
     if sum(len(part) for part in lists if isinstance(part, list)) > MAX_FILTER_VALUES:
         raise RequestError(f"A filter may list at most {MAX_FILTER_VALUES:,} values in all.")
-    return tuple(_condition(name, raw[name]) for name in sorted(raw)) or None
+    return tuple(_condition(name, raw[name], field) for name in sorted(raw)) or None
 
 
 def check_change(change: ItemChange) -> None:
@@ -114,8 +129,8 @@ def check_change(change: ItemChange) -> None:
             _check_scalar(each, place)
 
 
-def _condition(name: str, raw: Any) -> Condition:
-    where = f"filter: {name!r}"
+def _condition(name: str, raw: Any, field: str) -> Condition:
+    where = f"{field}: {name!r}"
     if isinstance(raw, list):
         return Condition(name, allowed=_values(raw, where))
     if not isinstance(raw, dict) or raw.keys() - {"not", "min", "max"}:
@@ -134,17 +149,10 @@ def _condition(name: str, raw: Any) -> Condition:
 
 
 def _values(raw: list[Any], where: str) -> Values:
-    texts, numbers = set(), set()
     for value in raw:
         if value is not None:
             _check_scalar(value, where)
-            text = as_text(value)
-            if text is None:
-                numbers.add(float(value))
-            else:
-                texts.add(text)
-    spelled = frozenset(number for number in map(as_number, texts) if not math.isnan(number))
-    return Values(frozenset(texts), frozenset(numbers), spelled, None in raw)
+    return Values.of(raw)
 
 
 def _bound(raw: Any, default: float, where: str) -> float:

@@ -11,7 +11,7 @@ from collections.abc import Set
 import numpy as np
 
 from .attributes import ItemAttributes
-from .conditions import Rules
+from .conditions import Conditions
 from .trends import Trends, leading
 
 CACHE_BYTES = 64 << 20
@@ -42,34 +42,34 @@ class Matches:
 class FilterCache:
     def __init__(self, attributes: ItemAttributes, withdrawn: np.ndarray) -> None:
         self._attributes, self._withdrawn = attributes, withdrawn
-        self._entries: OrderedDict[Rules, tuple[Matches, int]] = OrderedDict()
+        self._entries: OrderedDict[Conditions, tuple[Matches, int]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def matches(self, rules: Rules) -> Matches:
+    def matches(self, conditions: Conditions) -> Matches:
         with self._lock:
-            if entry := self._entries.get(rules):
-                self._entries.move_to_end(rules)
+            if entry := self._entries.get(conditions):
+                self._entries.move_to_end(conditions)
                 return entry[0]
-            matches = Matches(self._attributes.passing(rules) & ~self._withdrawn)
-            size = _most_bytes(rules, matches)
+            matches = Matches(self._attributes.passing(conditions) & ~self._withdrawn)
+            size = _most_bytes(conditions, matches)
             while self._entries and self._bytes + size > CACHE_BYTES:
                 self._bytes -= self._entries.popitem(last=False)[1][1]
-            self._entries[rules] = matches, size
+            self._entries[conditions] = matches, size
             self._bytes += size
             return matches
 
     def forget(self, attributes: Set[str]) -> None:
         """Drop the filters that read any of `attributes`."""
         with self._lock:
-            for rules in list(self._entries):
-                if any(condition.attribute in attributes for condition in rules):
-                    self._bytes -= self._entries.pop(rules)[1]
+            for conditions in list(self._entries):
+                if any(condition.attribute in attributes for condition in conditions):
+                    self._bytes -= self._entries.pop(conditions)[1]
 
 
-def _most_bytes(rules: Rules, matches: Matches) -> int:
+def _most_bytes(conditions: Conditions, matches: Matches) -> int:
     size = matches.mask.nbytes + (0 if matches.listed is None else 2 * matches.listed.nbytes)
-    for condition in rules:
+    for condition in conditions:
         size += _ENTRY_BYTES
         for values in filter(None, (condition.allowed, condition.refused)):
             size += sum(map(sys.getsizeof, values.texts))

@@ -15,11 +15,12 @@ from ..base.arrays import Arrays, map_arrays
 from ..base.files import read_json
 from ..base.strings import Positions, Strings
 from .attributes import ItemAttributes
-from .conditions import ItemChange, Rules, Value
+from .conditions import Conditions, ItemChange, Value
 from .filters import FilterCache
 from .index import ItemIndex
 from .pairs import Pairs
-from .trends import Transitions, Trends, item_key
+from .terms import TermIndex
+from .trends import ALL_TIME, Transitions, Trends, item_key
 
 NO_ITEMS = np.empty(0, np.int32)
 IDS_FILE = "items.json"
@@ -55,6 +56,7 @@ class Catalogue:
         arrays: Arrays,
         attributes: ItemAttributes | None = None,
         search_index: ItemIndex | None = None,
+        terms: TermIndex | None = None,
     ) -> None:
         self.ids, self.released = ids, len(ids)
         self.arrays = arrays
@@ -64,7 +66,7 @@ class Catalogue:
             else {item_id: index for index, item_id in enumerate(ids)}
         )
         self.vectors, self.text_vectors = arrays["vectors"], arrays.get(TEXT_VECTORS)
-        self.search_index = search_index
+        self.search_index, self.terms = search_index, terms
         self.pairs = Pairs.stored(arrays)
         self.attributes = attributes or ItemAttributes(len(ids))
 
@@ -108,7 +110,8 @@ class Catalogue:
             ids = Strings(arrays, "ids")
         else:
             ids = read_json(folder / IDS_FILE)
-        return cls(ids, arrays, ItemAttributes.open(folder, len(ids)), ItemIndex.open(folder))
+        attributes = ItemAttributes.open(folder, len(ids))
+        return cls(ids, arrays, attributes, ItemIndex.open(folder), TermIndex.open(folder))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -133,6 +136,17 @@ class Catalogue:
             return self.vectors_of(items) @ vector
         scores = (self.vectors @ vector).take(items, mode="clip")
         return scores if self.unlearned is None else scores * ~self.unlearned.take(items)
+
+    def likeness(self, items: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """[items, others]: the higher of their cosines, by events and by text."""
+        tables = [table for table in (self.vectors, self.text_vectors) if table is not None]
+        return np.max([self.vectors_of(items, t) @ self.vectors_of(others, t).T for t in tables], 0)
+
+    def relative_popularity(self, items: np.ndarray) -> np.ndarray:
+        """Their visitors in the release's log, over the average item's."""
+        table = self.released_trends.table
+        logs = table[np.minimum(items, len(table) - 1), ALL_TIME] * (items < len(table))
+        return np.expm1(logs, dtype=np.float32) / 10
 
     def set_trends(self, trends: Trends) -> None:
         self.trends = trends.padded(len(self.available))
@@ -170,6 +184,12 @@ class Catalogue:
         items = self.by_key.take(places, mode="clip")
         return np.where(self.keys[items] == keys, items, -1)
 
+    def with_keys(self, keys: np.ndarray) -> np.ndarray:
+        """The items that have any of these keys, new ones included."""
+        items = self.find_keys(keys)
+        new = np.isin(self.keys[self.released : len(self)], keys).nonzero()[0] + self.released
+        return np.append(items[items >= 0], new)
+
     def look_up(self, item_ids: Sequence[str]) -> tuple[np.ndarray, list[str]]:
         """Indices in the order given, -1 for an unknown id, and the distinct unknown ids."""
         find = self.index.get
@@ -180,10 +200,9 @@ class Catalogue:
             unknown = list(dict.fromkeys(id_ for id_, index in pairs if index < 0))
         return np.array(indices, np.int32), unknown
 
-    def check_rules(self, rules: Rules | None) -> None:
+    def check_filter(self, conditions: Conditions | None) -> None:
         """Refuse an unknown attribute. The pipeline does not, as it would fail the whole batch."""
-        if rules:
-            self.attributes.check(condition.attribute for condition in rules)
+        self.attributes.check(condition.attribute for condition in conditions or ())
 
     def attributes_of(self, item_id: str, names: Iterable[str] | None = None) -> dict[str, Value]:
         """The named attributes that the item has, or all of them. An unknown item has none."""

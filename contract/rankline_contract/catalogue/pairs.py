@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,15 @@ from ..base.arrays import Arrays
 
 RELATIONS = ("blend", "next", "precedes", "together")
 """The columns of `pair_strengths`. The blend weighs all that follows, and the last two."""
+BLEND, NEXT, PRECEDES, TOGETHER = range(len(RELATIONS))
 PAIR_FEATURES = tuple(
     f"{relation}_{events}" for events in ("last", "recent", "any") for relation in RELATIONS
 )
+# Of a shared basket's worth, for an item that came just before or after.
+_ADJACENT_WEIGHT = 0.1
+_DAMPING_AT = 4
+# A share of the average item's events, which keeps one chance meeting from looking like a bond.
+_PRIOR_EVENTS = 0.05
 
 
 class Related(NamedTuple):
@@ -25,15 +32,16 @@ class Related(NamedTuple):
     """The event whose row each entry is from."""
     weights: np.ndarray
     """[3, events]: what each counts for in the last step, among recent ones, and among all."""
+    origins: np.ndarray
+    """The item of each event."""
+
+    def terms(self) -> np.ndarray:
+        """What each entry adds to its item's score."""
+        return self.strengths[:, BLEND] * self.weights[1].take(self.sources)
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct items in index order, by their blend with the recent events."""
-        # Sorting with the places in the low bits is several times quicker than argsort.
-        packed = np.sort(self.items.astype(np.int64) << 32 | np.arange(len(self.items)))
-        items, terms = packed >> 32, self.strengths[:, 0] * self.weights[1].take(self.sources)
-        starts = np.flatnonzero(items != np.concatenate(((-1,), items[:-1])))
-        scores = np.add.reduceat(terms.take(packed & 0xFFFFFFFF), starts)
-        return items[starts].astype(np.int32), scores
+        return summed(self.items, self.terms())
 
     def features(self, candidates: np.ndarray) -> np.ndarray:
         """[PAIR_FEATURES, candidates], for distinct candidates in index order."""
@@ -51,7 +59,7 @@ class Pairs:
     def __init__(self, arrays: Arrays) -> None:
         self._offsets, self._items = arrays["pair_offsets"], arrays["pair_items"]
         self._strengths, self._baskets = arrays["pair_strengths"], bool(arrays["pair_baskets"][0])
-        fading = arrays["pair_fading"]
+        fading, self._damping = arrays["pair_fading"], float(arrays["pair_blend"][_DAMPING_AT])
         self.source_events = len(fading)
         """A request reads the rows of this many of its latest events."""
         ago = np.arange(len(fading))
@@ -71,7 +79,20 @@ class Pairs:
         weights = self._weights.take(ago, axis=1)
         weights /= weights.sum(1, keepdims=True)
         strengths = self._strengths.take(entries, axis=0)
-        return Related(self._items.take(entries), strengths, sources, weights)
+        return Related(self._items.take(entries), strengths, sources, weights, items)
+
+    def companions(
+        self, items: np.ndarray, popularity: Callable[[np.ndarray], np.ndarray]
+    ) -> Related:
+        """With the cosine of two items' baskets in place of the blend, so popularity is no help."""
+        entries, sources = entries_of(self._offsets, items)
+        counts = np.expm1(self._strengths.take(entries, axis=0), dtype=np.float32)
+        counts[:, NEXT:TOGETHER] *= _ADJACENT_WEIGHT
+        kept = counts[:, NEXT:].any(1)
+        paired, sources, counts = self._items.take(entries[kept]), sources[kept], counts[kept]
+        own, others = popularity(items)[sources] + _PRIOR_EVENTS, popularity(paired) + _PRIOR_EVENTS
+        counts[:, BLEND] = counts[:, NEXT:].sum(1) * others**self._damping / np.sqrt(own * others)
+        return Related(paired, counts, sources, np.ones((3, len(items)), np.float32), items)
 
 
 def latest_steps(
@@ -91,3 +112,12 @@ def entries_of(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     lengths = offsets.take(rows + 1, mode="clip") - starts
     owners = np.arange(len(rows)).repeat(lengths)
     return (starts + lengths - lengths.cumsum()).repeat(lengths) + np.arange(len(owners)), owners
+
+
+def summed(items: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct items in index order, and the sum of each one's terms."""
+    # Sorting with the places in the low bits is several times quicker than argsort.
+    packed = np.sort(items.astype(np.int64) << 32 | np.arange(len(items)))
+    items = packed >> 32
+    starts = np.flatnonzero(items != np.concatenate(((-1,), items[:-1])))
+    return items[starts].astype(np.int32), np.add.reduceat(terms.take(packed & 0xFFFFFFFF), starts)

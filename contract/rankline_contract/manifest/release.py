@@ -20,6 +20,7 @@ from ..recommender.history import History, Snapshot
 from ..recommender.pipeline import Pipeline
 from ..recommender.query import Query
 from ..recommender.settings import Settings
+from ..recommender.titles import Titles
 from .live import read_live
 
 FORMAT_VERSION, OLDEST_FORMAT_VERSION = 5, 2
@@ -84,6 +85,7 @@ class Release:
                 self.scorer = Scorer.open(folder, self.manifest.settings)
             else:
                 self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
+                self.titles = Titles(folder, self.pipeline.catalogue)
 
     @classmethod
     def live(cls, repository: Path) -> Release:

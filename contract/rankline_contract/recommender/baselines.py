@@ -10,13 +10,12 @@ from ..catalogue.items import NO_ITEMS
 from ..catalogue.pairs import Pairs
 from ..catalogue.trends import Trends
 from .history import History
+from .order import Scored
 
 POPULAR, RECENTLY_VIEWED, BUY_AGAIN = "popular", "recently-viewed", "buy-again"
 TRANSITIONS = "transitions"
 # No popularity reaches this, so a baseline's own choices come first.
 _OWN = 100.0
-
-Scored = tuple[np.ndarray, np.ndarray]
 
 
 def _none(history: History, trends: Trends, pairs: Pairs | None) -> Scored:

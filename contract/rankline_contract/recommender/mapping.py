@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from operator import itemgetter
 
 import numpy as np
@@ -85,6 +86,25 @@ def add_stored(
     if merged.times is not None and seconds[0] < merged.times[len(past.items) - 1]:
         return merged.part(merged.times.argsort(kind="stable"))
     return merged
+
+
+def add_basket(past: History, basket: History, event_types: EventTypes | None) -> History:
+    """As events of the request's time, which are of the cart's type or a view's if there is one."""
+    if event_types is not None:
+        meanings = list(map(meaning, event_types.names))
+        kinds = (meanings.index(m) for m in (Meaning.CART, Meaning.VIEW) if m in meanings)
+        basket.types = np.full(len(basket.items), next(kinds, 0), np.uint8)
+        if past.types is None:
+            past = replace(past, types=np.zeros(len(past.items), np.uint8))
+    if not len(past.items):
+        past = replace(past, times=np.empty(0, np.int64))
+    elif past.times is not None and basket.times is not None:
+        basket.times = basket.times.clip(past.times[-1])
+    merged = _joined(past, basket)
+    browsed = None if past.browsed is None else np.pad(past.browsed, (0, len(basket.items)))
+    return replace(
+        merged, unknown_items=past.unknown_items, disliked=past.disliked, browsed=browsed
+    )
 
 
 def stored_dislikes(catalogue: Catalogue, stored: Sequence[StoredEvent]) -> np.ndarray:

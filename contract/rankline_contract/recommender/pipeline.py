@@ -1,40 +1,46 @@
-"""Retrieve, filter, build features, rank: the one implementation for evaluation and serving."""
+"""Retrieve, filter, build features, rank, apply rules: the one way to evaluate and to serve."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ..base.arrays import Arrays
 from ..base.tensor_calls import MAX_BATCH, RANK, Steps
 from ..catalogue.eligibility import Eligible
+from ..catalogue.filters import Matches
 from ..catalogue.items import NO_ITEMS, Catalogue
+from ..catalogue.pairs import Related
 from ..catalogue.trends import Trends
 from ..errors import ScoreError
-from .baselines import BASELINES, POPULAR
+from . import by_item
+from .baselines import BASELINES, POPULAR, TRANSITIONS
 from .encoding import encode, user_attributes
 from .features import IS_NEW, PAIRS_AT, candidate_features
+from .list_rules import arrange
+from .order import FROM_MODEL, Best, Order, scoring
 from .query import Answer, Query
+from .reasons import UNKNOWN, reasons
 from .selection import (
     NO_SCORES,
     Retrieved,
     best_first,
-    nearest,
     propose,
     seen_items,
-    top_popular,
+    top_by_baseline,
     top_retrieved,
     with_room,
 )
 from .settings import Settings
 
 _EVENTS_WORTH_A_CALL = 128
+_PLACES = 200
 # Where fewer items are eligible, scoring just those is quicker than a shortlist that holds enough.
 _LEAST_SHORTLISTED_SHARE = 0.25
-FROM_MODEL = "model"
 
 
 def shortlists(
@@ -87,15 +93,7 @@ class Pipeline:
 
     def retrieve(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """The first stage alone."""
-        if self.settings.baseline:
-            return self.baseline(self.settings.baseline, queries)
-        found = yield from self._retrieved(queries, self._least(queries, 0))
-        return [
-            self._listed(query, *top_retrieved(retrieved, self.eligible(query), query.k))
-            if retrieved and retrieved.answered
-            else self._by_baseline(POPULAR, query)
-            for query, retrieved in zip(queries, found, strict=True)
-        ]
+        return list(map(self._finish, queries, (yield from self._retrieval_orders(queries))))
 
     def recommend(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """Both stages, or the first where the release has no ranker."""
@@ -104,14 +102,8 @@ class Pipeline:
         found = yield from self.first_stage(queries, self._least(queries, self.settings.candidates))
         candidates = [self.candidates(*pair) for pair in zip(queries, found, strict=True)]
         scores = yield from self._ranker_scores(queries, found, candidates)
-        return [
-            self._listed(query, *best_first(items, item_scores, query.k))
-            if retrieved
-            else self._by_baseline(POPULAR, query)
-            for query, retrieved, items, item_scores in zip(
-                queries, found, candidates, scores, strict=True
-            )
-        ]
+        orders = map(self._ranker_order, queries, found, candidates, scores)
+        return list(map(self._finish, queries, orders))
 
     def rank(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         """Order each query's own candidates, with unknown ones last.
@@ -120,12 +112,14 @@ class Pipeline:
         seen ones stay unless the query itself says otherwise.
         """
         baseline = self.settings.baseline
+        queries = [replace(query, exclude_seen=bool(query.exclude_seen)) for query in queries]
         found = [None] * len(queries) if baseline else (yield from self.first_stage(queries))
         looked_up = [self.catalogue.look_up(query.candidates) for query in queries]
         candidates = []
         for query, (items, _) in zip(queries, looked_up, strict=True):
             items = np.unique(items[items >= 0])
-            candidates.append(items[self._eligible(query, bool(query.exclude_seen)).keeps(items)])
+            candidates.append(items[self.eligible(query).keeps(items)])
+            query.k = len(candidates[-1])
         ranked = yield from self._ranker_scores(queries, found, candidates)
 
         answers = []
@@ -141,8 +135,9 @@ class Pipeline:
                 scores = ranked[row]
             else:
                 scores = _finite(self.catalogue.cosines(items, retrieved.user_vector))
-            items, scores = best_first(items, scores, len(items))
-            answer = self._answer(query, items, scores.tolist(), source)
+            related = retrieved.related if retrieved else self._pairs_of(source, query)
+            order = Order(*best_first(items, scores, len(items)), None, source, related)
+            answer = self._finish(query, order)
             if unknown:
                 self._add_unknown(answer, query, unknown)
             answers.append(answer)
@@ -150,17 +145,118 @@ class Pipeline:
 
     def baseline(self, name: str, queries: Sequence[Query]) -> list[Answer]:
         """With no tensor call."""
-        return [self._by_baseline(name, query) for query in queries]
+        return [self._finish(query, self._baseline_order(name, query)) for query in queries]
 
     def similar(self, item_id: str, query: Query) -> Answer | None:
-        """The eligible items whose vectors are nearest to one item's. None if it is unknown."""
-        catalogue = self.catalogue
-        if (item := catalogue.index.get(item_id)) is None:
+        """None if the item is unknown."""
+        return self._by_item(by_item.similar, item_id, query)
+
+    def together(self, item_id: str, query: Query) -> Answer | None:
+        """What is bought with it. None if the item is unknown."""
+        return self._by_item(by_item.together, item_id, query)
+
+    def affinity(self, item: int, queries: Sequence[Query]) -> Steps[list[float]]:
+        """How much each user wants an eligible item, on one scale for all users.
+
+        A model's scores compare only within one list. So this is the item's share of the ranker's
+        softmax, or with no ranker one over its place in the user's own list.
+        """
+        only = np.array([item], np.int32)
+        if self.settings.baseline or not self.settings.has_ranker:
+            orders = yield from self._retrieval_orders([replace(q, k=_PLACES) for q in queries])
+            alone = Eligible(
+                self.catalogue, NO_ITEMS, Matches(np.arange(len(self.catalogue.available)) == item)
+            )
+            return [1 / order.place_of(alone) for order in orders]
+        found = yield from self.first_stage(queries, self._least(queries, self.settings.candidates))
+        lists = [
+            np.union1d(self.candidates(*pair), only) for pair in zip(queries, found, strict=True)
+        ]
+        shares = []
+        for items, scores in zip(
+            lists, (yield from self._ranker_scores(queries, found, lists)), strict=True
+        ):
+            weights = np.exp(scores - scores.max(initial=-np.inf))
+            shares.append(float(weights[items == item][0] / weights.sum()) if len(scores) else 0.0)
+        return shares
+
+    def _retrieval_orders(self, queries: Sequence[Query]) -> Steps[list[Order]]:
+        if name := self.settings.baseline:
+            return [self._baseline_order(name, query) for query in queries]
+        found = yield from self._retrieved(queries, self._least(queries, 0))
+        return list(map(self._retrieval_order, queries, found))
+
+    def _retrieval_order(self, query: Query, retrieved: Retrieved | None) -> Order:
+        if not (retrieved and retrieved.answered):
+            return self._baseline_order(POPULAR, query)
+        best = partial(top_retrieved, retrieved)
+        return Order(*best(self.eligible(query), query.depth), best)
+
+    def _ranker_order(
+        self, query: Query, retrieved: Retrieved | None, items: np.ndarray, scores: np.ndarray
+    ) -> Order:
+        if retrieved is None:
+            return self._baseline_order(POPULAR, query)
+        if query.rules is None and query.basket is None:
+            return Order(*best_first(items, scores, query.k), None, related=retrieved.related)
+        items, scores = best_first(items, scores, len(items))
+        rest = (
+            partial(top_retrieved, retrieved)
+            if retrieved.answered
+            else self._baseline(POPULAR, query)
+        )
+        return Order(items, scores, scoring(rest, scores.min(initial=0)), related=retrieved.related)
+
+    def _baseline_order(self, name: str, query: Query) -> Order:
+        name = name if len(query.history.items) else POPULAR
+        best = self._baseline(name, query)
+        return Order(
+            *best(self.eligible(query), query.depth), best, name, self._pairs_of(name, query)
+        )
+
+    def _baseline(self, name: str, query: Query) -> Best:
+        trends = self.trends(query)
+        return partial(
+            top_by_baseline, BASELINES[name](query.history, trends, self.catalogue.pairs), trends
+        )
+
+    def _pairs_of(self, baseline: str, query: Query) -> Related | None:
+        pairs, history = self.catalogue.pairs, query.history
+        if pairs and baseline == TRANSITIONS and query.explain:
+            return pairs.related(history.items, history.times)
+        return None
+
+    def _by_item(
+        self, source: Callable[[int, Eligible, int], Order | None], item_id: str, query: Query
+    ) -> Answer | None:
+        if (item := self.catalogue.index.get(item_id)) is None:
             return None
-        others = self.eligible(query).without(np.array([item], np.int32))
-        if catalogue.unlearned is not None and catalogue.unlearned[item]:
-            return self._by_baseline(POPULAR, query, others)
-        return self._listed(query, *nearest(catalogue.vectors[item], others, query.k))
+        query = replace(query, exclude=[*query.exclude, item_id])
+        order = source(item, self.eligible(query), query.depth)
+        return self._finish(query, order or self._baseline_order(POPULAR, query))
+
+    def _finish(self, query: Query, order: Order) -> Answer:
+        """The last step of every list."""
+        catalogue, history, page = self.catalogue, query.history, None
+        if not math.isfinite(order.scores.sum()):
+            raise ScoreError
+        if query.basket is not None:
+            order = by_item.with_basket(order, query.basket, self.eligible(query))
+        if query.rules is None:
+            items, scores = order.items[: query.k].tolist(), order.scores[: query.k].tolist()
+        else:
+            seen = seen_items(history, self.settings)
+            page = arrange(order, query.rules, query.k, self.eligible(query), seen)
+            items, scores = page.items, page.scores
+        ids, unknown = catalogue.ids, list(history.unknown_items)
+        if query.exclude:
+            unknown = list(dict.fromkeys(unknown + catalogue.look_up(query.exclude)[1]))
+        answer = Answer([ids[item] for item in items], scores, order.source, unknown)
+        answer.has_more = page is not None and page.has_more
+        if query.explain:
+            types, trends = self.settings.event_types, self.trends(query)
+            answer.reasons = reasons(items, order, page, history, types, trends, catalogue)
+        return answer
 
     def first_stage(
         self, queries: Sequence[Query], least: int = 0
@@ -195,7 +291,7 @@ class Pipeline:
         """What the ranker is shown for a query, in index order."""
         if retrieved is None:
             return NO_ITEMS
-        count, eligible = max(self.settings.candidates, query.k), self.eligible(query)
+        count, eligible = max(self.settings.candidates, query.reach), self.eligible(query)
         trends, trending = self.trends(query), self.settings.trending
         return propose(retrieved, query.history.items, eligible, count, trends, trending)
 
@@ -256,12 +352,9 @@ class Pipeline:
         return scores
 
     def eligible(self, query: Query) -> Eligible:
-        return self._eligible(query, self.settings.excludes_seen(query))
-
-    def _eligible(self, query: Query, exclude_seen: bool) -> Eligible:
-        catalogue = self.catalogue
-        seen = seen_items(query.history, self.settings) if exclude_seen else NO_ITEMS
-        matches = catalogue.filters.matches(query.rules) if query.rules else None
+        catalogue, settings = self.catalogue, self.settings
+        seen = seen_items(query.history, settings) if settings.excludes_seen(query) else NO_ITEMS
+        matches = catalogue.filters.matches(query.filter) if query.filter else None
         eligible = Eligible(catalogue, seen, matches)
         if len(query.history.disliked):
             eligible = eligible.without(query.history.disliked)
@@ -274,47 +367,28 @@ class Pipeline:
         """Lengthen the shortlists for filtered and unavailable items, which the model can't see."""
         catalogue, longest = self.catalogue, least
         for query in queries:
-            if query.rules or catalogue.unavailable_count:
-                matches = catalogue.filters.matches(query.rules) if query.rules else None
+            # A ranker's candidates are enough to apply rules to.
+            wanted = max(query.reach, least) if least else query.depth
+            if wanted > query.k:
+                longest = max(longest, wanted)
+            if query.filter or catalogue.unavailable_count:
+                matches = catalogue.filters.matches(query.filter) if query.filter else None
                 share = Eligible(catalogue, NO_ITEMS, matches).share()
                 if _LEAST_SHORTLISTED_SHARE <= share < 1:
-                    longest = max(longest, math.ceil(with_room(max(query.k, least), share)) + 1)
+                    longest = max(longest, math.ceil(with_room(wanted, share)) + 1)
         return longest
-
-    def _listed(self, query: Query, items: np.ndarray, scores: np.ndarray) -> Answer:
-        values = scores.tolist()
-        if not math.isfinite(sum(values)):
-            raise ScoreError
-        return self._answer(query, items, values, FROM_MODEL)
-
-    def _by_baseline(self, name: str, query: Query, eligible: Eligible | None = None) -> Answer:
-        eligible, trends = eligible or self.eligible(query), self.trends(query)
-        name = name if len(query.history.items) else POPULAR
-        own, scores = BASELINES[name](query.history, trends, self.catalogue.pairs)
-        kept = eligible.keeps(own)
-        own, scores = best_first(own[kept], scores[kept], query.k)
-        rest = top_popular(eligible.without(own), trends, query.k - len(own))
-        scores = np.concatenate((scores, trends.scores[rest]))
-        return self._answer(query, np.concatenate((own, rest)), scores.tolist(), name)
-
-    def _answer(
-        self, query: Query, items: np.ndarray, scores: list[float | None], source: str
-    ) -> Answer:
-        ids = self.catalogue.ids
-        unknown = list(query.history.unknown_items)
-        if query.exclude:
-            unknown = list(dict.fromkeys(unknown + self.catalogue.look_up(query.exclude)[1]))
-        return Answer([ids[item] for item in items.tolist()], scores, source, unknown)
 
     def _add_unknown(self, answer: Answer, query: Query, unknown: list[str]) -> None:
         answer.unknown_items = list(dict.fromkeys([*answer.unknown_items, *unknown]))
         # Nothing shows that an unknown item passes a filter.
-        if not query.rules:
+        if not query.filter:
             catalogue = self.catalogue
             barred = set(query.exclude), catalogue.unavailable_ids, catalogue.withdrawn_ids
             kept = [id_ for id_ in unknown if not any(id_ in ids for ids in barred)]
             answer.item_ids += kept
             answer.scores += [None] * len(kept)
+            if answer.reasons is not None:
+                answer.reasons += [{"kind": UNKNOWN} for _ in kept]
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

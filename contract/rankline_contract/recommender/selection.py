@@ -129,6 +129,16 @@ def top_popular(eligible: Eligible, trends: Trends, k: int) -> np.ndarray:
         depth *= 8
 
 
+def top_by_baseline(
+    own: tuple[np.ndarray, np.ndarray], trends: Trends, eligible: Eligible, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Its `own` items by their scores, then popular ones."""
+    kept = eligible.keeps(own[0])
+    items, scores = best_first(own[0][kept], own[1][kept], k)
+    rest = top_popular(eligible.without(items), trends, k - len(items))
+    return np.concatenate((items, rest)), np.concatenate((scores, trends.scores[rest]))
+
+
 def propose(
     retrieved: Retrieved,
     seen: np.ndarray,

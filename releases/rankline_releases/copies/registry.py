@@ -18,8 +18,9 @@ from ..files.runs import RUN_FILE, UNFINISHED_FILE
 COPIES_FILE = "copies.json"
 FORMAT_VERSION = 1
 RUN, DUMP, PREDICTIONS, IMPRESSIONS = "run", "dump", "predictions", "impression log"
+LABELS = "file of labels"
 WRITING_LOCK_FILE = ".writing.lock"
-"""Shared by all who are writing a dump or predictions."""
+"""Shared by all who are writing a dump, predictions or labels."""
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
 _LOCK_FILE = ".copies.lock"
 

@@ -26,6 +26,7 @@ from ..copies.registry import (
     COPIES_FILE,
     DUMP,
     IMPRESSIONS,
+    LABELS,
     PREDICTIONS,
     RUN,
     WRITING_LOCK_FILE,
@@ -40,7 +41,7 @@ from ..files.runs import RUN_FILE, tighten_run
 from ..files.watching import stamp
 from .impressions import erase_from_log
 from .runs import PERSONAL_FILES, erase_from_run
-from .tables import erase_from_dump, erase_from_predictions
+from .tables import erase_from_dump, erase_from_labels, erase_from_predictions
 
 _FOR_EVER = 2**62
 _NEVER_CLEARED: list[Any] = [_FOR_EVER, None, {}]
@@ -98,7 +99,7 @@ def clear(repository: Path, erased: Erased, own_log: Path | None = None) -> list
         for copy, path in work.due:
             try:
                 with ExitStack() as held:
-                    if copy.kind in (DUMP, PREDICTIONS):
+                    if copy.kind in (DUMP, PREDICTIONS, LABELS):
                         held.enter_context(flocked(repository / WRITING_LOCK_FILE, wait=False))
                     _erase(copy, path, erased)
                     copy.cleared = _mark(copy, path, tombstones)
@@ -128,13 +129,15 @@ def _erase(copy: Copy, path: Path, erased: Erased) -> None:
         erase_from_dump(path, erased)
     elif copy.kind == PREDICTIONS:
         erase_from_predictions(path, erased, copy.started)
+    elif copy.kind == LABELS:
+        erase_from_labels(path, erased)
     else:
         erase_from_log(path, erased)
 
 
 def _reason(copy: Copy, path: Path, error: Exception) -> str:
     if isinstance(error, BlockingIOError):
-        cause = "A dump or `predict` is under way."
+        cause = "A dump, `predict` or `label` is under way."
     else:
         cause = str(error) if isinstance(error, StorageError | OSError) else repr(error)
     return f"The {copy.kind} {path} is not cleared. {cause}"

@@ -27,8 +27,8 @@ def identify(path: Path) -> dict[Path, str]:
         raise StorageError(f"Cannot look through {path}: {error} Nothing was erased.") from error
     if not found:
         raise ConfigError(
-            f"{path} holds no run, dump, impression log, repository or output of `predict`. "
-            "Rankline leaves other files alone. Nothing was erased."
+            f"{path} holds no run, dump, impression log, repository or output of `predict` or "
+            "`label`. Rankline leaves other files alone. Nothing was erased."
         )
     return found
 

@@ -1,4 +1,4 @@
-"""Removes erased users from dumps and from the output of `predict`."""
+"""Removes erased users from dumps, and from the output of `predict` and `label`."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ from rankline_contract.recommender.history import (
     user_digest,
 )
 
-from ..copies.registry import COMPRESSED, DUMP, PREDICTIONS, forms_of, scratch_of
+from ..copies.registry import COMPRESSED, DUMP, LABELS, PREDICTIONS, forms_of, scratch_of
 from .rewriting import opened, rewriting, write_erased
 
 TOMBSTONES_SUFFIX = ".erased.json"
 _COLUMNS = {
     DUMP: {"user_id", "item_id", "time", "type", "session"},
     PREDICTIONS: {"user_id", "rank", "item_id", "score"},
+    LABELS: {"user_id", "title_list", "user_profile", "response"},
 }
 
 
@@ -64,6 +65,11 @@ def erase_from_predictions(path: Path, erased: Erased, started: int) -> None:
     later = {user: at for user, at in erased.items() if at >= started + CLOCK_SKEW_SECONDS}
     for file in _own_files(path, PREDICTIONS):
         _drop_rows(file, later)
+
+
+def erase_from_labels(path: Path, erased: Erased) -> None:
+    for file in _own_files(path, LABELS):
+        _drop_rows(file, erased)
 
 
 def _own_files(path: Path, kind: str) -> list[Path]:

@@ -105,6 +105,8 @@ def event_line(event: NewEvent) -> bytes:
         "item_id": event.item_id,
         "type": event.type,
     }
+    if event.value is not None:
+        record |= {"value": event.value, "event_id": digest_hash(event.id)}
     return orjson.dumps(record, option=_AS_LINE)
 
 

@@ -22,7 +22,7 @@ from ..common.options import WorkerSetup
 from .console import files, routes
 from .keys import SECURITY_SCHEMES
 from .problems import as_http, problem_reply
-from .routes import reading, status, writing
+from .routes import placements, reading, status, writing
 from .routing import ApiRoute
 from .runtime import Runtime
 
@@ -31,7 +31,8 @@ class Gateway(FastAPI):
     """Serve it with uvicorn's `http` set to `runtime.connections.protocol`, for their limits."""
 
     def __init__(self, setup: WorkerSetup, supervisor: socket.socket | None = None) -> None:
-        routers = reading.router, writing.router, status.api, status.probes, routes.router
+        api = reading.router, writing.router, placements.router, status.api
+        routers = *api, status.probes, routes.router
         # Otherwise FastAPI looks for OpenTelemetry's providers anew in each request.
         is_traced = any(name.startswith(("OTEL_", "FASTAPI_OTEL_")) for name in os.environ)
         super().__init__(

@@ -7,10 +7,17 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 
+class Reason(BaseModel):
+    kind: str = Field(description="Such as `bought_before`, `goes_with`, `trending` or `pinned`.")
+    item_id: str = Field("", description="For `follows`, `goes_with` and `similar`.")
+
+
 class Item(BaseModel):
     id: str
     score: float | None = Field(description="Null for a candidate that the release does not know.")
     attributes: dict[str, Any] = Field({}, description="Present if the request asked for them.")
+    title: str | None = Field(None, description="With `titles`. Null for an item that has none.")
+    reason: Reason | None = Field(None, description="With `explain`.")
 
 
 class _Answer(BaseModel):
@@ -28,6 +35,7 @@ class Reply(_Answer):
     items: list[Item] = Field(description="Best first. Scores compare only within one reply.")
     source: str = Field(description="`model`, or the baseline that answered, such as `popular`.")
     unknown_items: list[str]
+    next_cursor: str | None = Field(None, description="With `cursor`. Null after the last page.")
 
 
 class Scores(_Answer):
@@ -57,6 +65,17 @@ class UserErased(BaseModel):
     pending: list[str] = Field(
         description="With status 202, why some bytes are still on disk. The gateway keeps trying."
     )
+    request_id: str
+
+
+class StoredPlacement(BaseModel):
+    name: str
+    fields: dict[str, Any] | None = Field(description="Null once it is deleted.")
+    request_id: str
+
+
+class PlacementList(BaseModel):
+    placements: dict[str, dict[str, Any]] = Field(description="The fields of each, by its name.")
     request_id: str
 
 

@@ -14,15 +14,19 @@ from typing_extensions import NotRequired, TypedDict
 
 from rankline_contract.catalogue.conditions import MAX_ATTRIBUTES
 from rankline_contract.clicks.scoring import MAX_ROWS
+from rankline_contract.recommender.cursors import MAX_CURSOR_LENGTH, MOST_SHOWN
 from rankline_contract.recommender.query import DEFAULT_K, MAX_K, MAX_LIST
 
 _STRICT = ConfigDict(extra="forbid", strict=True)
 _IN_ORDER = Field(union_mode="left_to_right")
+_MOST_BOOSTS, _MOST_FACTOR, _MOST_PINS, _MOST_CAPS = 16, 1_000, 100, 8
+_MOST_VALUE = 10**12
 
 Entry = TypeVar("Entry")
 # It stops at the first bad entry, where a plain list would gather the errors of all.
 Listed = Annotated[list[Entry], Field(fail_fast=True)]
 Id = Annotated[str | int, _IN_ORDER]
+Count = Annotated[int, Field(ge=1, le=MAX_K)]
 Time = Annotated[
     int | float | str,
     Field(union_mode="left_to_right", description="Epoch seconds, or ISO 8601 (UTC by default)."),
@@ -44,10 +48,29 @@ class Event(TypedDict):
     type: NotRequired[str | None]
 
 
-class Rules(BaseModel):
+class Boost(TypedDict):
+    __pydantic_config__ = _STRICT  # type: ignore[misc]
+
+    filter: dict[str, Any]
+    factor: Annotated[float, Field(ge=1 / _MOST_FACTOR, le=_MOST_FACTOR)]
+
+
+class Pin(TypedDict):
+    __pydantic_config__ = _STRICT  # type: ignore[misc]
+
+    id: Id
+    position: Annotated[int, Field(ge=1, le=MOST_SHOWN)]
+
+
+class ListFields(BaseModel):
+    """What every list takes, and a placement may hold."""
+
     model_config = _STRICT
 
     exclude: Listed[Id] | None = Field(None, max_length=MAX_LIST, description="Ids to leave out.")
+    exclude_seen: bool | None = Field(
+        None, description="By default the release's for recommend and retrieve, and else false."
+    )
     filter: dict[str, Any] | None = Field(
         None,
         description='For each attribute: a list of allowed values, {"not": [...]}, or '
@@ -56,51 +79,86 @@ class Rules(BaseModel):
     attributes: bool | Annotated[Listed[str], Field(max_length=MAX_ATTRIBUTES)] = Field(
         False, description="Item attributes to put in the reply: true for all, or their names."
     )
+    titles: bool = Field(False, description="Give each item a title, personalised if there is one.")
+    explain: bool = Field(False, description="Give each item its reason.")
+    boost: Listed[Boost] | None = Field(
+        None, max_length=_MOST_BOOSTS, description="A matching item's place is divided by `factor`."
+    )
+    pin: Listed[Pin] | None = Field(
+        None, max_length=_MOST_PINS, description="Positions count from 1, across pages."
+    )
+    max_per: dict[str, Count] | None = Field(
+        None, max_length=_MOST_CAPS, description="The most items with one value of each attribute."
+    )
+    max_seen: int | None = Field(
+        None, ge=0, le=MAX_K, description="The most items from the user's history."
+    )
+    diversity: float | None = Field(
+        None, ge=0, le=1, description="How much unlikeness counts against relevance."
+    )
 
 
-class Context(Rules):
-    user_id: Id | None = Field(None, description="Uses this user's logged and posted events.")
+RULE_FIELDS = frozenset(("boost", "pin", "max_per", "max_seen", "diversity", "cursor"))
+
+
+class Placement(ListFields):
+    model_config = _example({"k": 12, "max_seen": 4, "diversity": 0.3})
+
+    k: Count = DEFAULT_K
+
+
+class Who(BaseModel):
+    model_config = _STRICT
+
+    user_id: Id | None = Field(None, description="Decides the variant, and whose events are used.")
     session_id: Id | None = Field(
         None,
-        description="Uses this visitor's posted events. With user_id, and from a caller that may "
-        "write, they become the user's.",
+        description="The same for a visitor. With user_id, and from a caller that may write, the "
+        "visitor's events become the user's.",
     )
+    variant: VariantName = None
+
+
+class _AnyList(ListFields, Who):
+    placement: str | None = Field(None, description="Stored fields, which the request's override.")
+    basket: Listed[Id] | None = Field(
+        None, max_length=MAX_K, description="The cart, or what is being viewed. Never returned."
+    )
+
+
+class _Paged(BaseModel):
+    k: Count = DEFAULT_K
+    cursor: str | None = Field(
+        None,
+        max_length=MAX_CURSOR_LENGTH,
+        description="Empty for the first page, and then the reply's next_cursor.",
+    )
+
+
+class _Personal(_AnyList):
     history: Listed[Annotated[str | Event | int, _IN_ORDER]] | None = Field(
         None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."
     )
     time: Time | None = None
-    variant: VariantName = None
 
 
-class ListRequest(Context):
-    model_config = _example({"user_id": "12347", "k": 5})
-
-    k: int = Field(DEFAULT_K, ge=1, le=MAX_K)
-    exclude_seen: bool | None = Field(None, description="The default is the release's.")
+class ListRequest(_Personal, _Paged):
+    model_config = _STRICT | _example({"user_id": "12347", "k": 5})
 
 
-class RankRequest(Context):
+class RankRequest(_Personal):
     model_config = _example({"user_id": "12347", "candidates": ["22423", "85123A"]})
 
     candidates: Listed[Id] = Field(max_length=MAX_LIST)
-    exclude_seen: bool | None = Field(None, description="By default seen candidates stay.")
 
 
-class Who(BaseModel):
-    """For the routes that use no history. Similar items leave out what this visitor disliked."""
+class ItemRequest(_AnyList, _Paged):
+    """For the lists whose order owes nothing to a history."""
 
     model_config = _STRICT
 
-    user_id: Id | None = Field(None, description="Decides the variant.")
-    session_id: Id | None = Field(None, description="Decides the variant if there is no user_id.")
-    variant: VariantName = None
 
-
-class SimilarRequest(Rules, Who):
-    k: int = Field(DEFAULT_K, ge=1, le=MAX_K)
-
-
-class TrendingRequest(SimilarRequest):
+class TrendingRequest(ItemRequest):
     time: Time | None = None
 
 
@@ -124,6 +182,7 @@ class PostedEvent(TypedDict):
     type: NotRequired[str | None]
     event_id: NotRequired[Id | None]
     request_id: NotRequired[str | None]
+    value: NotRequired[Annotated[float, Field(ge=-_MOST_VALUE, le=_MOST_VALUE)] | None]
 
 
 class EventsRequest(BaseModel):

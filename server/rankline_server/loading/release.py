@@ -36,7 +36,13 @@ class LoadedRelease:
     batchers: dict[str, RequestBatcher]
     """Both are set by `take_traffic`."""
 
-    def __init__(self, release: Release, engine: Engine, changes: Changes | None = None) -> None:
+    def __init__(
+        self,
+        release: Release,
+        engine: Engine,
+        changes: Changes | None = None,
+        reads_erasures: bool = False,
+    ) -> None:
         """Without a gateway's `changes`, it goes by what the repository records."""
         self.release, self.engine = release, engine
         self.name, self.kind = release.name, release.kind
@@ -48,7 +54,7 @@ class LoadedRelease:
             self.pipeline, self.catalogue = release.pipeline, release.pipeline.catalogue
             self.snapshot = release.open_snapshot()
             self._offer = release.follow_offer(self.changes.store is not None)
-            self._erased_file = None if changes else self._read_erased()
+            self._erased_file = self._read_erased() if reads_erasures or not changes else None
             if (store := self.changes.store) is not None:
                 log_read = release.manifest.log_read or self.exported
                 self.counts = LiveCounts(self.pipeline, log_read, store, self.changes)
@@ -66,16 +72,17 @@ class LoadedRelease:
             self.refresh()
             return self.engine.run(operation(jobs))
 
-        async def similar(jobs: list[Any]) -> list[Any]:
+        async def one_by_one(operation: Callable[..., Any], jobs: list[Any]) -> list[Any]:
             self.refresh()
-            return [self.pipeline.similar(*job) for job in jobs]
+            return [operation(*job) for job in jobs]
 
         if self.kind != RECOMMENDER:
             self.batchers = {"score": batcher(partial(on_engine, self.release.scorer.score))}
             return
         operations = self.pipeline.recommend, self.pipeline.retrieve, self.pipeline.rank
         self.batchers = {each.__name__: batcher(partial(on_engine, each)) for each in operations}
-        self.batchers["similar"] = batcher(similar)
+        for by_item in (self.pipeline.similar, self.pipeline.together):
+            self.batchers[by_item.__name__] = batcher(partial(one_by_one, by_item))
 
     def refresh(self) -> None:
         """Call it before each answer, or batch of them."""

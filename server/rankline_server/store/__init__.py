@@ -52,22 +52,23 @@ def open_store(address: str | None, session_seconds: float) -> Store | None:
     return SqliteStore(Path(address), session_seconds)
 
 
-def open_scan(store_option: str | None, repository: Path) -> Scan:
-    """Of the store that `serve` would use with this --store. It must exist already."""
-    if store_option and store_option.startswith(_REDIS):
+def open_existing(option: str | None, repository: Path) -> Store | None:
+    """The store that `serve` would use with this --store, to read it as it is."""
+    if option and option.startswith(_REDIS):
         from .redis.setup import require_redis
 
-        require_redis(address := store_option)
-    elif store_option == NO_STORE:
-        raise ConfigError(f"--store {NO_STORE} keeps no events. Name the gateway's store.")
-    else:
+        require_redis(option)
+    elif option != NO_STORE:
         from .sqlite.file import require_file
 
-        path = _file(store_option) if store_option else repository / DEFAULT_FILE
-        require_file(path)
-        address = str(path)
-    store = open_store(address, session_seconds=0)
-    assert store is not None
+        require_file(path := _file(option) if option else repository / DEFAULT_FILE)
+        option = str(path)
+    return open_store(option, session_seconds=0)
+
+
+def open_scan(option: str | None, repository: Path) -> Scan:
+    if (store := open_existing(option, repository)) is None:
+        raise ConfigError(f"--store {NO_STORE} keeps no events. Name the gateway's store.")
     return Scan(store, lambda: read_erased(repository))
 
 

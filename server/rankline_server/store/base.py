@@ -16,7 +16,7 @@ from rankline_contract.errors import ConfigError, ServingError
 from rankline_contract.recommender.mapping import StoredEvent
 from rankline_contract.recommender.query import MAX_LIST
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MOST_EVENTS_READ = MAX_LIST
 RECEIPT_SECONDS = 30 * 86_400
 """How long an `event_id` is known after its event was erased or has expired."""
@@ -51,7 +51,8 @@ class NewEvent(NamedTuple):
     event_id: str | None = None
     request_id: str | None = None
     id: int = 0
-    """The store gives it, and it never changes."""
+    """The store gives it if it is 0, and it never changes."""
+    value: float | None = None
     is_visit: bool = False
     """Whether it counts towards its item's popularity."""
     logged: int | None = None
@@ -140,7 +141,7 @@ def new_id(event: NewEvent) -> int:
     """Without an `event_id`, two events that agree in every field are still two."""
     if event.event_id:
         return id_from(fingerprint(event.event_id))
-    return _RANDOM.getrandbits(63) or 1
+    return event.id or _RANDOM.getrandbits(63) or 1
 
 
 def version_1_id(time: int, received: int, item_id: str, kind: str | None, place: int | str) -> int:

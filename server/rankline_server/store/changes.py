@@ -1,4 +1,4 @@
-"""A worker's copy of the item changes, erasures and posted event types in the store.
+"""A worker's copy of the item changes, erasures, placements and posted event types in the store.
 
 A worker trusts its copy for one lease after reading the store, and a writer waits one lease before
 it acknowledges. So a change is in force on every worker and replica once it is acknowledged, and
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import takewhile
 from time import monotonic
+from typing import Any
 
 import orjson
 
@@ -26,7 +27,7 @@ from .base import CHANGES_PAGE, ERASED, Change, Store, StoredChange, StoreError
 LEASE_SECONDS = 0.25
 _POLL_SECONDS = 0.1
 _AVAILABLE, _ATTRIBUTE, _NAMED, _VISITED = "available", "attribute", "named", "visited"
-_TYPE, _MOST_TYPES = "type", 256
+_PLACEMENT, _TYPE, _MOST_TYPES = "placement", "type", 256
 # A large write goes in parts, with time between them for every worker to take each one in.
 _PART, _PART_PAUSE_SECONDS = 2_000, 0.02
 
@@ -43,6 +44,11 @@ def item_entries(change: ItemChange) -> list[Change]:
 def visited_entry(item_id: str) -> Change:
     """Says that several visitors have come to an item that a release lacks."""
     return _entry((_VISITED, item_id), True)
+
+
+def placement_entry(name: str, fields: dict[str, Any] | None) -> Change:
+    """None deletes it."""
+    return _entry((_PLACEMENT, name), fields)
 
 
 def _entry(key: tuple[object, ...], value: object) -> Change:
@@ -67,8 +73,10 @@ class Changes:
         self.availability_version = 0
         self.posted_types: frozenset[str] = frozenset()
         """Noted only while a release has no types."""
+        self.placements: dict[str, str] = {}
+        """The JSON of each."""
         self.trusted_until = 0.0 if store else math.inf
-        self.failing = False
+        self.failure: str | None = None
         self.ever_read = store is None
         self.on_items: Callable[[], None] = lambda: None
         self._items: dict[str, tuple[int, str]] = {}
@@ -77,6 +85,10 @@ class Changes:
         self._reading: asyncio.Task[None] | None = None
         self._large_write = asyncio.Lock()
         """Several at once would fill each other's pauses."""
+
+    @property
+    def failing(self) -> bool:
+        return self.failure is not None
 
     def items_after(self, serial: int) -> tuple[int, Iterator[ItemChange]]:
         """The later changes in order, and the serial to go on from. With 0, any thread may ask."""
@@ -148,14 +160,14 @@ class Changes:
                     break
                 await asyncio.sleep(0)
         except Exception as error:  # Serving goes on, whatever is wrong with the store.
+            detail = str(error) if isinstance(error, StoreError) else repr(error)
             if not self.failing:
-                detail = str(error) if isinstance(error, StoreError) else repr(error)
                 log_event(logging.ERROR, "store_failed", detail=detail)
-            self.failing, self.trusted_until = True, math.inf
+            self.failure, self.trusted_until = detail, math.inf
         else:
             if self.failing:
                 log_event(logging.INFO, "store_recovered")
-            self.failing, self.ever_read = False, True
+            self.failure, self.ever_read = None, True
             self.trusted_until = started + LEASE_SECONDS
         finally:
             self._reading = None
@@ -166,6 +178,10 @@ class Changes:
             kind, name, *_ = orjson.loads(key)
             if kind == ERASED:
                 self.add_erased({name: orjson.loads(text)})
+            elif kind == _PLACEMENT and text == "null":
+                self.placements.pop(name, None)
+            elif kind == _PLACEMENT:
+                self.placements[name] = text
             elif kind == _TYPE and len(self.posted_types) < _MOST_TYPES:
                 self.posted_types |= {name}
             elif kind in (_AVAILABLE, _ATTRIBUTE, _NAMED, _VISITED):

@@ -16,6 +16,11 @@ from rankline_contract.recommender.history import Erased, session_digest, user_d
 from .base import CHANGES_PAGE, ERASED, NewEvent, Store
 
 
+def void_before(tombstone: int) -> int:
+    """The epoch microsecond of receipt from which an erased user's events count again."""
+    return (tombstone - CLOCK_SKEW_SECONDS + 1) * 1_000_000
+
+
 class Scan:
     """One pass over a store, which it closes at the end."""
 
@@ -73,7 +78,7 @@ class Scan:
     def _take(self, tombstones: Erased) -> None:
         for user, until in tombstones.items():
             self.erased[user] = max(until, self.erased.get(user, until))
-            self.void[user] = (self.erased[user] - CLOCK_SKEW_SECONDS + 1) * 1_000_000
+            self.void[user] = void_before(self.erased[user])
 
     async def _new_tombstones(self) -> dict[int, int]:
         found = {}

@@ -22,9 +22,9 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [ms / 1000 for ms in (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 5000)]
-_MOST_VARIANTS, _OTHER_VARIANTS = 20, "(other)"
-# It holds every route, stage and variant of a release.
-_FILE_BYTES = 256 << 10
+_MOST_VARIANTS, _MOST_PLACEMENTS, _OTHERS = 20, 100, "(other)"
+# It holds every route, stage, variant and placement of a release.
+_FILE_BYTES = 1 << 20
 
 
 class _Histogram(Histogram):
@@ -57,6 +57,12 @@ METRICS: dict[str, tuple[Any, str, str]] = {
     "shown_lines_dropped": (Counter, "release", "Impressions that were not logged."),
     "variant_requests": (Counter, "release variant result", "Requests, while there are variants."),
     "variant_request_seconds": (_HISTOGRAM, "release variant", "Time to answer for a variant."),
+    "placement_lists": (Counter, "release placement result", "Lists, by whether they were full."),
+    "placement_request_seconds": (
+        _HISTOGRAM,
+        "release placement",
+        "Time to answer for a placement.",
+    ),
     "workers": (_GAUGE, "", "Gateway processes."),
     "connections": (_GAUGE, "", "Open client connections."),
     "requests_in_progress": (_GAUGE, "", "Requests that were let in and are not yet answered."),
@@ -87,6 +93,7 @@ class Meter:
     def __init__(self, folder: Path, worker: int, release: str = "") -> None:
         self._folder, self._release = folder, [release] if release else []
         self._variants: set[str] = set()
+        self._placements: set[str] = set()
         self._gathered: dict[tuple[str, ...], list[float]] = {}
         self.series = cache(self._make_series)
         """The counter, histogram or gauge of this name and these labels, less `release`."""
@@ -117,13 +124,20 @@ class Meter:
 
     def count_for_variant(self, variant: str, result: str, seconds: float | None = None) -> None:
         if variant not in self._variants:
-            variant = variant if len(self._variants) < _MOST_VARIANTS else _OTHER_VARIANTS
+            variant = variant if len(self._variants) < _MOST_VARIANTS else _OTHERS
             self._variants.add(variant)
             self.series("variant_requests", variant, "failed")
             self.series("variant_request_seconds", variant)
         self.add("variant_requests", variant, result)
         if seconds is not None:
             self.add("variant_request_seconds", variant, amount=seconds)
+
+    def count_for_placement(self, name: str, result: str, seconds: float) -> None:
+        if name not in self._placements:
+            name = name if len(self._placements) < _MOST_PLACEMENTS else _OTHERS
+            self._placements.add(name)
+        self.add("placement_lists", name, result)
+        self.add("placement_request_seconds", name, amount=seconds)
 
     def _write_gathered(self) -> None:
         gathered, self._gathered = self._gathered, {}

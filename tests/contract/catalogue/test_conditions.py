@@ -87,7 +87,7 @@ def test_attributes_come_back_without_the_missing_ones(catalogue):
 
 def test_an_unknown_attribute_is_refused_with_the_known_ones(catalogue):
     with pytest.raises(RequestError, match=r"'Price'.*mean 'price'.*'price', 'size', 'tags'"):
-        catalogue.check_rules(parse_filter({"Price": [1]}))
+        catalogue.check_filter(parse_filter({"Price": [1]}))
 
 
 @pytest.mark.parametrize(
@@ -98,9 +98,9 @@ def test_an_unknown_attribute_is_refused_with_the_known_ones(catalogue):
 def test_an_attribute_that_was_ever_changed_can_be_filtered_on(change, filled):
     catalogue, rules = catalogue_of(COLUMNS), parse_filter({"empty": [1]})
     with pytest.raises(RequestError, match="No item has"):
-        catalogue.check_rules(rules)
+        catalogue.check_filter(rules)
     catalogue.apply_changes([change])
-    catalogue.check_rules(rules)
+    catalogue.check_filter(rules)
     assert [passing(catalogue, {"empty": how}) for how in ([1], {"not": [1]})] == [filled, "abcd"]
 
 

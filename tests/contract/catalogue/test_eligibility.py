@@ -133,7 +133,7 @@ def scenes(draw):
         exclude=best[: draw(counts)],
         exclude_seen=draw(st.booleans()),
         candidates=[*IDS[:30], "unknown"],
-        rules=parse_filter(raw_filter),
+        filter=parse_filter(raw_filter),
     )
     return query, raw_filter, sold_out + draw(st.lists(changes, max_size=20)), scores
 

@@ -29,6 +29,7 @@ def line():
         visitor = SimpleNamespace(user_id=user, session_id=session, variant=more.get("named"))
         split = TrafficSplit.of("salt", more.get("slots", {"b": ((0, 5_000),)}))
         route, items = more.get("route", "/v1/recommend"), {"items": more.get("items", ["i1"])}
+        items |= {"placement": more["placement"]} if "placement" in more else {}
         choice = visitor, variant, more.get("wanted", variant), split
         return list_line(time, request_id, route, "1", *choice, items)
 

@@ -212,3 +212,29 @@ def test_it_runs_on_what_the_gateways_image_has(unpack):
     arguments = ["--repository", repository, "--shown-log", HERE / "shown-1.jsonl"]
     command = [sys.executable, "-c", script, "variants", "report", *arguments]
     assert "Events counted: 1 with no type." in subprocess.check_output(command, text=True)
+
+
+def paid(request_id, value, id_, kind="purchase", time=T + 5):
+    return event_line(NewEvent(None, "s", "i1", time, 0, kind, None, request_id, id_, value))
+
+
+def test_value_is_added_up_once_by_variant_and_placement(report, line):
+    lines = []
+    for number in range(80):
+        variant, name = ("live", "b")[number % 2], f"r{number}"
+        lines.append(line(name, variant, name, placement=("home", "cart")[number >= 70]))
+        lines.append(paid(name, 10.0 + number % 7 + 20 * (variant == "b"), number + 1))
+    before = report(lines)["live"]["value"]["total"]
+    # A retry, a second purchase just like the first, a cart and a refund.
+    lines += [
+        paid("r0", 10.0, 1, time=T + 6),
+        paid("r0", 10.0, 100),
+        paid("r0", 500.0, 101, "cart"),
+    ]
+    found = report([*lines, paid("r0", -4.0, 102)])
+    assert found["live"]["value"]["total"] == before + 6
+    assert found["b"]["value"]["verdict"] == "better" and "In value, b is better" in found["text"]
+    assert [row["users"] for row in found["placements"]["cart"]] == [5, 5]
+    assert found["placements"]["cart"][1]["value"]["verdict"] == "too_few"
+    assert report(lines, "--event", "cart")["live"]["value"]["total"] == 500
+    assert report(lines, "--placement", "home")["live"]["users"] == 35

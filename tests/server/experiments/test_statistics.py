@@ -12,6 +12,7 @@ from rankline_server.experiments.report.intervals import (
     clustered_rate,
     difference,
 )
+from rankline_server.experiments.report.values import difference_interval, mean_interval
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +71,28 @@ def test_an_interval_holds_its_rate_and_is_never_narrower_than_a_binomials(users
 def test_a_sample_ratio_mismatch(live, b, share, is_mismatch):
     chance = chance_of_counts({"live": live, "b": b}, {"live": 1 - share, "b": share})
     assert (chance < 0.001) == is_mismatch
+
+
+def spending(random, users, times=1.0):
+    """One user in twenty pays, and a hundredth of the payers bring a third of the money."""
+    return times * random.lognormal(3, 2, users) * (random.random(users) < 0.05)
+
+
+@pytest.mark.parametrize(("users", "live"), [(500, 500), (100, 900)])
+def test_an_aa_test_on_heavy_tailed_value_finds_a_difference_one_time_in_twenty(users, live):
+    random = np.random.default_rng(0)
+    pairs = ((spending(random, users), spending(random, live)) for _ in range(400))
+    low, high = np.array([difference_interval(*pair, 0.95) for pair in pairs]).T
+    assert 0.025 < np.mean((low > 0) | (high < 0)) < 0.075
+
+
+def test_a_real_gain_in_value_is_found_and_covered():
+    random = np.random.default_rng(0)
+    live, variant = spending(random, 100_000), spending(random, 100_000, 1.5)
+    usual = 0.05 * np.exp(5)
+    low, high = difference_interval(variant, live, 0.95)
+    assert 0 < low < 0.5 * usual < high
+    low, high = mean_interval(live, 0.95)
+    assert low < usual < high and high - live.mean() > live.mean() - low
+    assert mean_interval(np.array([0] * 99 + [5.0]), 0.95) is None
+    assert np.isfinite(difference_interval(np.ones(40), np.ones(40), 0.999999)).all()

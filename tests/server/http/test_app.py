@@ -88,7 +88,7 @@ def test_the_schema_has_each_route_once_with_its_body_and_its_keys(proxied, shop
     operations = {(m, p): o for p, path in schema["paths"].items() for m, o in path.items()}
     guarded = {route for route, operation in operations.items() if "security" in operation}
     assert guarded == {route for route in operations if route[1].startswith("/v1/")}
-    assert len(guarded) == 10 and set(schema["components"]["securitySchemes"]) == {
+    assert len(guarded) == 15 and set(schema["components"]["securitySchemes"]) == {
         "bearer",
         "header",
     }

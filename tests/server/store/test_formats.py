@@ -1,5 +1,6 @@
 """Stores of every released version. Never write these fixtures again."""
 
+import asyncio
 import contextlib
 import shutil
 import sqlite3
@@ -9,8 +10,8 @@ import pytest
 import redis
 
 from rankline_contract.catalogue.trends import item_key
-from rankline_server.store import open_scan
-from rankline_server.store.base import NewEvent, fingerprint
+from rankline_server.store import open_existing, open_scan
+from rankline_server.store.base import FORMAT_VERSION, NewEvent, fingerprint
 from rankline_server.store.changes import Changes
 
 FORMATS = Path(__file__).parent / "formats"
@@ -39,12 +40,13 @@ def restore(kind, tmp_path, start_redis):
     return restored
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_it_opens_whole_with_the_same_ids_before_and_after_an_upgrade(
     kind, restore, version, on_store, tmp_path
 ):
     address, own = restore(version), IDS.get((kind, version), ID_OF_EVENT_1)
     event = NewEvent("ann", None, "i1", 1_600_000_000, 7, "view", None, "request-1", own)
+    event = event._replace(value=12.5 if version > 2 else None)
 
     def scanned():
         return [e for page in open_scan(address, tmp_path).pages(None) for e in page if e.user_id]
@@ -58,8 +60,15 @@ def test_it_opens_whole_with_the_same_ids_before_and_after_an_upgrade(
             ('["available","i1"]', "false"),
         ]
         assert await store.read("ann", None) == ([(1_600_000_000, 7, "i1", "view", own)], [])
+        assert changes.placements == ({"home": '{"k":3}'} if version > 2 else {})
+
+    async def as_it_is():
+        await work(store := open_existing(address, tmp_path))
+        assert len(await store.visits_after(0)) == (2 if version > 1 else 0)
+        await store.close()
 
     assert scanned() == [event]
+    asyncio.run(as_it_is())
     on_store(address, work)
     assert scanned() == [event]
 

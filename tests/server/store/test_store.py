@@ -234,10 +234,10 @@ def test_a_newer_store_is_refused(store_address, tmp_path):
     prepare_store(store_address, tmp_path, pytest.fail)
     if store_address.startswith("redis"):
         with redis.Redis.from_url(store_address) as client:
-            client.set("rankline:format_version", 3)
+            client.set("rankline:format_version", 99)
     else:
         with contextlib.closing(sqlite3.connect(store_address)) as database:
-            database.execute("PRAGMA user_version = 3")
+            database.execute("PRAGMA user_version = 99")
     with pytest.raises(ConfigError, match="Upgrade Rankline"):
         prepare_store(store_address, tmp_path, pytest.fail)
 

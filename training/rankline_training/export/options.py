@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from rankline_contract.errors import ConfigError
 from rankline_contract.manifest.release import MODEL_FILES
 
+_MOST_CLUSTERS = 256
+
 
 @dataclass(frozen=True)
 class ExportOptions:
@@ -21,6 +23,10 @@ class ExportOptions:
     int8: bool = False
     encoding: str | None = None
     """Of the item file, if it is not Unicode."""
+    title_clusters: int = 32
+    titles_per_item: int = 3
+    titled_items: int = 1_000
+    """The most popular get titles."""
 
     def __post_init__(self) -> None:
         if self.model_format not in MODEL_FILES:
@@ -34,3 +40,9 @@ class ExportOptions:
             raise ConfigError(f"The index is auto, exact or faiss, not {self.index!r}.")
         if not 0.5 <= self.recall <= 1:
             raise ConfigError(f"recall must be between 0.5 and 1, not {self.recall}.")
+        if min(self.title_clusters, self.titles_per_item, self.titled_items) < 1:
+            raise ConfigError(
+                "title_clusters, titles_per_item and titled_items must be at least 1."
+            )
+        if self.title_clusters > _MOST_CLUSTERS:
+            raise ConfigError(f"title_clusters is at most {_MOST_CLUSTERS}.")

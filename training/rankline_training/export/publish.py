@@ -15,16 +15,19 @@ from rankline_releases.files.repository import EXPORT_LOCK_FILE, tighten_reposit
 from rankline_releases.pruning.runs import adopt_run
 from rankline_releases.repository import Repository
 
+from ..config.registry import is_own
 from ..reading import Source
 from ..recommender.run import Run
 from ..runs.provenance import Provenance
-from ..runs.record import read_record
+from ..runs.record import TITLES, read_record
 from ..runs.stored import StoredRun
+from ..titles.run import TitleRun
 from .gate import promotion
 from .offer import offering
 from .options import ExportOptions
 from .recommender import leave_out, stage_recommender
 from .staging import Staged
+from .titles import stage_titles
 
 
 def export(
@@ -36,16 +39,20 @@ def export(
     promote: bool = True,
     base: bool = False,
     items: Source | None = None,
+    titles: Path | None = None,
     force: bool = False,
     variant: str | None = None,
     models: Collection[str] = (),
     say: Callable[[str], None],
 ) -> int:
     """Publish the next release and return its number. `models` are classes to import."""
-    kind = read_record(run_folder).kind
+    if (kind := read_record(run_folder).kind) == TITLES:
+        raise ConfigError(
+            f"{run_folder} is a title model. Export a recommender with --titles {run_folder}."
+        )
     repository = Repository.at(root, name, kind)
     variant = _checked_variant(variant, promote, repository)
-    stored, stage = _open(run_folder, kind, items, models)
+    stored, stage = _open(run_folder, kind, items, titles, models)
     run = stored if isinstance(stored, Run) else None
     if options.model_format != "onnx" or options.int8:
         stored.require_classes("--int8" if options.int8 else f"--format {options.model_format}")
@@ -85,14 +92,17 @@ def _checked_variant(variant: str | None, promote: bool, repository: Repository)
 
 
 def _open(
-    folder: Path, kind: str, items: Source | None, models: Collection[str]
+    folder: Path, kind: str, items: Source | None, titles: Path | None, models: Collection[str]
 ) -> tuple[StoredRun, Callable[[Staged, Repository], Manifest]]:
     """The run, and what writes its release."""
     if kind != CLICK:
-        run = Run.open(folder, models)
-        return run, partial(_stage_recommender, run, items)
+        creator = None if titles is None else _open_titles(titles, models)
+        run = Run.open(folder, set(models) - set(creator.named if creator else ()))
+        return run, partial(_stage_recommender, run, items, creator)
     if items is not None:
         raise ConfigError("--items gives a recommender its catalogue, and this is a click model.")
+    if titles is not None:
+        raise ConfigError("--titles are for a recommender's items, and this is a click model.")
     # Only click models need Numba, which is slow to import.
     from ..clicks.run import ClickRun
     from .click import stage_click
@@ -101,11 +111,22 @@ def _open(
     return clicks, partial(stage_click, clicks)
 
 
+def _open_titles(folder: Path, models: Collection[str]) -> TitleRun:
+    if (record := read_record(folder)).kind != TITLES:
+        raise ConfigError(f"--titles takes a run of hllm-creator, and {folder} is a {record.kind}.")
+    run = TitleRun.open(folder, {record.recipe["model"]} & {*filter(is_own, models)})
+    run.require_classes("Writing titles")
+    return run
+
+
 def _stage_recommender(
-    run: Run, items: Source | None, staged: Staged, repository: Repository
+    run: Run, items: Source | None, creator: TitleRun | None, staged: Staged, repository: Repository
 ) -> Manifest:
     with offering(run, items, repository, staged) as offered:
-        return stage_recommender(offered, staged, read_erased(repository.root))
+        erased = read_erased(repository.root)
+        if creator is not None:
+            stage_titles(creator, offered, erased, staged)
+        return stage_recommender(offered, staged, erased)
 
 
 def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> None:

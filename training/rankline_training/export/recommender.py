@@ -12,6 +12,7 @@ from rankline_contract.base.files import write_json
 from rankline_contract.base.strings import pack_strings
 from rankline_contract.catalogue.attributes import ATTRIBUTES_FILE
 from rankline_contract.catalogue.items import ARRAYS_FILE, IDS_FILE, LOOKUP_FILE, Catalogue
+from rankline_contract.catalogue.terms import TERMS_FILE, pack_terms
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import Manifest, Release
 from rankline_contract.recommender.history import Erased, History, Snapshot
@@ -82,6 +83,9 @@ def _write_catalogue(catalogue: Catalogue, run: Run, staged: Staged) -> None:
     for file in {IDS_FILE, ATTRIBUTES_FILE} & run.record.checksums.keys():
         shutil.copyfile(run.folder / file, staged.entry / file)
     (staged.entry / ARRAYS_FILE).write_bytes(save(catalogue.arrays))
+    if catalogue.attributes.names:
+        terms = pack_terms(catalogue.attributes, catalogue.trends.top(len(catalogue)))
+        (staged.entry / TERMS_FILE).write_bytes(save(terms))
     if len(catalogue) >= _MAPPED_IDS:
         (staged.entry / LOOKUP_FILE).write_bytes(save(pack_strings(catalogue.ids, "ids")))
 

@@ -22,6 +22,19 @@ def time_left(seconds: float) -> str:
     return f"about {minutes} min left" if seconds >= 100 else f"about {max(seconds, 1):.0f} s left"
 
 
+def every_few_seconds(say: Say, title: str) -> Callable[[float], None]:
+    """A function that takes the share done."""
+    said = time.monotonic()
+
+    def tell(done: float) -> None:
+        nonlocal said
+        if time.monotonic() - said > _LINE_SECONDS:
+            say(f"{title}: {done:.0%}")
+            said = time.monotonic()
+
+    return tell
+
+
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
         # Under torchrun, rank 0 speaks for all.
@@ -47,13 +60,5 @@ class Progress:
     def lines(self, title: str) -> Iterator[Callable[[float], None]]:
         """Like `bar`, for work that says nothing else: off a terminal, a line now and then."""
         self.say(title)
-        said = time.monotonic()
-
-        def tell(done: float) -> None:
-            nonlocal said
-            if time.monotonic() - said > _LINE_SECONDS:
-                self.say(f"{title}: {done:.0%}")
-                said = time.monotonic()
-
         with self.bar("") as show:
-            yield show if self._console.is_terminal else tell
+            yield show if self._console.is_terminal else every_few_seconds(self.say, title)

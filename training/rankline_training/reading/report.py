@@ -25,10 +25,10 @@ def part_of_row() -> pl.Expr:
     return pl.col(PLACE) // _ROWS_PER_PART
 
 
-def quoted(text: object) -> str:
+def quoted(text: object, most: int = 60) -> str:
     """A user's text for a message: short, with control characters spelled out."""
     text = str(text).replace(DAMAGED, "\ufffd")
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+    return repr(text if len(text) <= most else text[: most - 3] + "...")
 
 
 def listed(texts: Iterable[object], most: int = 40) -> str:

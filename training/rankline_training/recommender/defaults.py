@@ -10,6 +10,7 @@ from rankline_contract.recommender.settings import Gaps, Settings
 
 from ..config.base import filled
 from ..fit.distributed import ranks
+from ..fit.trainer import has_bfloat16
 from ..reading.strays import span
 from .config import Loss, Recipe, Retrieval
 from .data.dataset import Dataset
@@ -47,7 +48,7 @@ def precision(recipe: Recipe, data: Dataset) -> str:
     holds = all(
         part.model_class.HOLDS_IN_BF16 for part in (recipe.retrieval, recipe.ranker) if part
     )
-    has_it = recipe.device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    has_it = recipe.device == "cpu" and has_bfloat16("cpu")
     return "bf16" if holds and has_it and is_costly(data) else "fp32"
 
 

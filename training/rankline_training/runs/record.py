@@ -12,6 +12,9 @@ from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import CLICK
 from rankline_releases.files.runs import FORMAT_VERSION, RUN_FILE, UNFINISHED_FILE, tighten_run
 
+# The third kind of run, which has no release of its own.
+TITLES = "titles"
+
 
 class WarmStart(BaseModel):
     run: str

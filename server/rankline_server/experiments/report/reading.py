@@ -33,6 +33,7 @@ class Impression(NamedTuple):
     session: str | None
     items: list[str] | None
     """None for scores."""
+    placement: str | None = None
 
 
 class Echo(NamedTuple):
@@ -42,11 +43,21 @@ class Echo(NamedTuple):
     time: int
     item_id: str | None
     type: str | None
+    value: float | None = None
+    event_id: str | None = None
+    """Of an event with a value, which must not be added twice, nor taken for a like one."""
 
 
-_NAMES = Impression._fields[1:-1]
+_NAMES = Impression._fields[1:-2]
 _OPTIONAL = (str, type(None))
-_TYPES: tuple[Any, ...] = (str,) * 5 + (_OPTIONAL, _OPTIONAL, dict, _OPTIONAL, _OPTIONAL)
+_TYPES: tuple[Any, ...] = (
+    *[str] * 5,
+    *[_OPTIONAL] * 2,
+    dict,
+    *[_OPTIONAL] * 2,
+    list | None,
+    _OPTIONAL,
+)
 
 
 class LogFiles:
@@ -106,18 +117,22 @@ def parse(line: str | bytes, path: Path) -> Impression | Echo | None:
 
 def _impression(record: dict[str, Any]) -> Impression | None:
     fields, items = [record[name] for name in _NAMES], record.get("items")
-    is_sound = all(map(isinstance, fields, _TYPES)) and isinstance(items, list | None)
+    fields += items, record.get("placement")
+    is_sound = all(map(isinstance, fields, _TYPES))
     if not (is_sound and all(0 <= s <= 1 for s in record["shares"].values())):
         return None
-    return Impression._make((iso_seconds(record["time"]), *fields, items))
+    return Impression._make((iso_seconds(record["time"]), *fields))
 
 
 def _echo(record: dict[str, Any]) -> Echo | None:
     request_id, time, kind = record["request_id"], seconds(record["time"]), record.get("type")
     if time is None or not isinstance(request_id, str) or not isinstance(kind, str | None):
         return None
-    item_id = record.get("item_id")
-    return Echo(request_id, time, None if item_id is None else str(item_id), kind)
+    item_id, value = record.get("item_id"), record.get("value")
+    echo = Echo(request_id, time, None if item_id is None else str(item_id), kind)
+    if value is None:
+        return echo
+    return echo._replace(value=float(value), event_id=str(record["event_id"]))
 
 
 def _files_at(path: Path) -> list[Path]:

@@ -13,11 +13,11 @@ from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.baselines import POPULAR
 from rankline_contract.recommender.history import Erased
 from rankline_contract.recommender.mapping import StoredEvent
-from rankline_contract.recommender.pipeline import FROM_MODEL
+from rankline_contract.recommender.order import FROM_MODEL
 from rankline_contract.recommender.query import Answer, Query
 from rankline_server.loading.release import LoadedRelease
 
-from ..queries import query_of
+from ..lists import query_of
 from ..schemas import ListRequest
 from .items import described, shown_history
 

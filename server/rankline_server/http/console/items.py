@@ -18,28 +18,17 @@ _CUSTOMERS_READ = 400
 _EXAMPLE_QUANTILES = (0.7, 0.5, 0.9, 0.25, 0.05)
 
 
-def title_attribute(catalogue: Catalogue) -> str | None:
-    """The item file's, or else one that was set at run time under an obvious name."""
-    attributes = catalogue.attributes
-    obvious = (name for name in attributes.names if name.lower() in ("title", "name"))
-    return attributes.title or next(obvious, None)
-
-
-def title_of(catalogue: Catalogue, item: int, attribute: str | None) -> str | None:
-    value = (
-        None if attribute is None else catalogue.attributes.of(item, (attribute,)).get(attribute)
-    )
-    if value is None:
-        return None
-    return (", ".join(map(str, value)) if isinstance(value, list) else str(value))[:_TITLE_LENGTH]
+def title_of(catalogue: Catalogue, item: int) -> str | None:
+    title = catalogue.attributes.title_of(item)
+    return title and title[:_TITLE_LENGTH]
 
 
 def described(catalogue: Catalogue, item_ids: Iterable[str]) -> list[dict[str, Any]]:
     """Each id must be in the catalogue."""
-    attribute, items = title_attribute(catalogue), []
+    items = []
     for item_id in item_ids:
         item = catalogue.index[item_id]
-        title = title_of(catalogue, item, attribute)
+        title = title_of(catalogue, item)
         items.append({"id": item_id, "title": title, "available": bool(catalogue.available[item])})
     return items
 

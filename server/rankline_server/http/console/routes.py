@@ -23,7 +23,7 @@ from rankline_server.store.changes import Changes
 from ..routing import ApiCall, Policy, api_router
 from ..schemas import Listed, ListRequest
 from .answers import Stopwatch, answer
-from .items import described, example_customers, title_attribute
+from .items import described, example_customers
 from .search import Search
 from .shelf import Shelf
 
@@ -85,7 +85,7 @@ async def overview(call: ApiCall) -> bytes:
             "customers": [],
         }
         if live.kind == RECOMMENDER:
-            found["has_titles"] = title_attribute(live.catalogue) is not None
+            found["has_titles"] = live.catalogue.attributes.title_name is not None
             # Until the store has been read, nothing tells who was erased.
             if locked is None and runtime.changes.ever_read:
                 found["customers"] = example_customers(live.snapshot, runtime.changes.erased)

@@ -11,7 +11,7 @@ import numpy as np
 from rankline_contract.catalogue.items import Catalogue
 from rankline_server.store.changes import Changes
 
-from .items import title_attribute, title_of
+from .items import title_of
 
 FOUND = 12
 IDLE_SECONDS = 300.0
@@ -53,7 +53,7 @@ class Search:
 
     def _pages_of(self, catalogue: Catalogue) -> dict[int, str]:
         self._serial, changes = self._changes.items_after(self._serial)
-        title = title_attribute(catalogue)
+        title = catalogue.attributes.title_name
         if any(title in (change.attributes or ()) for change in changes):
             self._pages.clear()
         if self._forgetting is not None:
@@ -63,6 +63,5 @@ class Search:
 
 
 def _page(catalogue: Catalogue, items: list[int]) -> str:
-    title = title_attribute(catalogue)
-    lines = (f"{catalogue.ids[item]} {title_of(catalogue, item, title) or ''}" for item in items)
+    lines = (f"{catalogue.ids[item]} {title_of(catalogue, item) or ''}" for item in items)
     return "\n".join(line.replace("\n", " ") for line in lines).casefold()

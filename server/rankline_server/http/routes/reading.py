@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Annotated, Any
@@ -21,7 +21,7 @@ from rankline_contract.errors import RanklineError, RequestError, ServingError
 from rankline_contract.manifest.release import CLICK
 from rankline_contract.recommender.baselines import POPULAR
 from rankline_contract.recommender.mapping import StoredEvent
-from rankline_contract.recommender.query import DEFAULT_K, MAX_K, Answer, Query
+from rankline_contract.recommender.query import Answer, Query
 from rankline_server.engines.heavy import HEAVY_VALUES, values_in
 from rankline_server.engines.shedding import Overloaded
 from rankline_server.experiments.assignment import text_of
@@ -29,10 +29,11 @@ from rankline_server.experiments.impression_log import list_line
 from rankline_server.telemetry.logs import trace_of
 
 from ..bodies import check_shape, parse
-from ..queries import query_of
+from ..lists import query_of, reply_of
+from ..placements import apply_placement
 from ..replies import Reply, Scores
 from ..routing import ApiCall, Policy, api_router
-from ..schemas import ListRequest, RankRequest, ScoreRequest, SimilarRequest, TrendingRequest, Who
+from ..schemas import ItemRequest, ListRequest, RankRequest, ScoreRequest, TrendingRequest
 
 _MERGE_SECONDS = 1.0
 # A thousand rows are an ordinary request for a click model, and any cell may be a list.
@@ -40,14 +41,12 @@ _LIGHT_ROWS, _LIGHT_ROWS_BYTES, _MOST_CELL_LISTS = 2_000, 1 << 20, 1_000_000
 # Ranking and listing an item takes about as long as reading this many values.
 _VALUES_AN_ITEM = 4
 _SCORE_FIELDS = len(ScoreRequest.model_fields)
-_TEXTS = {"type": "array", "items": {"type": "string"}}
-_TIME = {"type": "string", "description": "Epoch seconds, or ISO 8601. By default now."}
-_SIMILAR_QUERY = {
-    "k": {"type": "integer", "minimum": 1, "maximum": MAX_K, "default": DEFAULT_K},
-    "exclude": _TEXTS | {"description": "An id to leave out. Repeat it for more."},
-    "filter": {"type": "string", "description": "A filter, as JSON."},
-    "attributes": _TEXTS | {"description": "`true` for all, or a name. Repeat it for more."},
-} | {name: {"type": "string", "description": f.description} for name, f in Who.model_fields.items()}
+# How a query string spells a field: once for each value, as plain text, or else as JSON.
+_REPEATED = ("exclude", "attributes", "basket")
+_PLAIN = ("user_id", "session_id", "variant", "placement", "cursor", "time")
+_VALUES_A_VARIED_ITEM = 40
+
+ItemId = Annotated[str, Path(description="The item, percent-encoded.")]
 
 router = api_router()
 
@@ -55,22 +54,22 @@ router = api_router()
 @router.post("/v1/recommend", response_model=Reply, summary="Retrieve, then rank")
 @Policy(by_variant=True)
 async def recommend(call: ApiCall, body: ListRequest) -> bytes:
-    return await _list(call, "recommend", body.k)
+    return await _list(call, "recommend")
 
 
 @router.post("/v1/retrieve", response_model=Reply, summary="Retrieve only")
 @Policy(by_variant=True)
 async def retrieve(call: ApiCall, body: ListRequest) -> bytes:
-    return await _list(call, "retrieve", body.k)
+    return await _list(call, "retrieve")
 
 
 @router.post("/v1/rank", response_model=Reply, summary="Order your own candidates")
 @Policy(by_variant=True)
 async def rank(call: ApiCall, body: RankRequest) -> bytes:
-    return await _list(call, "rank", len(body.candidates))
+    return await _list(call, "rank")
 
 
-def _read_query(schema: type[SimilarRequest], call: ApiCall) -> SimilarRequest:
+def _read_query(schema: type[ItemRequest], call: ApiCall) -> ItemRequest:
     try:
         query = call.scope["query_string"].decode()
         pairs = parse_qsl(query, keep_blank_values=True, errors="strict")
@@ -78,15 +77,15 @@ def _read_query(schema: type[SimilarRequest], call: ApiCall) -> SimilarRequest:
         raise HTTPException(400, "The query is not percent-encoded UTF-8.") from None
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if name in ("exclude", "attributes"):
+        if name in _REPEATED:
             fields.setdefault(name, []).append(value)
         elif name in fields:
             raise RequestError(f"{name[:80]} is given twice.")
-        elif name in ("k", "filter"):
+        elif name in schema.model_fields and name not in _PLAIN:
             try:
                 fields[name] = from_json(value)
             except ValueError as error:
-                form = "a whole number" if name == "k" else f"JSON: {error}"
+                form = "a whole number" if name in ("k", "max_seen") else f"JSON: {error}"
                 raise RequestError(f"{name} must be {form}.") from None
         else:
             is_seconds = name == "time" and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value)
@@ -96,48 +95,57 @@ def _read_query(schema: type[SimilarRequest], call: ApiCall) -> SimilarRequest:
     return schema.model_validate(fields)
 
 
-def _in_query(fields: dict[str, Any]) -> dict[str, Any]:
-    return {"parameters": [{"name": n, "in": "query", "schema": s} for n, s in fields.items()]}
+def _by_get(path: str, summary: str, schema: type[ItemRequest]) -> Callable[[Any], Any]:
+    """The route of a list whose fields are in the query string."""
+    parameters = []
+    for name, field in schema.model_fields.items():
+        text = {"type": "string"}
+        form = {"type": "array", "items": text} if name in _REPEATED else text
+        spelling = "Repeat it for more." if name in _REPEATED else "As JSON." * (name not in _PLAIN)
+        described = {"description": f"{field.description or ''} {spelling}".strip()}
+        parameters.append({"name": name, "in": "query", "schema": form, **described})
+    extra = {"parameters": parameters}
+    route = router.get(path, response_model=Reply, summary=summary, openapi_extra=extra)
+    return lambda handler: route(
+        Policy(by_variant=True, read=partial(_read_query, schema))(handler)
+    )
 
 
-@router.get(
-    "/v1/items/{id:path}/similar",
-    response_model=Reply,
-    summary="The items most like one item",
-    openapi_extra=_in_query(_SIMILAR_QUERY),
-)
-@Policy(by_variant=True, read=partial(_read_query, SimilarRequest))
-async def similar(
-    call: ApiCall, id: Annotated[str, Path(description="The item, percent-encoded.")]
-) -> bytes:
-    query, degraded = await _query_without_history(call)
-    answer = await call.loaded.batchers["similar"].submit(((id, query), call.arrived))
-    if answer is None:
-        raise HTTPException(404, f"Release {call.loaded.name} has no item {id[:80]!r}.")
-    return _list_reply(call, answer, len(query.exclude), degraded)
+@_by_get("/v1/items/{id:path}/similar", "The items most like one item", ItemRequest)
+async def similar(call: ApiCall, id: ItemId) -> bytes:
+    return await _item_list(call, "similar", id)
 
 
-@router.get(
-    "/v1/trending",
-    response_model=Reply,
-    summary="The items with the most visitors lately",
-    openapi_extra=_in_query(_SIMILAR_QUERY | {"time": _TIME}),
-)
-@Policy(by_variant=True, read=partial(_read_query, TrendingRequest))
+@_by_get("/v1/items/{id:path}/together", "What is bought with one item", ItemRequest)
+async def together(call: ApiCall, id: ItemId) -> bytes:
+    return await _item_list(call, "together", id)
+
+
+@_by_get("/v1/trending", "The items with the most visitors lately", TrendingRequest)
 async def trending(call: ApiCall) -> bytes:
-    query, degraded = await _query_without_history(call)
+    query, degraded = await _query_of_get(call)
     call.loaded.refresh()
     (answer,) = call.loaded.pipeline.baseline(POPULAR, [query])
-    return _list_reply(call, answer, len(query.exclude), degraded)
+    return _list_reply(call, query, answer, len(query.exclude), degraded)
 
 
-async def _query_without_history(call: ApiCall) -> tuple[Query, list[str]]:
+async def _item_list(call: ApiCall, name: str, item_id: str) -> bytes:
+    query, degraded = await _query_of_get(call)
+    answer = await call.loaded.batchers[name].submit(((item_id, query), call.arrived))
+    if answer is None:
+        raise HTTPException(404, f"Release {call.loaded.name} has no item {item_id[:80]!r}.")
+    return _list_reply(call, query, answer, len(query.exclude), degraded)
+
+
+async def _query_of_get(call: ApiCall) -> tuple[Query, list[str]]:
     """And what it has to do without."""
     loaded, sent = call.loaded, call.scope["query_string"]
-    values = sum(map(sent.count, (b"&", b",", b"%2C", b"%2c")))
-    if (values := values + _values_of_reply(call, call.asked.k)) > HEAVY_VALUES:
-        await call.take_turn(values)
     await loaded.changes.catch_up()
+    if call.asked.placement is not None:
+        apply_placement(call.asked, loaded.changes)
+    values = sum(map(sent.count, (b"&", b",", b"%2C", b"%2c")))
+    if (values := values + _values_of_reply(call)) > HEAVY_VALUES:
+        await call.take_turn(values)
     degraded: list[str] = []
     stored = await _stored_events(call, degraded)
     loaded.apply_changes()
@@ -178,7 +186,7 @@ async def score(call: ApiCall, body: ScoreRequest) -> bytes:
     return _finished(call, reply, [], {"rows": len(scores)})
 
 
-async def _list(call: ApiCall, stage: str, k: int) -> bytes:
+async def _list(call: ApiCall, stage: str) -> bytes:
     request, loaded, changes = call.asked, call.loaded, call.loaded.changes
     stored: Sequence[StoredEvent] = ()
     degraded: list[str] = []
@@ -190,7 +198,9 @@ async def _list(call: ApiCall, stage: str, k: int) -> bytes:
             await changes.catch_up()
         stored = await _stored_events(call, degraded)
         loaded.meter.time_stage("store", waited := monotonic() - started)
-    if (values := len(stored) + _values_of_reply(call, k)) > HEAVY_VALUES:
+    if request.placement is not None:
+        apply_placement(request, changes)
+    if (values := len(stored) + _values_of_reply(call)) > HEAVY_VALUES:
         await call.take_turn(values)
     loaded.apply_changes()
     query = await call.run(query_of, loaded, request, stored)
@@ -207,7 +217,7 @@ async def _list(call: ApiCall, stage: str, k: int) -> bytes:
         call.note = {"detail": str(failure)} | (call.note or {})
         degraded.append("model")
     ids = len(request.history or stored) + len(query.exclude) + len(query.candidates)
-    return _list_reply(call, answer, ids, degraded)
+    return _list_reply(call, query, answer, ids, degraded)
 
 
 async def _stored_events(call: ApiCall, degraded: list[str]) -> list[StoredEvent]:
@@ -225,27 +235,23 @@ async def _stored_events(call: ApiCall, degraded: list[str]) -> list[StoredEvent
     return of_user + of_session
 
 
-def _list_reply(call: ApiCall, answer: Answer, ids_sent: int, degraded: list[str]) -> bytes:
-    loaded, attributes = call.loaded, call.asked.attributes
+def _list_reply(
+    call: ApiCall, query: Query, answer: Answer, ids_sent: int, degraded: list[str]
+) -> bytes:
+    loaded, request = call.loaded, call.asked
     loaded.meter.add("answers", call.route, answer.source)
     loaded.meter.add("item_ids", call.route, amount=ids_sent)
     loaded.meter.add("unknown_items", call.route, amount=len(answer.unknown_items))
-    pairs = zip(answer.item_ids, answer.scores, strict=True)
-    items: list[dict[str, Any]] = [{"id": item_id, "score": score} for item_id, score in pairs]
-    if attributes:
-        names = None if attributes is True else attributes
-        for item in items:
-            item["attributes"] = loaded.catalogue.attributes_of(item["id"], names)
-    reply = {
-        "items": items,
-        "release": loaded.name,
-        "variant": call.variant,
-        "source": answer.source,
-        "unknown_items": answer.unknown_items,
-    }
+    reply = reply_of(loaded, request, query, answer, call.variant)
     if not loaded.changes.ever_read:
         degraded.append("item_changes")
-    return _finished(call, reply, degraded, {"source": answer.source, "items": answer.item_ids})
+    impression = {"source": answer.source, "items": answer.item_ids}
+    if request.placement is not None:
+        impression["placement"] = request.placement
+        is_full = len(answer.item_ids) >= len(query.candidates or range(query.k))
+        result = "full" if is_full else "short" if answer.item_ids else "empty"
+        loaded.meter.count_for_placement(request.placement, result, monotonic() - call.arrived)
+    return _finished(call, reply, degraded, impression)
 
 
 def _finished(
@@ -266,10 +272,12 @@ def _finished(
     return content
 
 
-def _values_of_reply(call: ApiCall, k: int) -> int:
-    asked = call.asked.attributes
+def _values_of_reply(call: ApiCall) -> int:
+    request, asked = call.asked, call.asked.attributes
     names = call.loaded.catalogue.attributes.names if asked is True else asked or ()
-    return k * (_VALUES_AN_ITEM + len(names))
+    count = len(request.candidates) if type(request) is RankRequest else request.k
+    each = _VALUES_A_VARIED_ITEM if request.diversity else _VALUES_AN_ITEM
+    return count * (each + len(names))
 
 
 def _engine_failure(call: ApiCall, error: Exception) -> RanklineError:

@@ -17,7 +17,7 @@ from rankline_contract.recommender.mapping import unlearned_types
 from rankline_server.common.times import seconds
 from rankline_server.loading.intake import as_visits, store_events
 from rankline_server.store.availability import publish_availability
-from rankline_server.store.base import Change, NewEvent, Store
+from rankline_server.store.base import Change, NewEvent, Store, new_id
 from rankline_server.store.changes import LEASE_SECONDS, item_entries
 
 from ..replies import EventsStored, ItemsChanged, UserErased
@@ -46,7 +46,7 @@ async def events(call: ApiCall, body: EventsRequest) -> bytes:
     accepted = 0
     if new:
         visits = await call.run(as_visits, new, served)
-        accepted = await store_events(visits, _store(call), changes, served)
+        accepted = await store_events(visits, store_of(call), changes, served)
     types = dict.fromkeys(event.type for event in new if event.type)
     known_types = loaded.pipeline.settings.event_types
     if runtime.impressions is not None:
@@ -73,10 +73,10 @@ async def items(call: ApiCall, body: ItemsRequest) -> bytes:
     ids, entries = await call.run(_item_changes, body.items)
     call.end_turn()
     pending: list[str] = []
-    if entries and _store(call):
+    if entries and store_of(call):
         changes = call.runtime.changes
         await changes.put(entries)
-        in_force = asyncio.ensure_future(_until_in_force(call))
+        in_force = asyncio.ensure_future(until_in_force(call))
         if any(item.available is not None for item in body.items):
             pending = await publish_availability(changes, call.loaded.release.repository)
         await in_force
@@ -94,12 +94,12 @@ async def users(
     if not id:
         raise RequestError("The user's id is missing from the path.")
     until = int(time.time()) + CLOCK_SKEW_SECONDS
-    call.runtime.changes.add_erased(await _store(call).erase(id, until))
-    pending, _ = await asyncio.gather(call.runtime.eraser.finish(), _until_in_force(call))
+    call.runtime.changes.add_erased(await store_of(call).erase(id, until))
+    pending, _ = await asyncio.gather(call.runtime.eraser.finish(), until_in_force(call))
     return _with_pending(call, {"erased": True}, pending)
 
 
-def _store(call: ApiCall) -> Store:
+def store_of(call: ApiCall) -> Store:
     if call.runtime.store is None:
         raise HTTPException(
             409, "This gateway has no store. Start it with --store and a file or a Redis URL."
@@ -107,7 +107,7 @@ def _store(call: ApiCall) -> Store:
     return call.runtime.store
 
 
-async def _until_in_force(call: ApiCall) -> None:
+async def until_in_force(call: ApiCall) -> None:
     call.runtime.changes.store_answered()
     # The margin is for the loop's timers, which are coarser than the leases' clock.
     await asyncio.sleep(LEASE_SECONDS + 0.01)
@@ -162,7 +162,11 @@ def _new_event(event: PostedEvent, earliest: int, now: int, received: int) -> Ne
             f"Its time, {event['time']}, looks like an unset date. Leave the time out to mean now."
         )
     item_id = _checked_id(event["item_id"], "item_id")
-    return NewEvent(user_id, session_id, item_id, moment, received, kind, event_id, request_id)
+    new = NewEvent(user_id, session_id, item_id, moment, received, kind, event_id, request_id)
+    if (amount := event.get("value")) is None:
+        return new
+    # The impression log and the store may both have it, and it must be added up once.
+    return new._replace(value=amount, id=new_id(new))
 
 
 def _checked_id(value: object, name: str) -> str:

@@ -13,8 +13,8 @@ from ..base import CHANGES_PAGE, FORMAT_VERSION, MOST_EVENTS_READ, VISIT_SECONDS
 
 USERS, SESSIONS = "rankline:user:", "rankline:session:"
 """Followed by the user's id, or the session's hash: events, scored by time. Each is the JSON of
-[time, received, item_id, type, request_id, visit, id], where `visit` is the version of its visit
-or 0. One of version 1 has its writer's name in place of the last two."""
+[time, received, item_id, type, request_id, any value, visit, id], where `visit` is the version of
+its visit or 0. One of version 1 has its writer's name in place of the last two."""
 VISITS = "rankline:visits"
 """The JSON of each visit, scored by its version."""
 LAST_VISITS = "rankline:last-visits:"

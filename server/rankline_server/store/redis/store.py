@@ -81,9 +81,8 @@ class RedisStore:
                             continue
                         if prefix == layout.SESSIONS:
                             anonymous.add(own)
-                        page.append(
-                            NewEvent(user, session, item_id, at, came, kind, None, record[4], own)
-                        )
+                        rest: Any = record[4], own, *record[5:-2]
+                        page.append(NewEvent(user, session, item_id, at, came, kind, None, *rest))
                 if page:
                     yield page
 
@@ -172,7 +171,8 @@ class RedisStore:
 
         def encoded(e: NewEvent) -> tuple[Any, ...]:
             owner = _user(e.user_id) or _session(e.session_id)
-            start = _json((e.time, e.received, e.item_id, e.type, e.request_id))[:-1]
+            value = () if e.value is None else (e.value,)
+            start = _json((e.time, e.received, e.item_id, e.type, e.request_id, *value))[:-1]
             fields = item_key(e.item_id), e.type, e.logged, *(e.logged_last or ())
             visit = e.is_visit and list(map(_json, fields))
             keys = place(owner), place(_last_visits(owner))

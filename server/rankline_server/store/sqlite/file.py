@@ -32,8 +32,13 @@ _NETWORK_FILE_SYSTEMS = re.compile(
 
 
 def connect(path: Path, lock_seconds: float) -> sqlite3.Connection:
-    address = f"{path.resolve().as_uri()}?mode=rw"
-    database = sqlite3.connect(address, timeout=lock_seconds, isolation_level=None, uri=True)
+    path = path.resolve()
+    # On a read-only disk, SQLite cannot make the files that it shares with writers, and none came.
+    is_frozen = not os.access(path.parent, os.W_OK) and not beside(path, "-wal").exists()
+    address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=rw'}"
+    database = sqlite3.connect(
+        address, timeout=lock_seconds, isolation_level=None, check_same_thread=False, uri=True
+    )
     # On macOS a plain fsync leaves the data in the drive's cache. Even a reader needs this: the
     # last connection to close copies the log into the file.
     database.execute("PRAGMA fullfsync = ON")

@@ -52,6 +52,16 @@ _VERSION_2 = (
     f"INSERT INTO purges SELECT {ERASURE}, 0 FROM (SELECT 1 FROM users UNION SELECT 1 FROM events)",
     "DELETE FROM users WHERE owner NOT IN (SELECT owner FROM events)",
 )
+_VERSION_3 = ("ALTER TABLE events ADD COLUMN value REAL",)
+_EVENTS = """CREATE TEMP VIEW events AS SELECT rowid, owner, time, received, item_id, type,
+    request_id, {} AS id, NULL AS value FROM main.events"""
+_AS_CURRENT = {
+    1: (
+        _EVENTS.format("version_1_id(time, received, item_id, type, rowid)"),
+        "CREATE TEMP VIEW visits AS SELECT 0 AS version WHERE 0",
+    ),
+    2: (_EVENTS.format("id"),),
+}
 
 
 def user_owner(user_id: str) -> bytes:
@@ -76,11 +86,18 @@ def version_of(database: sqlite3.Connection, path: Path) -> int:
     return int(version)
 
 
+def read_as_current(database: sqlite3.Connection) -> None:
+    """A command leaves an older store as it is, for the gateway that still runs on it."""
+    database.create_function("version_1_id", 5, version_1_id)
+    for view in _AS_CURRENT.get(database.execute("PRAGMA user_version").fetchone()[0], ()):
+        database.execute(view)
+
+
 def upgrade(database: sqlite3.Connection, version: int) -> None:
     database.create_function("version_1_id", 5, version_1_id)
     database.create_function("id_from", 1, id_from)
     database.execute("BEGIN IMMEDIATE")
-    for step in (_VERSION_1, _VERSION_2)[version:]:
+    for step in (_VERSION_1, _VERSION_2, _VERSION_3)[version:]:
         for statement in step:
             database.execute(statement)
     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

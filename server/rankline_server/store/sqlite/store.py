@@ -30,12 +30,11 @@ from ..base import (
     StoredChange,
     StoreError,
     WriteHealth,
-    version_1_id,
 )
 from ..upkeep import Tidying
 from . import writes
 from .file import Writer, connect
-from .layout import ERASURE, session_owner, user_owner
+from .layout import ERASURE, read_as_current, session_owner, user_owner
 from .purge import purge
 
 Write = Callable[[sqlite3.Connection], Any]
@@ -54,7 +53,7 @@ _OF_BOTH = f"SELECT *, 0 FROM ({_OF_USER}) UNION ALL SELECT *, 1 FROM ({_OF_SESS
 _CHANGES = f"""SELECT key, value, version FROM changes
     WHERE version > ? ORDER BY version LIMIT {CHANGES_PAGE}"""
 _VISITS = f"SELECT * FROM visits WHERE version > ? ORDER BY version LIMIT {VISITS_PAGE}"
-_PAGE = """SELECT events.rowid, user_id, expires, events.*
+_PAGE = """SELECT user_id, expires, owner, item_id, time, received, type, request_id, id, value
     FROM events LEFT JOIN users USING (owner) LEFT JOIN sessions USING (owner)
     WHERE events.rowid > ? AND events.rowid <= ? AND time >= ? AND received >= ?
     ORDER BY events.rowid"""
@@ -100,14 +99,10 @@ class SqliteStore:
         for place in range(await self._last_before(received, last), last, SCAN_PAGE):
             rows = await self._select(_PAGE, place, min(place + SCAN_PAGE, last), *limits)
             page = []
-            for row, user, expires, owner, at, came, item_id, kind, request_id, *ids in rows:
+            for user, expires, owner, item_id, at, came, kind, *rest in rows:
                 if user or (expires or 0) > now:
                     user, session = (user.decode(), None) if user else (None, owner[1:].hex())
-                    # A dump leaves a store of version 1 as it is, for the gateway that runs on it.
-                    own = ids[0] if ids else version_1_id(at, came, item_id, kind, row)
-                    page.append(
-                        NewEvent(user, session, item_id, at, came, kind, None, request_id, own)
-                    )
+                    page.append(NewEvent(user, session, item_id, at, came, kind, None, *rest))
             if page:
                 yield page
             await asyncio.sleep(0)
@@ -170,6 +165,7 @@ class SqliteStore:
             try:
                 if self._reader is None:
                     self._reader = connect(self._path, lock_seconds=0)
+                    read_as_current(self._reader)
                 return self._reader.execute(statement, values).fetchall()
             except sqlite3.Error as error:
                 self._close_reader()

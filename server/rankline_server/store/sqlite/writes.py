@@ -5,6 +5,7 @@ from __future__ import annotations
 import sqlite3
 import time
 from collections.abc import Sequence
+from operator import attrgetter
 
 from rankline_contract.recommender.history import session_digest, user_digest
 
@@ -14,6 +15,7 @@ from .layout import ERASURE, session_owner, user_owner
 from .statements import ROWS_A_STATEMENT, column, insert, marks, next_version, parts
 from .visits import add_visits
 
+_FIELDS = attrgetter("time", "received", "item_id", "type", "request_id")
 _ASK_FOR_PURGE = "REPLACE INTO purges VALUES (?, random())"
 _MERGE_LAST_VISITS = """INSERT INTO last_visits
     SELECT ?, item, time FROM last_visits WHERE owner = ?
@@ -36,10 +38,7 @@ def add(database: sqlite3.Connection, events: Sequence[NewEvent], session_second
         for own, e in new.items()
     }
     visits = add_visits(database, new, owners)
-    rows = [
-        (owners[own], e.time, e.received, e.item_id, e.type, e.request_id, own, visits.get(own))
-        for own, e in new.items()
-    ]
+    rows = [(owners[own], *_FIELDS(e), own, visits.get(own), e.value) for own, e in new.items()]
     insert(database, "INSERT INTO events VALUES {}", rows)
     merge(database, logins(events))
     return len(new)

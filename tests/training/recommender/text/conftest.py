@@ -1,55 +1,11 @@
-import json
-
 import numpy as np
 import polars as pl
 import pytest
-import torch
 
 import rankline
 
 KINDS = ["tea", "wool", "ink", "oak"]
-WORDS = [*KINDS, "red", "blue", "large", "small", ".", ",", "[", "]", "sep"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache_home(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-@pytest.fixture(scope="session")
-def make_encoder():
-    """Writes a tiny untrained BERT, with sentence-transformers' files if given a pooling config."""
-    import transformers
-
-    def make(folder, pooling=None, seed=0):
-        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-        transformers.BertTokenizer({w: n for n, w in enumerate(words)}).save_pretrained(folder)
-        config = transformers.BertConfig(
-            vocab_size=len(words),
-            hidden_size=16,
-            num_hidden_layers=1,
-            num_attention_heads=2,
-            intermediate_size=16,
-            max_position_embeddings=16,
-        )
-        torch.manual_seed(seed)
-        transformers.BertModel(config).save_pretrained(folder)
-        if pooling is not None:
-            steps = {"": "Transformer", "1_Pooling": "Pooling"}
-            modules = [{"path": p, "type": f"sentence_transformers.{t}"} for p, t in steps.items()]
-            (folder / "modules.json").write_text(json.dumps(modules))
-            (folder / "1_Pooling").mkdir()
-            (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
-        return folder
-
-    return make
-
-
-@pytest.fixture(scope="session")
-def tiny_encoder(make_encoder, tmp_path_factory):
-    return make_encoder(tmp_path_factory.mktemp("encoder"), {"pooling_mode": "mean"})
+WORDS = [*KINDS, "red", "blue", "large", "small"]
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ import polars as pl
 import pytest
 
 import rankline
-from rankline_training.recommender.models.text.encoder import TextEncoder
-from rankline_training.recommender.models.text.hub import ModelFiles
+from rankline_training.text.encoder import TextEncoder
+from rankline_training.text.hub import ModelFiles
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import pytest
 
-from rankline_training.recommender.models.text.cache import VectorCache
+from rankline_training.text.cache import VectorCache
 
 WRITER = """
 import sys, pathlib, numpy as np
-from rankline_training.recommender.models.text.cache import VectorCache
+from rankline_training.text.cache import VectorCache
 cache = VectorCache(pathlib.Path(sys.argv[1]), "m", sys.exit)
 for start in range(0, int(sys.argv[2]), 200):
     numbers = np.arange(start, start + 200)

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from rankline_contract.errors import RanklineError
-from rankline_training.recommender.models.text.encoder import TextEncoder
-from rankline_training.recommender.models.text.hub import ModelFiles
+from rankline_training.text.encoder import TextEncoder
+from rankline_training.text.hub import ModelFiles
 
 TEXTS = ["tea", "large red oak, small blue ink", "blue wool"]
 POOLS = {

@@ -135,6 +135,16 @@ def column_names(table: AttributeTable) -> list[str]:
     return [*table.text, *table.multi, *table.categorical, *table.numeric]
 
 
+def describing_columns(table: AttributeTable) -> list[str]:
+    """The title, the tags, then other text, so that a cut falls on the description."""
+    prose = [
+        name
+        for name, texts in table.text.items()
+        if not next(filter(None, texts), "").startswith(("http://", "https://"))
+    ]
+    return list(dict.fromkeys([*filter(None, [table.title]), *table.multi, *prose]))
+
+
 def find_column(table: AttributeTable, name: str) -> str | None:
     """The table's own spelling of `name`."""
     names = column_names(table)

@@ -20,14 +20,14 @@ from rankline_training.fit.model import ParameterGroups
 from rankline_training.fit.progress import Say
 from rankline_training.fit.trainer import Trainer
 from rankline_training.layers.standardise import Standardise
+from rankline_training.text.encoder import ItemReader, TextEncoder
+from rankline_training.text.hub import ModelFiles
 
 from ..data.dataset import Dataset
 from .encoder import INITIAL_SPREAD, AttentionConfig, NewItems, appended
 from .hstu import Hstu, ServingHstu
 from .llm_id import BackboneEncoder
 from .text.backbone import Backbone, settle_backbone
-from .text.encoder import ItemReader, TextEncoder
-from .text.hub import ModelFiles
 from .text.items import Text, item_texts, settle_text
 
 _ENCODER_FOLDER = "text_encoder"

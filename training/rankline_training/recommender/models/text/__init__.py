@@ -1,1 +1,1 @@
-"""Hugging Face models for `hllm` and `llm-id`. transformers is imported only when one is used."""
+"""The items' texts for `hllm`, and language models as backbones."""

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from rankline_contract.errors import ConfigError
 from rankline_training.config.base import FactorOrZero, Name, Section
 from rankline_training.recommender.config import Retrieval
-
-from .hub import ModelFiles, build_config, explaining, library, without_pooler
+from rankline_training.text.hub import ModelFiles, build_config, explaining, library, without_pooler
 
 _PRETRAINED_RATE, _UNTRAINED_RATE = 0.01, 0.5
 # Far enough below any score to give a weight of zero, and finite in half precision.

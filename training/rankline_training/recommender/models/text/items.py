@@ -12,11 +12,14 @@ from pydantic import Field
 from rankline_contract.errors import ConfigError, DataError
 from rankline_training.config.base import Factor, Name, Section
 from rankline_training.reading import AttributeTable
-from rankline_training.recommender.data.attributes import column_names, values_of
+from rankline_training.recommender.data.attributes import (
+    column_names,
+    describing_columns,
+    values_of,
+)
 from rankline_training.recommender.data.dataset import Dataset
-
-from .cache import default_folder
-from .hub import ModelFiles
+from rankline_training.text.cache import default_folder
+from rankline_training.text.hub import ModelFiles
 
 
 class Text(Section):
@@ -44,7 +47,7 @@ def settle_text(config: Text, data: Dataset) -> Text:
     table = data.item_table
     if table is None:
         raise ConfigError("hllm reads each item's text, so it needs an item file. Give --items.")
-    columns, names = config.columns or _usual_columns(table), ", ".join(column_names(table))
+    columns, names = config.columns or describing_columns(table), ", ".join(column_names(table))
     if absent := [name for name in columns if values_of(table, name) is None]:
         raise ConfigError(
             f"retrieval.text.columns names {absent[0]!r}, which the item file lacks or leaves "
@@ -60,16 +63,6 @@ def settle_text(config: Text, data: Dataset) -> Text:
         )
     revision = ModelFiles.find(config.encoder, config.revision).revision
     return config.model_copy(update={"revision": revision})
-
-
-def _usual_columns(table: AttributeTable) -> list[str]:
-    """The title, the tags, then other text, so that a cut falls on the description."""
-    prose = [
-        name
-        for name, texts in table.text.items()
-        if not next(filter(None, texts), "").startswith(("http://", "https://"))
-    ]
-    return list(dict.fromkeys([*filter(None, [table.title]), *table.multi, *prose]))
 
 
 def item_texts(table: AttributeTable, ids: Sequence[str], config: Text) -> list[str]:

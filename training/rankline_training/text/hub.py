@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from rankline_contract.base.files import checksum, read_json
+from rankline_contract.base.files import checksum, read_json, sync
 from rankline_contract.errors import ConfigError, RanklineError
 
 CONFIG_FILE, MODULES_FILE, WEIGHTS = "config.json", "modules.json", ".safetensors"
@@ -24,14 +26,13 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "consolidat
 _ENCODER_ALONE = ("t5", "mt5", "umt5")
 
 
-def library() -> ModuleType:
+def library(name: str = "transformers") -> ModuleType:
     try:
-        import transformers
+        return import_module(name)
     except ImportError:
         raise ConfigError(
-            "hllm and llm-id need transformers. Install it with: pip install 'rankline[text]'"
+            f"Text models need {name}. Install it with: pip install 'rankline[text]'"
         ) from None
-    return transformers
 
 
 @contextmanager
@@ -136,12 +137,15 @@ class ModelFiles:
         transformers, config = library(), config or self.config()
         alone = config["model_type"] in _ENCODER_ALONE
         loader = transformers.AutoModelForTextEncoding if alone else transformers.AutoModel
+        return without_pooler(self.load_with(loader, config, torch.float32))
+
+    def load_with(self, loader: Any, config: dict[str, Any], dtype: torch.dtype) -> Any:
         with explaining(f"{self.name} cannot be loaded", "Check its files and settings."):
             self._refuse_pickles()
             model, report = loader.from_pretrained(
                 self.root,
                 config=build_config(config),
-                dtype=torch.float32,
+                dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 local_files_only=True,
@@ -152,7 +156,35 @@ class ModelFiles:
                 f"{self.name} lacks {len(missing)} of the weights that its config calls for, such "
                 f"as {missing[0]}. Check its files and settings."
             )
-        return without_pooler(model)
+        return model
+
+    def tokenizer(self) -> Any:
+        with explaining(f"The tokenizer of {self.name} cannot be loaded", "Check its files."):
+            tokenizer = library().AutoTokenizer.from_pretrained(
+                self.root, trust_remote_code=False, local_files_only=True
+            )
+        # With no vocabulary file, the library makes a tokenizer to which every word is unknown.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ConfigError(f"{self.name} has no tokenizer. Save one beside the model.")
+        return tokenizer
+
+    def copy_to(
+        self, folder: Path, write_weights: Callable[[Path], None] | None = None
+    ) -> list[Path]:
+        """Write a folder that loads as this one does, and return its files."""
+        shutil.rmtree(folder, ignore_errors=True)
+        for path in self.paths:
+            if not (write_weights and path.parent == self.root and WEIGHTS in path.name):
+                copy = folder / path.relative_to(self.folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+        if write_weights:
+            with explaining(f"{self.name} cannot be written to {folder}", "Check the disk."):
+                write_weights(folder / self.root.relative_to(self.folder))
+        written = sorted(folder.rglob("*"))
+        for path in written:
+            sync(path)
+        return [path for path in written if path.is_file()]
 
     def _refuse_pickles(self) -> None:
         index, names = self.root / f"model{WEIGHTS}.index.json", [f"model{WEIGHTS}"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rankline_contract.base.files import read_json, sync
-from rankline_contract.errors import ConfigError
+from rankline_contract.base.files import read_json
 
 from .cache import VectorCache
-from .hub import WEIGHTS, ModelFiles, explaining, library
+from .hub import ModelFiles, explaining
 from .pooling import Pooling
 
 _TOKENS_AT_ONCE = 2048
@@ -34,12 +32,7 @@ class TextEncoder(nn.Module):
         self.model = files.load()
         with explaining(f"{files.name} cannot encode text", "Choose another text encoder."):
             self.pooling = Pooling(files)
-            self.tokenizer = library().AutoTokenizer.from_pretrained(
-                files.root, trust_remote_code=False, local_files_only=True
-            )
-            # With no vocabulary file, the library makes a tokenizer to which every word is unknown.
-            if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-                raise ConfigError(f"{files.name} has no tokenizer. Save one beside the model.")
+            self.tokenizer = files.tokenizer()
             path = files.root / "sentence_bert_config.json"
             settings = read_json(path) if path.exists() else {}
             self.lower_case = bool(settings.get("do_lower_case"))
@@ -106,20 +99,7 @@ class TextEncoder(nn.Module):
         return torch.from_numpy(np.stack([found.get(text, nothing) for text in texts]))
 
     def save(self, folder: Path, fine_tuned: bool) -> list[Path]:
-        """Write a folder that loads as the original does, and return its files."""
-        shutil.rmtree(folder, ignore_errors=True)
-        for path in self.files.paths:
-            if not (fine_tuned and path.parent == self.files.root and WEIGHTS in path.name):
-                copy = folder / path.relative_to(self.files.folder)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
-        if fine_tuned:
-            with explaining(f"The encoder cannot be written to {folder}", "Check the disk."):
-                self.model.save_pretrained(folder / self.files.root.relative_to(self.files.folder))
-        written = sorted(folder.rglob("*"))
-        for path in written:
-            sync(path)
-        return [path for path in written if path.is_file()]
+        return self.files.copy_to(folder, self.model.save_pretrained if fine_tuned else None)
 
 
 class ItemReader(nn.Module):

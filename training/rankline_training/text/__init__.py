@@ -1,0 +1,1 @@
+"""Pretrained Hugging Face models: finding, loading and encoding with them."""

@@ -1,0 +1,1 @@
+"""HLLM-Creator, which writes an item's title for a user."""
