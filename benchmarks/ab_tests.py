@@ -11,6 +11,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from rankline_server.experiments.report.summary import BETTER, WORSE, summarise
 from rankline_server.experiments.report.tally import ConversionTally, Question
 
 RATE = 0.08
+_LISTS = 0.7, 1.3
 _NOON = 1_772_452_800
 
 
@@ -34,6 +36,8 @@ class Scenario:
     """Of each variant."""
     variants: int = 1
     lift: float = 0.0
+    value_spread: float = 0.0
+    """If not 0, each conversion has a log-normal value with this sigma."""
 
 
 SCENARIOS = {
@@ -42,6 +46,8 @@ SCENARIOS = {
     "canary": Scenario(2_000, 0.05),
     "three": Scenario(1_000, 0.25, variants=3),
     "lift": Scenario(10_000, 0.5, lift=0.3),
+    "value": Scenario(1_000, 0.5, value_spread=2),
+    "value-canary": Scenario(2_000, 0.05, value_spread=2),
 }
 
 
@@ -52,14 +58,18 @@ def simulate(scenario: Scenario, seed: int) -> dict[str, Any]:
     split = TrafficSplit.of(traffic.salt, slots)
     users = [f"u{number}" for number in range(scenario.users)]
     variants = [variant_of(traffic, user, None) for user in users]
-    counts = np.ceil(random.lognormal(0.7, 1.3, len(users))).astype(int)
+    counts = np.ceil(random.lognormal(*_LISTS, len(users))).astype(int)
     propensity = random.beta(0.5, 0.5 * (1 - RATE) / RATE, len(users))
     propensity *= np.where(np.array(variants) == LIVE, 1, 1 + scenario.lift)
     owners = np.arange(len(users)).repeat(counts)
     converted = np.flatnonzero(random.random(len(owners)) < propensity[owners])
     common = "1", BY_HASH, *split
     tally = ConversionTally(Question())
-    tally.add_events(Echo(str(number), _NOON + 60, "a", None) for number in converted.tolist())
+    values = random.lognormal(3, scenario.value_spread, len(converted)).tolist()
+    tally.add_events(
+        Echo(str(number), _NOON + 60, "a", None, value if scenario.value_spread else None)
+        for number, value in zip(converted.tolist(), values, strict=True)
+    )
     lists = (
         Impression(_NOON, str(number), "/v1/recommend", variants[u], *common, users[u], None, ["a"])
         for number, u in enumerate(owners.tolist())
@@ -75,6 +85,12 @@ def differs_by_request(row: dict[str, Any], live: dict[str, Any], variants: int)
     return math.erfc(abs(row["difference"]) / math.sqrt(2 * variance)) < 0.05 / variants
 
 
+def usual_value(scenario: Scenario) -> float:
+    """Of a user. The mean of a count is the sum of the chances that it is above 0, 1, 2 and on."""
+    above = (1 - NormalDist(*_LISTS).cdf(math.log(count)) for count in range(1, 5_000))
+    return (1 + sum(above)) * RATE * math.exp(3 + scenario.value_spread**2 / 2)
+
+
 def repeat(scenario: Scenario, repeats: int) -> dict[str, float]:
     """The part of the repeats in which each thing happened."""
     times: Counter[str] = Counter()
@@ -86,6 +102,10 @@ def repeat(scenario: Scenario, repeats: int) -> dict[str, float]:
         times["better"] += any(row["verdict"] == BETTER for row in others)
         times["by_request"] += any(differs_by_request(row, live, len(others)) for row in others)
         times["covers_the_true_rate"] += low <= RATE <= high
+        if scenario.value_spread:
+            times["value_differs"] += others[0]["value"]["verdict"] in (BETTER, WORSE)
+            low, high = live["value"]["interval"]
+            times["covers_the_true_value"] += low <= usual_value(scenario) <= high
         times["mismatch"] += report["sample_ratio"]["mismatch"]
     return {name: count / repeats for name, count in times.items()}
 

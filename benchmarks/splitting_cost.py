@@ -27,8 +27,8 @@ from rankline_server.http.app import Gateway
 _ROUNDS, _REQUESTS = 200, 50
 
 
-async def seconds_each(app: Any, bodies: list[bytes]) -> float:
-    scope = {"type": "http", "method": "POST", "path": "/v1/retrieve", "headers": []}
+async def seconds_each(app: Any, bodies: list[bytes], path: str = "/v1/retrieve") -> float:
+    scope = {"type": "http", "method": "POST", "path": path, "headers": []}
 
     async def receive(body: bytes) -> dict[str, Any]:
         return {"type": "http.request", "body": body, "more_body": False}

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..base.cells import shown
@@ -93,6 +94,7 @@ def as_text(value: Scalar) -> str | None:
     return str(value) if isinstance(value, int) and abs(value) >= EXACT_INTEGERS else None
 
 
+@lru_cache(4_096)
 def as_key(value: Scalar) -> str:
     """Equal for equal values, whether they were stored as text or as numbers."""
     text = as_text(value)

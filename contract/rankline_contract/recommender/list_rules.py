@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,7 +24,6 @@ from .query import ListRules
 # Diversity chooses among this many of the next items, and compares them with the last few chosen.
 WINDOW, MEMORY = 50, 10
 _LOG_OF_100 = math.log(100)
-_NO_ITEM = -1
 
 
 class Entry(NamedTuple):
@@ -52,7 +50,7 @@ class _Caps:
         self._most, self._attributes = rules.max_per, catalogue.attributes
         self._seen = set() if rules.max_seen is None else set(seen.tolist())
         self._seen_left = rules.max_seen or 0
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: dict[tuple[str, str], int] = {}
         self._full: set[tuple[str, str]] = set()
         self._known: dict[int, set[tuple[str, str]]] = {}
 
@@ -64,8 +62,8 @@ class _Caps:
     def add(self, item: int) -> None:
         self._seen_left -= item in self._seen
         for value in self._values(item):
-            self._counts[value] += 1
-            if self._counts[value] >= self._most[value[0]]:
+            count = self._counts[value] = self._counts.get(value, 0) + 1
+            if count >= self._most[value[0]]:
                 self._full.add(value)
 
     def room(self) -> np.ndarray:
@@ -101,9 +99,9 @@ def arrange(order: Order, rules: ListRules, k: int, eligible: Eligible, seen: np
     for _, item in here:
         caps.add(item)
 
-    others = eligible.without(np.array(held, np.int32))
+    others = eligible.without(np.array(held, np.int32)) if held else eligible
     stream = _in_order(order, rules, rules.last_place(k), others, caps)
-    fitting: Iterator[Entry] = (e for e in stream if e.item != _NO_ITEM and caps.fits(e.item))
+    fitting: Iterator[Entry] = (entry for entry in stream if caps.fits(entry.item))
     if rules.diversity:
         fitting = _varied(fitting, rules.diversity, held[: len(here)], caps, eligible.catalogue)
     chosen = []
@@ -135,10 +133,21 @@ def _in_order(
     own = np.minimum(np.arange(1, len(order.items) + 1), last_place)
     places = own / _factors(boosts, order.items)
     ranked = places.argsort(kind="stable")
-    ranked = ranked[eligible.keeps(order.items)[ranked]]
-    fields = (field[ranked].tolist() for field in (places, order.items, order.scores, own))
+    if rules.pins or rules.offset:
+        ranked = ranked[eligible.keeps(order.items)[ranked]]
+    items, scores = order.items.item, order.scores.item
+    entries = (
+        Entry(places.item(at), items(at), scores(at), own.item(at)) for at in ranked.tolist()
+    )
+    # The catalogue is searched only if the list gets as far as the best that it could hold.
+    nearest = last_place / math.prod(max(factor, 1) for _, factor in boosts)
     rest = _beyond(order, boosts, last_place, eligible, caps)
-    return heapq.merge(map(Entry, *fields), rest, key=itemgetter(0))
+    for entry in entries:
+        if entry.place > nearest:
+            yield from heapq.merge(chain([entry], entries), rest, key=itemgetter(0))
+            return
+        yield entry
+    yield from rest
 
 
 def _beyond(
@@ -149,8 +158,6 @@ def _beyond(
     caps: _Caps,
 ) -> Iterator[Entry]:
     """The items that missed the shortlist, which all share the last place."""
-    # Only a list that gets this far searches the catalogue.
-    yield Entry(last_place / math.prod(max(f, 1) for _, f in boosts), _NO_ITEM, 0, 0)
     if order.best is None:
         return
     left = eligible.without(order.items).mask()

@@ -62,12 +62,14 @@ def _own(
     bought = history.items
     if event_types is not None:
         buys = [name == UNTYPED or meaning(name) is Meaning.PURCHASE for name in event_types.names]
-        bought = bought[np.take(buys, 0 if history.types is None else history.types)].ravel()
+        bought = bought[
+            np.take(buys, np.zeros_like(bought) if history.types is None else history.types)
+        ]
     elif history.browsed is not None:
         bought = bought[~history.browsed]
-    seen, purchases = set(history.items.tolist()), set(bought.tolist())
-    own = seen.intersection(items.tolist())
-    return {item: (BOUGHT_BEFORE if item in purchases else SEEN_BEFORE, None) for item in own}
+    seen = set(items.tolist()).intersection(history.items.tolist())
+    purchases = seen if bought is history.items else seen.intersection(bought.tolist())
+    return {item: (BOUGHT_BEFORE if item in purchases else SEEN_BEFORE, None) for item in seen}
 
 
 def _paired(items: np.ndarray, related: Related) -> dict[int, tuple[str, int | None]]:

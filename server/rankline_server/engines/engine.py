@@ -22,7 +22,7 @@ from rankline_contract.base.tensor_calls import (
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.encoding import WANTED
-from rankline_contract.recommender.pipeline import join
+from rankline_contract.recommender.stages import join
 
 from ..common.options import TRITON_SECONDS
 from .runners import Session, open_onnx, open_torchscript

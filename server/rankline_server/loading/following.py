@@ -74,10 +74,18 @@ class Follower:
 
 
 def _wait(loop: asyncio.AbstractEventLoop, work: Awaitable[Result]) -> Result:
-    if asyncio._get_running_loop() is None:
-        return loop.run_until_complete(work)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(loop.run_until_complete, work).result()
+    """A thread that runs a loop, as a notebook's does, cannot run another."""
+    if _is_in_a_loop():
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(loop.run_until_complete, work).result()
+    return loop.run_until_complete(work)
+
+
+def _is_in_a_loop() -> bool:
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
 
 
 def _close(loop: Any, store: Store) -> None:

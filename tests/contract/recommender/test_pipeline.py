@@ -17,10 +17,11 @@ from rankline_contract.recommender.encoding import encode, request_time
 from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.history import History, Snapshot
 from rankline_contract.recommender.mapping import map_history
-from rankline_contract.recommender.pipeline import Pipeline, shortlists
+from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import best_first
 from rankline_contract.recommender.settings import EventTypes, Gaps, Settings
+from rankline_contract.recommender.stages import shortlists
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 SIZE = 40

@@ -6,6 +6,7 @@ import multiprocessing
 import re
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import polars as pl
@@ -15,6 +16,9 @@ import rankline
 from rankline_client import ApiError, Client, Event, ItemChange
 from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.errors import RequestError
+from rankline_server.store import changes
+from rankline_server.store.changes import placement_entry
+from rankline_server.store.sqlite import file
 from rankline_training.recommender.run import Run
 
 PAGE = Path(__file__).parents[3] / "docs" / "list-recipes.md"
@@ -166,6 +170,24 @@ def test_python_reads_the_store_from_a_notebook_and_after_a_fork(retail):
     assert rankline.load(retail.repository, store="none").recommend("forked").source == "popular"
 
 
+def test_a_store_on_a_read_only_disk_is_read_and_followed(unpack, on_store, monkeypatch):
+    repository = unpack()
+
+    def put(k):
+        entry = placement_entry("home", {"k": k})
+        on_store(repository / "store.sqlite", lambda store: store.put_changes([entry]))
+
+    put(3)
+    monkeypatch.setattr(changes, "LEASE_SECONDS", 0.01)
+    # Root may write anywhere.
+    monkeypatch.setattr(file.os, "access", lambda path, mode: path != repository)
+    local = rankline.load(repository)
+    assert len(local.trending(placement="home").ids) == 3 and not list(repository.glob("*-wal"))
+    put(4)
+    time.sleep(0.02)
+    assert len(local.trending(placement="home").ids) == 4
+
+
 def test_pages_are_one_long_list_and_outlast_events_and_a_switch(gateway, eventually):
     with gateway() as shop, Client(shop.url, timeout=60) as client:
         asked = {"history": ["i1"], "exclude_seen": False, "pin": [{"id": "i9", "position": 5}]}
@@ -246,6 +268,8 @@ def test_rare_and_new_items_are_similar_by_their_text(retail, learned):
         ]
     assert sum(shared) > 0.8 * len(shared)
     retail.client.change_items([ItemChange("new", {"Description": "Velvet hot water bottle"})])
+    retail.client.change_items([ItemChange("odd", {"Description": "zzz"})])
+    assert retail.client.together("odd").source == "popular"
     reply = retail.client.similar("new", k=5, titles=True)
     assert reply.source == "model" and all("BOTTLE" in item.title for item in reply.items)
 

@@ -2,6 +2,7 @@ import json
 import zipfile
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import tritonclient.grpc as triton
@@ -35,6 +36,8 @@ def test_a_release_scores_as_training_does(
     assert model.score(rows[7:8]).scores == pytest.approx(expected[7:8], abs=1e-5)
     assert model.score(rows * 30).scores == pytest.approx(np.tile(expected, 30), abs=1e-5)
     assert model.score([]).scores == ()
+    for frame in (pl.DataFrame(rows[:50]), pd.DataFrame(rows[:50])):
+        assert model.score(frame).scores == pytest.approx(expected[:50], abs=1e-5)
     assert 0.05 < model.score([{}]).scores[0] < 0.8
     if model_format == "torchscript":
         with zipfile.ZipFile(tmp_path / "r1_score/1/model.pt") as archive:

@@ -26,9 +26,10 @@ from rankline_contract.catalogue.index import (
 from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.errors import ConfigError
 from rankline_contract.recommender.history import History
-from rankline_contract.recommender.pipeline import Pipeline, shortlists
+from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import NO_ITEMS, nearest
+from rankline_contract.recommender.stages import shortlists
 
 from ..recommender.models.graphs import EagerEngine, EncodingGraph
 from .staging import Staged

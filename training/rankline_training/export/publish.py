@@ -11,6 +11,7 @@ from rankline_contract.errors import ConfigError, StorageError
 from rankline_contract.manifest.live import LIVE, check_variant_name
 from rankline_contract.manifest.release import CLICK, REQUESTS_FILE, Manifest
 from rankline_contract.recommender.history import read_erased
+from rankline_contract.recommender.titles import TITLES_FILE
 from rankline_releases.files.repository import EXPORT_LOCK_FILE, tighten_repository
 from rankline_releases.pruning.runs import adopt_run
 from rankline_releases.repository import Repository
@@ -126,6 +127,8 @@ def _stage_recommender(
         erased = read_erased(repository.root)
         if creator is not None:
             stage_titles(creator, offered, erased, staged)
+        elif (repository.folder(staged.number - 1) / TITLES_FILE).exists():
+            staged.say("The last release has personalised titles. Without --titles, this has none.")
         return stage_recommender(offered, staged, erased)
 
 

@@ -46,18 +46,14 @@ def _plain(text: str) -> str:
 
 def _terms(text: str, names: Set[str]) -> Iterator[tuple[str, ...]]:
     """Each claim, then the weaker ones that follow from it. A number claims its unit too."""
-    words = [".", *_WORD.findall(text), "."]
+    words = ["", *("" if word in _BREAKS else word for word in _WORD.findall(text)), ""]
     for before, word, after in zip(words, words[1:], words[2:], strict=False):
-        if word in _BREAKS or word in _NEUTRAL:
+        if not word or word in _NEUTRAL:
             continue
         if _is_number(word):
-            name = "" if before in _BREAKS else before
-            unit = "" if after in _BREAKS or after in _NEUTRAL else _singular(after)
-            yield (
-                f"{name if name in names else ''} {word} {unit}",
-                f"{name} {word} ",
-                f" {word} {unit}",
-            )
+            name = before if before in names else ""
+            unit = "" if after in _NEUTRAL else _singular(after)
+            yield f"{name} {word} {unit}", f"{name} {word} ", f" {word} {unit}"
         else:
             left = before if before in _BEFORE or word in _AFTER else ""
             right = after if after in _AFTER or word in _BEFORE else ""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,13 +55,14 @@ class Creator(Model):
     ) -> list[Written]:
         """A title for each pair of an item and a user's vector, and why it may not be shown."""
         # A batch takes as long as its longest title.
-        order = np.argsort([len(item.title) for item in items], kind="stable").tolist()
-        titles: dict[int, str | None] = {}
+        order = [row for row, item in enumerate(items) if self.writer.can_repeat(item.title)]
+        order.sort(key=lambda row: len(items[row].title))
+        titles: dict[int, str | None] = dict.fromkeys(range(len(items)))
         for start in range(0, len(order), _WRITTEN_AT_ONCE):
             rows = order[start : start + _WRITTEN_AT_ONCE]
             found = self.writer.write([items[row] for row in rows], self.title_token(users[rows]))
             titles.update(zip(rows, found, strict=True))
-            show(len(titles) / len(order))
+            show((start + len(rows)) / len(order))
         return [
             Written("", "too long")
             if title is None

@@ -68,6 +68,10 @@ class Writer:
         self._start = [each for each in [self.tokenizer.bos_token_id] if each is not None]
         self._check_room(files.name)
 
+    def can_repeat(self, title: str) -> bool:
+        most = self.recipe.title_tokens
+        return len(self._text(title, most + 1)) <= most
+
     def title_prompt(self, item: ItemText) -> list[int]:
         values = {
             TITLE: self._text(item.title, self.recipe.title_tokens),

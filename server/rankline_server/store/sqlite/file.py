@@ -31,11 +31,13 @@ _NETWORK_FILE_SYSTEMS = re.compile(
 )
 
 
-def connect(path: Path, lock_seconds: float) -> sqlite3.Connection:
-    path = path.resolve()
-    # On a read-only disk, SQLite cannot make the files that it shares with writers, and none came.
-    is_frozen = not os.access(path.parent, os.W_OK) and not beside(path, "-wal").exists()
-    address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=rw'}"
+def is_frozen(path: Path) -> bool:
+    """No writer has it open, and a reader could not make the files that it shares with one."""
+    return not os.access(path.resolve().parent, os.W_OK) and not beside(path, "-wal").exists()
+
+
+def connect(path: Path, lock_seconds: float, frozen: bool = False) -> sqlite3.Connection:
+    address = f"{path.resolve().as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
     database = sqlite3.connect(
         address, timeout=lock_seconds, isolation_level=None, check_same_thread=False, uri=True
     )
@@ -134,7 +136,7 @@ def require_file(path: Path) -> None:
 
 def _check(path: Path) -> int:
     """Returns the version. Once the file is known to be a store, it is closed to others."""
-    with closing(connect(path, _START_SECONDS)) as database:
+    with closing(connect(path, _START_SECONDS, is_frozen(path))) as database:
         version = version_of(database, path)
     suffixes = "", "-wal", "-shm", "-journal", WRITE_LOCK, PURGE_LOCK
     tighten(*(beside(path, suffix) for suffix in suffixes))

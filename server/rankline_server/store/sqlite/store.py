@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from ..base import (
 )
 from ..upkeep import Tidying
 from . import writes
-from .file import Writer, connect
+from .file import Writer, connect, is_frozen
 from .layout import ERASURE, read_as_current, session_owner, user_owner
 from .purge import purge
 
@@ -163,9 +163,11 @@ class SqliteStore:
         tries = 0
         while True:
             try:
-                if self._reader is None:
-                    self._reader = connect(self._path, lock_seconds=0)
-                    read_as_current(self._reader)
+                if frozen := self._reader is None and is_frozen(self._path):
+                    # Such a connection would never notice a gateway that starts later.
+                    with closing(self._connect(frozen)) as reader:
+                        return reader.execute(statement, values).fetchall()
+                self._reader = self._reader or self._connect(frozen)
                 return self._reader.execute(statement, values).fetchall()
             except sqlite3.Error as error:
                 self._close_reader()
@@ -174,6 +176,10 @@ class SqliteStore:
                     raise StoreError(f"The store cannot be read: {error}.") from error
             await asyncio.sleep(_PAUSES_WHEN_BUSY[tries])
             tries += 1
+
+    def _connect(self, frozen: bool) -> sqlite3.Connection:
+        read_as_current(reader := connect(self._path, 0, frozen))
+        return reader
 
     async def _commit(self, group: list[Write]) -> list[Any]:
         def transaction() -> list[Any]:

@@ -22,9 +22,10 @@ from rankline_contract.catalogue.attributes import ItemAttributes
 from rankline_contract.catalogue.items import OFFERED, Catalogue
 from rankline_contract.recommender.encoding import WANTED
 from rankline_contract.recommender.history import History
-from rankline_contract.recommender.pipeline import Pipeline, shortlists
+from rankline_contract.recommender.pipeline import Pipeline
 from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.settings import Settings
+from rankline_contract.recommender.stages import shortlists
 from rankline_training.runs.artifacts import call_graph
 from rankline_training.runs.stored_graph import StoredGraph
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RAGGED_INPUT
-from rankline_contract.recommender.pipeline import join
 from rankline_contract.recommender.selection import best_first
+from rankline_contract.recommender.stages import join
 from rankline_training.fit.distributed import ranks
 
 from ..data.split import Case
