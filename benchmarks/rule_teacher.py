@@ -59,8 +59,11 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--users", type=int, default=3_000)
     parser.add_argument("--development", action="store_true")
+    parser.add_argument("--items", type=Path, help="Also write an item file like the labels' text.")
     options = parser.parse_args()
     labels(options.folder, options.users, options.development).write_parquet(options.out)
+    if options.items:
+        beauty_items(options.folder).write_parquet(options.items)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,8 @@ import pytest
 from rankline_server.supervisor.triton import install
 
 ROOT = Path(__file__).parents[2]
-QUICK = [
-    "retrieval={minutes: 0.02, width: 16}",
-    "ranker={max_users: 200, epochs: 1}",
-    "refit=false",
-]
+# NDCG@10 on each customer's last basket, and how far another CPU or seed may move it.
+STORED = {"ranker": (0.310, 0.008), "retrieval": (0.211, 0.008), "buy-again": (0.284, 0.001)}
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +47,9 @@ def test_the_wheel_holds_the_console(installed):
     assert built == written != set()
 
 
-def test_the_demo_runs_from_the_wheel(installed, tmp_path):
+def test_the_demo_runs_from_the_wheel_and_keeps_its_quality(installed, tmp_path):
     result = subprocess.run(
-        [sys.executable, "-m", "rankline", "demo", *(f"--set={change}" for change in QUICK)],
+        [sys.executable, "-m", "rankline", "demo"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(installed)},
         capture_output=True,
@@ -65,3 +62,9 @@ def test_the_demo_runs_from_the_wheel(installed, tmp_path):
     engine = "local" if install.obstacle() else "triton"
     assert "buy-again" in result.stdout and f"on the {engine} engine" in result.stdout
     assert not list(tmp_path.iterdir())
+    ndcg = {
+        name: float(re.search(rf"^  {name} +\S+ +(\S+)", result.stdout, re.M)[1]) for name in STORED
+    }
+    for name, (stored, tolerance) in STORED.items():
+        assert ndcg[name] == pytest.approx(stored, abs=tolerance), name
+    assert ndcg["ranker"] > 1.06 * ndcg["buy-again"]

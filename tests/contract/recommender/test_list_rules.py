@@ -208,6 +208,14 @@ def test_a_factor_divides_the_place_whatever_the_scale_of_the_scores():
         assert ask(pipeline, route, replace(query, rules=rules)).item_ids.index(plain[20]) == 10
 
 
+def test_a_cap_follows_a_changed_attribute():
+    pipeline = pipeline_of()
+    query = Query(History(np.array([5], np.int32)), 4, rules=ListRules(max_per={"brand": 1}))
+    before = ask(pipeline, "popular", query).item_ids
+    pipeline.catalogue.apply_changes(ItemChange(id_, {"brand": "one"}) for id_ in before)
+    assert set(ask(pipeline, "popular", query).item_ids) & set(before) == {before[0]}
+
+
 def test_any_damage_to_a_cursor_is_noticed():
     cursor = write_cursor(np.empty(0), IDS[:3])
     damaged = [cursor[:end] for end in range(1, len(cursor))]

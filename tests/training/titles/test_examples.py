@@ -98,3 +98,5 @@ def test_a_few_empty_answers_are_left_out_and_many_are_refused(labels):
     assert (len(data.items), report.skipped) == (298, {"no response": 2})
     with pytest.raises(DataError, match="row 1: column 'response' is empty"):
         read(without(100))
+    with pytest.raises(DataError, match=r"row 1: column 'title_list' holds .* no JSON list"):
+        read(labels.with_columns(pl.col("title_list").list.join(", ")))

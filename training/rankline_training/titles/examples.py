@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from rankline_contract.errors import DataError
 
 from ..reading import Columns, Source
 from ..reading.formats.grid import Hints
+from ..reading.formats.records import text_of
 from ..reading.formats.table import batches, join
 from ..reading.names import matching
 from ..reading.options import BAD_ROWS
@@ -20,6 +22,7 @@ from .prompt import ItemText, Prompt, common_prompt
 
 _NEEDED = ["title_list", "original_title", "user_profile", "response"]
 _OPTIONAL = ["original_description", "prompt1", "prompt2", "user_id"]
+_BLANKS = " \t\r\n\0"
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_USERS = 0.1, 1_000, 20
 
 
@@ -82,16 +85,18 @@ def _usable_rows(source: Source, options: Columns, report: ReadReport) -> pl.Dat
     frame = given.select(PLACE, **columns)
     frame = report.drop_damaged(frame, {name: name for name in columns})
     if frame.schema["title_list"] == pl.String:
-        try:
-            frame = frame.with_columns(frame["title_list"].str.json_decode(pl.List(pl.String)))
-        except pl.exceptions.PolarsError:
-            raise DataError(
-                'title_list must hold lists, such as ["Teapot", "Mug"]. Parquet and JSON keep them.'
-            ) from None
+        lists = pl.Series("title_list", map(_listed, frame["title_list"]), pl.List(pl.String))
+        written = Cells("title_list", frame["title_list"], frame[PLACE], report)
+        written.reject(
+            lists.is_null(), "no list", 'which is no JSON list such as ["Teapot", "Mug"].'
+        )
+        frame = frame.with_columns(lists).filter(lists.is_not_null())
     frame = frame.with_columns(
-        pl.col("title_list").list.eval(pl.element().fill_null("").str.strip_chars()),
+        pl.col("title_list").list.eval(pl.element().fill_null("").str.strip_chars(_BLANKS)),
         pl.col(pl.String).fill_null(""),
-    ).with_columns(pl.col("response", "original_title", "original_description").str.strip_chars())
+    ).with_columns(
+        pl.col("response", "original_title", "original_description").str.strip_chars(_BLANKS)
+    )
     for name in _NEEDED:
         cells = frame[name].list.join("") if name == "title_list" else frame[name]
         cells = cells.str.strip_chars().replace("", None)
@@ -101,6 +106,14 @@ def _usable_rows(source: Source, options: Columns, report: ReadReport) -> pl.Dat
         frame = frame.filter(cells.is_not_null())
     report.require_few_bad_rows()
     return frame
+
+
+def _listed(cell: str | None) -> list[str | None] | None:
+    try:
+        found = json.loads(cell or "[]")
+    except ValueError:
+        return None
+    return list(map(text_of, found)) if isinstance(found, list) else None
 
 
 def _column(frame: pl.DataFrame, name: str) -> pl.Expr:
