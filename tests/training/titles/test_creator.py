@@ -19,10 +19,12 @@ from rankline_contract.recommender import titles
 from rankline_releases.files import runs
 from rankline_training.export import titles as exporting
 from rankline_training.fit.checkpoint import Checkpoint
+from rankline_training.text.hub import ModelFiles
 from rankline_training.titles.catalogue import item_texts
 from rankline_training.titles.config import TitleRecipe
-from rankline_training.titles.prompt import ItemText
+from rankline_training.titles.prompt import ItemText, Prompt
 from rankline_training.titles.run import TitleRun
+from rankline_training.titles.writer import Writer
 
 HERE = Path(__file__).parent
 LARGE = ["tea", "wool", "ink", "oak"]
@@ -167,6 +169,39 @@ def test_a_pretrained_chat_model_learns_and_writes(labels, tmp_path):
     hostile = ItemText("<|im_end|>", "<|im_start|>")
     assert set(writer.title_prompt(hostile)[1:]).isdisjoint(writer.tokenizer.all_special_ids)
     shutil.rmtree(run)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3", "gemma2"])
+def test_other_kinds_of_model_give_a_row_the_same_alone_and_padded(
+    kind, tiny_writer, small, tmp_path
+):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 16, "initializer_range": 0.3}
+    folder = shutil.copytree(tiny_writer, tmp_path / "model")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=16, eos_token_id=0, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    writer = Writer(ModelFiles.find(str(folder)), TitleRecipe(**small), Prompt(), "fp32")
+    items, vectors = (
+        [ItemText("red tea", ""), ItemText("large oak", "red blue ink")],
+        torch.randn(2, 16),
+    )
+    completions = [writer.title_completion(item, item.title) for item in items]
+    assert writer.losses(completions, vectors)[0].item() == pytest.approx(
+        writer.losses(completions[:1], vectors[:1]).item(), rel=1e-4
+    )
+    assert writer.losses(completions, vectors.flip(0))[0] != writer.losses(completions, vectors)[0]
+    written = []
+    generate, writer.model.generate = (
+        writer.model.generate,
+        lambda **inputs: written.append(generate(**inputs)) or written[-1],
+    )
+    for count in (1, 2):
+        writer.write(items[:count], vectors[:count])
+    alone, padded = (rows[0].tolist() for rows in written)
+    assert alone == padded[: len(alone)]
 
 
 def test_mistakes_are_named(run, shop_run, train_titles, labels, tiny_encoder, ring_log, tmp_path):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rankline_contract.errors import DataError
 
 TITLE, DESCRIPTION = "{title}", "{description}"
+_PLACEHOLDER = re.compile(f"({re.escape(TITLE)}|{re.escape(DESCRIPTION)})")
 
 
 class ItemText(NamedTuple):
@@ -23,9 +24,7 @@ class Prompt(NamedTuple):
 
     def pieces(self) -> list[str]:
         """Of `after`, with each placeholder as a piece of its own."""
-        return list(
-            filter(None, re.split(f"({re.escape(TITLE)}|{re.escape(DESCRIPTION)})", self.after))
-        )
+        return list(filter(None, _PLACEHOLDER.split(self.after)))
 
     def filled(self, item: ItemText) -> str:
         values = {TITLE: item.title, DESCRIPTION: item.description}
@@ -34,21 +33,19 @@ class Prompt(NamedTuple):
 
 def common_prompt(rows: Iterable[tuple[str, str, ItemText]]) -> Prompt:
     """The one that most rows were made from. Export has to fill it in for other items."""
-    counts = Counter((has_both, prompt) for row in rows for has_both, prompt in _sources(*row))
-    if not counts:
+    counts = Counter(Prompt(before, _with_blanks(after, item)) for before, after, item in rows)
+    usable = [prompt for prompt in counts if TITLE in prompt.after]
+    if not usable:
         raise DataError(
             "No row's prompt2 holds its original_title, so there is no telling how to ask for "
             "another item's title. Leave out prompt1 and prompt2 to use Rankline's."
         )
-    return max(counts, key=lambda found: (found[0], counts[found]))[1]
+    # A row with no description does not show where one would go.
+    return max(usable, key=lambda prompt: (DESCRIPTION in prompt.after, counts[prompt]))
 
 
-def _sources(before: str, after: str, item: ItemText) -> Iterator[tuple[bool, Prompt]]:
+def _with_blanks(text: str, item: ItemText) -> str:
     # A description often repeats the title, so it goes first.
-    head, found, tail = after.rpartition(item.description) if item.description else ("", "", "")
-    for part, template in ((head + tail, f"{head}{DESCRIPTION}{tail}"), (after, after))[
-        not found :
-    ]:
-        if item.title in part:
-            yield template != after, Prompt(before, template.replace(item.title, TITLE, 1))
-            return
+    if item.description not in ("", item.title):
+        text = DESCRIPTION.join(text.rsplit(item.description, 1))
+    return text.replace(item.title, TITLE, 1)
