@@ -31,9 +31,8 @@ def test_a_table_keeps_every_cell_whole_and_as_text(monkeypatch):
 def test_from_a_csv_to_a_served_release(command, serve, ring_log, tmp_path):
     log, run, repository = tmp_path / "my log.csv", tmp_path / "run", tmp_path / "models"
     ring_log().rename({"user": "who", "item": "sku"}).drop("time").write_csv(log)
-    trained = command(
-        "train", log, "--out", run, "--user-column", "who", "--set", "retrieval.epochs=8"
-    )
+    brief = "--set", "retrieval.epochs=8", "--set", "ranker.max_users=200"
+    trained = command("train", log, "--out", run, "--user-column", "who", *brief)
     assert trained.returncode == 0 and "recent-popularity" in trained.stdout
     metrics = json.loads(command("evaluate", run, "--json").stdout)["metrics"]
     assert metrics["retrieval"]["ndcg@10"] > 3 * metrics["popularity"]["ndcg@10"]

@@ -15,7 +15,7 @@ import rankline
 
 SMALL = {
     "retrieval": {"epochs": 4, "width": 16, "max_length": 12, "dropout": 0.1},
-    "ranker": {"keep": "always", "epochs": 8, "batch_lists": 8},
+    "ranker": {"keep": "always", "epochs": 8, "batch_lists": 8, "max_users": 500},
     "candidates": 30,
 }
 

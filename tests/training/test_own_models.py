@@ -320,7 +320,15 @@ def test_the_command_finds_the_example_from_the_current_folder(
 ):
     ring_log(60).write_csv(tmp_path / "log.csv")
     retrieval = f"retrieval={{model: '{module}:OwnModel', epochs: 1, state_size: 8}}"
-    options = "--out", tmp_path / "run", "--set", retrieval, f"--nproc={ranks}"
+    options = (
+        "--out",
+        tmp_path / "run",
+        "--set",
+        retrieval,
+        "--set",
+        "ranker=null",
+        f"--nproc={ranks}",
+    )
     command = Path(sys.executable).with_name("rankline"), "train", tmp_path / "log.csv", *options
     subprocess.run(command, cwd=ROOT / folder, check=True)
     assert Run.open(tmp_path / "run").record.training.ranks == ranks

@@ -20,7 +20,7 @@ from rankline_training.recommender.config import RECIPES, Recipe
 from rankline_training.recommender.evaluation.report import render_report
 from rankline_training.recommender.run import Run
 
-QUICK = {"retrieval": {"epochs": 2, "width": 16}}
+QUICK = {"retrieval": {"epochs": 2, "width": 16}, "ranker": {"epochs": 1, "max_users": 200}}
 
 
 class Climb:
@@ -58,7 +58,8 @@ def test_a_spent_time_budget_ends_training(tmp_path):
 
 def test_a_run_killed_outright_resumes_to_the_same_result(command, ring_log, tmp_path):
     ring_log().write_csv(tmp_path / "log.csv")
-    options = [tmp_path / "log.csv", "--set", "retrieval={epochs: 12, width: 16}", "--out"]
+    options = [tmp_path / "log.csv", "--set", "retrieval={epochs: 12, width: 16}"]
+    options += "--set", "ranker={epochs: 2, max_users: 200}", "--out"
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     with subprocess.Popen([sys.executable, "-m", "rankline", "train", *options, killed]) as process:
         while not (killed / "checkpoints/retrieval.safetensors").exists():
@@ -101,7 +102,8 @@ def test_test_events_reach_the_run_only_by_refit(ring_log, tmp_path, refit):
 
 
 def test_a_ranker_that_is_no_better_is_left_out(ring_log, tmp_path):
-    settings = {"retrieval.epochs": 8, "ranker": {"model": "hstu", "learning_rate": 1e-9}}
+    idle = QUICK["ranker"] | {"model": "hstu", "learning_rate": 1e-9}
+    settings = {"retrieval.epochs": 8, "ranker": idle}
     run = rankline.train(
         pd.DataFrame(ring_log().to_dicts()), tmp_path / "run", settings=settings, quiet=True
     )

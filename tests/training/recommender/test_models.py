@@ -22,7 +22,7 @@ SMALL = {
     "retrieval": {"epochs": 4, "width": 16, "max_length": 12, "dropout": 0.1},
     "candidates": 30,
 }
-RANKED = {"ranker": {"keep": "always", "epochs": 12, "batch_lists": 8}}
+RANKED = {"ranker": {"keep": "always", "epochs": 6, "batch_lists": 8, "max_users": 400}}
 MODELS = {
     "hstu": ("hstu", {"retrieval.channels": False}),
     "hstu-large": ("hstu-large", {"retrieval.blocks": 3}),

@@ -60,7 +60,8 @@ class Writer:
         )
         words = self.model.get_input_embeddings()
         self.size = words.embedding_dim
-        self.scale = float(words(torch.arange(0, words.num_embeddings, 16)).float().std())
+        some = torch.arange(0, words.num_embeddings, min(words.num_embeddings // 1_024 + 1, 16))
+        self.scale = float(words(some).float().std())
         # The model's own settings may sample, or punish the repetition that a title consists of.
         self.model.generation_config = transformers.GenerationConfig(
             max_new_tokens=recipe.title_tokens + 1, eos_token_id=self.end, pad_token_id=self.end

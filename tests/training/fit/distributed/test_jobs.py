@@ -35,7 +35,13 @@ def test_torchrun_recovers_from_a_rank_killed_within_an_epoch(
         "retrieval={epochs: 3, width: 16, eval_steps: 5, batch_events: 64}",
     )
     train = "-m", "rankline", "train", tmp_path / "log.csv", "--out", run, "--set", settings
-    with started(*torchrun(2), "--max-restarts=1", *train, "--set", "ranker.keep=always") as job:
+    with started(
+        *torchrun(2),
+        "--max-restarts=1",
+        *train,
+        "--set",
+        "ranker={keep: always, epochs: 2, max_users: 300}",
+    ) as job:
         job.wait_for(run / "checkpoints/retrieval.safetensors")
         job.rank(1).kill()
         log = job.finish()

@@ -136,7 +136,8 @@ def test_views_and_removals_are_learned_as_types_and_make_nothing_popular(
             stored = client.add_events(posts(visits.with_columns(item=pl.lit(item)), kind))
         assert stored.unknown_types == ("remove",)
         assert client.add_events(posts(visits[:1], "view")).unknown_types == ("view",)
-    run = train(dump(live), tmp_path / "run", warm_start=live, afresh=afresh)
+    brief = {"ranker": {"epochs": 2, "max_users": 300}}
+    run = train(dump(live), tmp_path / "run", brief, warm_start=live, afresh=afresh)
     types = Run.open(run).record.settings["event_types"]
     assert dict(zip(types["names"][1:], types["targets"][1:], strict=True)) == {
         "remove": False,

@@ -52,6 +52,7 @@ def test_starting_afresh_equals_a_first_run_without_the_erased(
     days(65, 77).write_csv(tmp_path / "new.csv")
     run, options = tmp_path / "run", ("--warm-start", live, "--afresh")
     changes = ("--set", "retrieval.width=24", "--set", "retrieval.epochs=4")
+    changes += "--set", "ranker={epochs: 2, max_users: 300}"
     ended = command("train", tmp_path / "new.csv", *options, *changes, "--out", run)
     assert ended.returncode == 0, ended.stderr
     rest = days(0, 77).filter(pl.col("user") != gone)
