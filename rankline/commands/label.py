@@ -35,6 +35,7 @@ def label(
     from rankline_training.titles import labelling
     from rankline_training.titles.teacher import KEY_VARIABLE, Teacher
 
+    # A wrong --out is refused before it is registered. It is read again under the lock.
     labelling.earlier_labels(out, resume)
     if (release := Release.live(repository)).kind == CLICK:
         raise ConfigError(f"{repository} holds a click model, which has no users' histories.")

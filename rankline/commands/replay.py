@@ -33,6 +33,7 @@ def replay(
     from rankline_contract.manifest.release import CLICK, Release
     from rankline_training.fit.progress import Progress
     from rankline_training.reading import read_events
+    from rankline_training.reading.report import skipped_notes
     from rankline_training.recommender.run import Run
     from rankline_training.recommender.warm.reading import earlier_reading
     from rankline_training.runs.provenance import live_run
@@ -47,7 +48,7 @@ def replay(
     except StorageError:
         tell(f"The run of release {release.name} cannot be read, so repeat its reading options.")
     log = read_events(data, columns, earlier_reading(run))
-    for note in (*(f"Skipped {n:,} rows: {why}." for why, n in log.skipped.items()), *log.notes):
+    for note in (*skipped_notes(log.skipped), *log.notes):
         tell(note)
     with Progress().lines(f"Replaying {log.frame.height:,} events") as show:
         report = asyncio.run(replay(log.frame, release, requests, tell, show))

@@ -46,3 +46,16 @@ def map_arrays(path: Path) -> Arrays:
         raise StorageError(f"{path} is missing.") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise StorageError(f"{path} is damaged: {error}") from error
+
+
+def map_if_present(path: Path, newest_version: int) -> Arrays | None:
+    """For an optional file that holds its own `format_version`."""
+    if not path.exists():
+        return None
+    arrays = map_arrays(path)
+    if (version := int(arrays["format_version"][0])) > newest_version:
+        raise StorageError(
+            f"{path} has format version {version}, and this Rankline reads up to "
+            f"{newest_version}. Upgrade Rankline."
+        )
+    return arrays

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.arrays import Arrays, map_arrays
+from ..base.arrays import Arrays, map_if_present
 from ..errors import StorageError, UnknownAttributeError
 from .columns import Changed, Column, open_column, pack_column
 from .conditions import Conditions, Value, Values
@@ -65,8 +65,9 @@ class ItemAttributes:
         """A run or release made without an item file has none."""
         path = folder / ATTRIBUTES_FILE
         try:
-            attributes = cls(size, _mapped(path))
-            if (revised := _mapped(path := folder / REVISED_FILE)) is not None:
+            attributes = cls(size, map_if_present(path, FORMAT_VERSION))
+            path = folder / REVISED_FILE
+            if (revised := map_if_present(path, FORMAT_VERSION)) is not None:
                 names = json.loads(revised["header"].tobytes())["names"]
                 attributes.revised = {name: revised[str(n)] for n, name in enumerate(names)}
         except (KeyError, IndexError, TypeError, ValueError) as error:
@@ -159,18 +160,6 @@ class ItemAttributes:
         guess = f"Did you mean {lowered[close[0]]!r}? " if close else ""
         more = f" and {len(known) - len(shown):,} more" if len(known) > len(shown) else ""
         return f"{guess}The known ones are {', '.join(map(repr, shown))}{more}."
-
-
-def _mapped(path: Path) -> Arrays | None:
-    if not path.exists():
-        return None
-    arrays = map_arrays(path)
-    if (version := int(arrays["format_version"][0])) > FORMAT_VERSION:
-        raise StorageError(
-            f"{path} has format version {version}, and this Rankline reads up to "
-            f"{FORMAT_VERSION}. Upgrade Rankline."
-        )
-    return arrays
 
 
 def _having(column: Column, values: Values) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from ..base.arrays import Arrays
 from ..base.grammar import plain_number
 from ..base.strings import Strings, pack_strings
-from .conditions import Value, Values, as_number, as_text
+from .conditions import Value, Values, as_list, as_number, as_text
 
 
 class Column(Protocol):
@@ -34,7 +34,7 @@ def pack_column(values: Sequence[Any], prefix: str) -> Arrays:
 
     arrays = {}
     if list in kinds:
-        lists = [_listed(value) for value in values]
+        lists = [as_list(value) for value in values]
         lengths = list(map(len, lists))
         codes = [code(value) for entry in lists for value in entry]
         arrays[f"{prefix}.starts"] = np.cumsum([0, *lengths], dtype=np.int64)
@@ -141,7 +141,7 @@ class Changed:
             value = list(value) or None
         _, start, end = self._values.pop(item, (None, 0, 0))
         self._entries["kind"][start:end] = _STALE
-        rows = [_entry(item, each) for each in _listed(value)] or [(item, 0, math.nan, _REMOVED)]
+        rows = [_entry(item, each) for each in as_list(value)] or [(item, 0, math.nan, _REMOVED)]
         if self._used + len(rows) > len(self._entries):
             self._make_room(len(rows))
         start, self._used = self._used, self._used + len(rows)
@@ -150,7 +150,7 @@ class Changed:
 
     def value(self, item: int) -> Value | None:
         if item not in self._values:
-            return self.stored.value(item) if self.stored and item < self._stored_size else None
+            return self._stored_value(item)
         value = self._values[item][0]
         return list(value) if isinstance(value, list) else value
 
@@ -158,8 +158,7 @@ class Changed:
         """Setting the value that it had is no change."""
         if item not in self._values:
             return False
-        stored = self.stored.value(item) if self.stored and item < self._stored_size else None
-        return _listed(stored) != _listed(self._values[item][0])
+        return as_list(self._stored_value(item)) != as_list(self._values[item][0])
 
     def present(self) -> np.ndarray:
         return self._over(self.stored.present() if self.stored else None, np.True_)
@@ -176,6 +175,9 @@ class Changed:
     def between(self, low: float, high: float) -> np.ndarray:
         hits = _is_between(self._entries["number"][: self._used], low, high)
         return self._over(self.stored.between(low, high) if self.stored else None, hits)
+
+    def _stored_value(self, item: int) -> Value | None:
+        return self.stored.value(item) if self.stored and item < self._stored_size else None
 
     def _over(self, stored: np.ndarray | None, hits: Any) -> np.ndarray:
         mask = np.zeros(self.size, np.bool_)
@@ -203,10 +205,6 @@ class Changed:
 def _entry(item: int, value: Any) -> tuple[int, int, float, int]:
     text = as_text(value)
     return item, hash(text), as_number(value), _NUMBER if text is None else _TEXT
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _is_in(numbers: np.ndarray, wanted: frozenset[float]) -> np.ndarray:

@@ -74,6 +74,10 @@ class ItemChange:
     """It only says that several visitors have come to the item."""
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def as_number(value: Scalar) -> float:
     """A decimal, true or false as 1 or 0, or an ISO date as epoch seconds. NaN for other text."""
     if not isinstance(value, str):
@@ -124,7 +128,7 @@ def check_change(change: ItemChange) -> None:
     _check_names(change.attributes, f"{where}: attributes")
     for name, value in change.attributes.items():
         place = f"{where}: attribute {name!r}"
-        values = value if isinstance(value, list) else [] if value is None else [value]
+        values = as_list(value)
         if len(values) > MAX_ITEM_VALUES:
             raise RequestError(f"{place} may hold at most {MAX_ITEM_VALUES} values.")
         for each in values:

@@ -10,10 +10,9 @@ from zlib import crc32
 
 import numpy as np
 
-from ..base.arrays import Arrays, map_arrays
-from ..errors import StorageError
+from ..base.arrays import Arrays, map_if_present
 from .attributes import ItemAttributes
-from .conditions import as_key
+from .conditions import as_key, as_list
 from .pairs import entries_of, summed
 
 TERMS_FILE = "terms.safetensors"
@@ -38,9 +37,7 @@ def terms_of(attributes: ItemAttributes, item: int) -> list[int]:
             # Prices within a factor of two.
             terms.append(f"{name}\0{value > 0}{math.frexp(value)[1]}")
         else:
-            terms += [
-                f"{name}\0{as_key(v)}" for v in (value if isinstance(value, list) else [value])
-            ]
+            terms += [f"{name}\0{as_key(each)}" for each in as_list(value)]
     return [crc32(term.encode()) for term in dict.fromkeys(terms)][:_MOST_TERMS]
 
 
@@ -70,11 +67,8 @@ class TermIndex:
 
     @classmethod
     def open(cls, folder: Path) -> TermIndex | None:
-        if not (path := folder / TERMS_FILE).exists():
-            return None
-        if (arrays := map_arrays(path))["format_version"][0] > FORMAT_VERSION:
-            raise StorageError(f"{path} is of a newer format. Upgrade Rankline.")
-        return cls(arrays) if len(arrays["terms"]) else None
+        arrays = map_if_present(folder / TERMS_FILE, FORMAT_VERSION)
+        return cls(arrays) if arrays and len(arrays["terms"]) else None
 
     def alike(self, terms: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The items that share any, in index order, and their cosines."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..catalogue.conditions import Condition, Values, as_key
+from ..catalogue.conditions import Condition, Values, as_key, as_list
 from ..catalogue.eligibility import Eligible
 from ..catalogue.filters import Matches
 from ..catalogue.items import NO_ITEMS, Catalogue
@@ -79,7 +79,7 @@ class _Caps:
             self._known[item] = {
                 (name, as_key(each))
                 for name, value in self._attributes.of(item, self._most).items()
-                for each in (value if isinstance(value, list) else [value])
+                for each in as_list(value)
             }
         return self._known[item]
 

@@ -15,6 +15,7 @@ from rankline_releases.files.runs import ENCODED_ROWS, SAMPLE_FILE
 from ..fit.checkpoint import copy_weights, write_arrays, write_tensors
 from ..fit.distributed import ranks
 from ..reading.logs.remembered import Earlier
+from ..reading.report import skipped_notes
 from ..runs.life_cycle import TrainingJob, new_run
 from ..runs.record import DataFacts
 from . import warm_start
@@ -79,7 +80,7 @@ def _read(
 
     ranks.on_leader(encode)
     data = reopen_rows(folder)
-    skipped = [f"Skipped {count:,} rows: {reason}." for reason, count in data.skipped.items()]
+    skipped = skipped_notes(data.skipped)
     facts = DataFacts(
         rows={part: len(getattr(data, part)) for part in ("train", "validation", "test")},
         columns=data.columns,

@@ -37,6 +37,10 @@ def listed(texts: Iterable[object], most: int = 40) -> str:
     return ", ".join(map(quoted, texts[:most])) + more
 
 
+def skipped_notes(skipped: Mapping[str, int]) -> list[str]:
+    return [f"Skipped {count:,} rows: {reason}." for reason, count in skipped.items()]
+
+
 @dataclass
 class ReadReport:
     notes: list[str] = field(default_factory=list)

@@ -10,6 +10,7 @@ import torch
 from ..config.base import Optimisation
 from ..fit.distributed import ranks
 from ..fit.distributed.samplers import strided
+from ..reading.report import skipped_notes
 from ..runs.life_cycle import TrainingJob, new_run
 from ..runs.record import TITLES, DataFacts
 from ..text.cache import default_folder
@@ -31,7 +32,7 @@ def train(job: TrainingJob, asked: TitleRecipe) -> None:
     with new_run(job, asked) as run:
         data, report = read_examples(job.source, job.columns, asked.max_length)
         parts = data.split(asked.seed)
-        skipped = [f"Skipped {count:,} rows: {reason}." for reason, count in report.skipped.items()]
+        skipped = skipped_notes(report.skipped)
         rows = {name: len(part) for name, part in parts.items()}
         facts = DataFacts(rows=rows, skipped=report.skipped, notes=[*skipped, *report.notes])
         for line in (f"Read {len(data.items):,} labelled titles", *facts.notes):

@@ -13,7 +13,7 @@ from rankline_training.fit.progress import Progress
 from rankline_training.reading import AttributeTable, EventTable, Source, read_events
 from rankline_training.reading.keyed import KeyedFile
 from rankline_training.reading.logs.remembered import Earlier
-from rankline_training.reading.report import ReadReport
+from rankline_training.reading.report import ReadReport, skipped_notes
 from rankline_training.runs.life_cycle import TrainingJob
 from rankline_training.runs.record import DataFacts
 
@@ -63,7 +63,7 @@ class Inputs:
         if data.event_types is not None:
             progress.say(describe_types(data.event_types))
         notes = [f"The log is known as an export of {log.export}."] if log.export else []
-        notes += [f"Skipped {count:,} rows: {reason}." for reason, count in log.skipped.items()]
+        notes += skipped_notes(log.skipped)
         tables = [table for table in (log, self.items, self.users) if table]
         notes += [note for table in tables for note in table.notes]
         faults = [fault for table in tables for fault in table.bad_rows]
