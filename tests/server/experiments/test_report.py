@@ -238,3 +238,12 @@ def test_value_is_added_up_once_by_variant_and_placement(report, line):
     assert found["placements"]["cart"][1]["value"]["verdict"] == "too_few"
     assert report(lines, "--event", "cart")["live"]["value"]["total"] == 500
     assert report(lines, "--placement", "home")["live"]["users"] == 35
+
+
+@pytest.mark.parametrize("no_id", [{}, {"event_id": None}])
+def test_a_users_own_lines_count_their_value_without_an_event_id(report, line, no_id):
+    own = {"format_version": 1, "kind": "event", "time": T + 5, "request_id": "r"} | no_id
+    events = [json.dumps(own | {"value": value}).encode() + b"\n" for value in (10, 10, 5)]
+    found = report([line("r", "live", "ann"), *events])
+    assert (found["live"]["conversions"], found["lines_skipped"]) == (1, 0)
+    assert found["live"]["value"]["total"] == 15

@@ -132,7 +132,8 @@ def _echo(record: dict[str, Any]) -> Echo | None:
     echo = Echo(request_id, time, None if item_id is None else str(item_id), kind)
     if value is None:
         return echo
-    return echo._replace(value=float(value), event_id=str(record["event_id"]))
+    event_id = record.get("event_id")
+    return echo._replace(value=float(value), event_id=None if event_id is None else str(event_id))
 
 
 def _files_at(path: Path) -> list[Path]:
