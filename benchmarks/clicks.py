@@ -23,7 +23,6 @@ from rankline_training.clicks import building
 from rankline_training.clicks.data import LabelledData, open_rows
 from rankline_training.clicks.models.dlrm import DlrmRecipe
 from rankline_training.clicks.stages import ClickStages
-from rankline_training.clicks.task import ClickTask
 from rankline_training.fit.allocator import keep_freed_memory
 from rankline_training.fit.progress import Progress
 from rankline_training.fit.trainer import Trainer
@@ -39,7 +38,7 @@ class _Unsaved:
     """The tables without their checkpoint, which the peers do not write either."""
 
     def __init__(self, tables: Any) -> None:
-        self.train, self.set_rate, self.update = tables.train, tables.set_rate, tables.update
+        self.train, self.update = tables.train, tables.update
 
     def save(self, folder: Path) -> None: ...
     def load(self, folder: Path) -> None: ...
@@ -56,11 +55,7 @@ def ours(
         return Trainer(scratch, scratch, 0, torch.device("cpu"), "fp32", Progress(quiet=True))
 
     stages = ClickStages(recipe, data, None, trainer())
-    ids = np.asarray if stages.vocabulary is None else stages.vocabulary.rows
-    task, tables = (
-        ClickTask(stages.model, stages.tables, ids, data.train, recipe),
-        _Unsaved(stages.tables),
-    )
+    task, tables = stages._task(data.train), _Unsaved(stages.tables)
     if not streamed:
         ready = list(task.batches(np.random.default_rng(0)))
         task.batches = lambda _: ready

@@ -13,7 +13,9 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from typing import Any
 
 import numpy as np
@@ -81,13 +83,17 @@ def requests_table(sizes: list[int]) -> None:
         click_data.write_tsv(Path(folder, "clicks"), 100_000)
         data = open_rows(Path(folder, "clicks"), Columns(), Features(), Holdout(), 0, Path(folder))
         schema, vocabulary = data.schema, count_vocabulary(data, Features())
+
+    def scaled(encode: Callable[[Any], Any], rows: Any) -> None:
+        schema.scale(encode(rows).numbers)
+
     print("| Rows | JSON rows | gRPC text | Look-up |\n|---|---|---|---|")
     for size in sizes:
         rows = json.loads(json.dumps([data.sample[n % len(data.sample)] for n in range(size)]))
         cells = [[b"" if v is None else str(v).encode() for v in row.values()] for row in rows]
         calls = [
-            functools.partial(schema.encode_rows, rows),
-            functools.partial(schema.encode_text, np.array(cells, object)),
+            functools.partial(scaled, schema.encode_rows, rows),
+            functools.partial(scaled, schema.encode_text, np.array(cells, object)),
             functools.partial(vocabulary.rows, schema.encode_rows(rows)[1]),
         ]
         runs = max(20, 2000 // size)

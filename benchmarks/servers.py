@@ -56,11 +56,13 @@ def quick_release(folder: Path) -> Path:
 
 
 @contextmanager
-def rankline_server(repository: Path, engine: str, workers: int = 1) -> Iterator[Server]:
+def rankline_server(
+    repository: Path, engine: str, workers: int = 1, *options: Any
+) -> Iterator[Server]:
     """As it would be deployed: with its store, metrics and logs, and behind a key."""
     port, grpc_port = free_port(), free_port()
     command = ["rankline", "serve", "--repository", repository, "--engine", engine, "--port", port]
-    command += ["--workers", workers, "--triton-grpc-port", grpc_port]
+    command += ["--workers", workers, "--triton-grpc-port", grpc_port, *options]
     triton_url = f"{LOOPBACK}:{grpc_port}" if engine == "triton" else None
     keys = {READ_KEYS_VARIABLE: _READ_KEY, WRITE_KEYS_VARIABLE: WRITE_KEY}
     with _running(command, port, "/health/ready", keys, triton_url) as server:

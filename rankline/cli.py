@@ -17,6 +17,7 @@ from .commands.erase import erase
 from .commands.evaluate import evaluate
 from .commands.events import events
 from .commands.export import export
+from .commands.impressions import impressions
 from .commands.inspect import inspect
 from .commands.label import label
 from .commands.predict import predict
@@ -37,6 +38,7 @@ for command in (*_FIRST_STEPS, replay, predict, label, bench, erase):
 app.add_typer(releases, name="releases")
 app.add_typer(variants, name="variants")
 app.add_typer(events, name="events")
+app.add_typer(impressions, name="impressions")
 
 
 def _show_version(asked: bool) -> None:

@@ -56,13 +56,17 @@ class Client(Lists):
         self,
         rows: Iterable[Mapping[str, Any]] | Any,
         *,
+        context: Mapping[str, Any] | None = None,
         user_id: Id | None = None,
         session_id: Id | None = None,
         variant: str | None = None,
     ) -> Scores:
-        """A click model's probabilities for dicts, or a DataFrame. None and NaN are missing."""
+        """A click model's probabilities for dicts, or a DataFrame. None and NaN are missing.
+
+        `context` has the values that all rows share.
+        """
         body = messages.score_body(rows) | messages.body_of(
-            user_id=user_id, session_id=session_id, variant=variant
+            context=context, user_id=user_id, session_id=session_id, variant=variant
         )
         return self._make(RouteCall("POST", "/v1/score", Scores, body))
 

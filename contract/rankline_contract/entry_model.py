@@ -13,6 +13,7 @@ import triton_python_backend_utils as triton
 
 from .base.arrays import Arrays
 from .base.tensor_calls import TENSOR_OUTPUTS, drive
+from .clicks.second_stage import read_goals
 from .errors import RequestError, ScoreError, ServingError
 from .manifest.release import CLICK, Release
 from .recommender.raw_tensors import read_queries, write_answers
@@ -51,7 +52,9 @@ class TritonPythonModel:
     def _read(self, inputs: Arrays) -> Any:
         if self.release.kind == CLICK:
             return self.release.scorer.encode_tensors(inputs)
-        return read_queries(inputs, self.release.pipeline)
+        queries = read_queries(inputs, self.release.pipeline)
+        read_goals(inputs, queries, self.release.pipeline)
+        return queries
 
     def _recommend(self, requests: list[Any]) -> list[Arrays]:
         self._offer.refresh()
@@ -61,10 +64,16 @@ class TritonPythonModel:
         return [write_answers(rows, [next(answers) for _ in rows], name) for rows in requests]
 
     def _score(self, requests: list[Any]) -> list[Arrays]:
-        name = self.release.name.encode()
+        name, scorer = self.release.name.encode(), self.release.scorer
+        label_names = np.array([[label.encode() for label in scorer.schema.label_names]], object)
         return [
-            {"scores": scores[:, None], "release": np.full((len(scores), 1), name, object)}
-            for scores in drive(self.release.scorer.score(requests), self._call)
+            {
+                "scores": np.ascontiguousarray(scores[:, :1]),
+                "labels": scores,
+                "label_names": label_names,
+                "release": np.full((len(scores), 1), name, object),
+            }
+            for scores in drive(scorer.score(requests), self._call)
         ]
 
     def _call(self, stage: str, inputs: Arrays) -> Arrays:

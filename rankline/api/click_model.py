@@ -3,35 +3,62 @@
 from __future__ import annotations
 
 import uuid
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-from rankline_client.protocol.messages import Scores, is_data_frame
-from rankline_contract.clicks.scoring import Encoded
-from rankline_contract.manifest.release import Release
-from rankline_server.engines.engine import LocalEngine
+import numpy as np
+
+from rankline_client.protocol.messages import Id, Scores, is_data_frame
+from rankline_contract.clicks.rows import Encoded
+
+from .in_process import InProcess
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from rankline_training.reading import Columns, Source
+    from rankline_training.reading.report import ReadReport
 
 
-class ClickModel:
+class ClickModel(InProcess):
     """Made by `rankline.load`."""
 
-    def __init__(self, release: Release) -> None:
-        self.release = release.name
-        self.columns = list(release.scorer.schema.columns)
-        self._scorer = release.scorer
-        self._engine = LocalEngine(release, threads=0)
+    @property
+    def columns(self) -> list[str]:
+        return list(self._release.scorer.readable.columns)
 
-    def score(self, rows: Any) -> Scores:
-        """The probability of a click for each dict of raw values, or each row of a DataFrame."""
-        schema = self._scorer.schema
-        if is_data_frame(rows):
+    @property
+    def labels(self) -> list[str]:
+        return list(self._release.scorer.schema.label_names)
+
+    def score(
+        self, rows: Any, *, context: Mapping[str, Any] | None = None, user_id: Id | None = None
+    ) -> Scores:
+        """The predictions for each dict of raw values, or each row of a DataFrame.
+
+        `context` has the values that all rows share.
+        """
+        scorer = self._release.scorer
+        if is_data_frame(rows) and len(rows):
             from rankline_training.clicks.data import scoring_batches
-            from rankline_training.reading import Columns
-            from rankline_training.reading.report import ReadReport
 
-            batches = scoring_batches(rows, schema, Columns(), ReadReport()) if len(rows) else ()
-            parts = [Encoded(numbers, keys) for _, numbers, keys in batches]
+            shared = [*(context or ()), *([scorer.schema.user or ""] * (user_id is not None))]
+            parts = [part for _, part in scoring_batches(rows, scorer.schema, shared=shared)]
         else:
-            parts = [Encoded(*schema.encode_rows(list(rows)))]
-        scores = (self._engine.run_now(self._scorer.score([part]))[0].tolist() for part in parts)
-        return Scores(tuple(chain.from_iterable(scores)), self.release, uuid.uuid4().hex)
+            parts = [scorer.readable.encode_rows([] if is_data_frame(rows) else list(rows))]
+        found = [self._predicted(scorer.in_context(part, context, user_id)) for part in parts]
+        labels = dict(zip(self.labels, np.concatenate(found).T.tolist(), strict=True))
+        return Scores(tuple(labels[self.labels[0]]), self.release, uuid.uuid4().hex, labels=labels)
+
+    def batches(
+        self, source: Source, columns: Columns, report: ReadReport
+    ) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
+        """A file's rows as they were, and their predictions [rows, labels]."""
+        from rankline_training.clicks.data import scoring_batches
+
+        for frame, rows in scoring_batches(source, self._release.scorer.schema, columns, report):
+            yield frame, self._predicted(rows)
+
+    def _predicted(self, rows: Encoded) -> np.ndarray:
+        self._follower.events([])
+        return self._engine.run_now(self._release.scorer.score([rows]))[0]

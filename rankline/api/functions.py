@@ -84,7 +84,10 @@ def export(
     int8: bool = False,
     base: bool = False,
     items: Source | None = None,
+    users: Source | None = None,
     encoding: str | None = None,
+    ranker: str | Path | None = None,
+    objective: Mapping[str, Any] | None = None,
     titles: str | Path | None = None,
     title_clusters: int = 32,
     titles_per_item: int = 3,
@@ -108,6 +111,7 @@ def export(
         format, instances, threads, device, index, recall, int8, encoding, *titling
     )
     say = Progress(quiet).say
+    runs = [None if folder is None else Path(folder) for folder in (titles, ranker)]
     with exporting_to(Path(repository), say):
         return publish.export(
             Path(run),
@@ -116,8 +120,7 @@ def export(
             name=name,
             promote=promote,
             base=base,
-            items=items,
-            titles=None if titles is None else Path(titles),
+            extras=publish.Extras(items, users, runs[0], runs[1], objective),
             force=force,
             variant=variant,
             models=[model] if isinstance(model, str) else model,
@@ -128,14 +131,14 @@ def export(
 def load(repository: str | Path, store: str | None = None) -> Any:
     """Open the live release in this process, as a `Recommender` or a `ClickModel`.
 
-    `store` is the gateway's, as for `serve`. A recommender reads it, unless it is "none".
+    `store` is the gateway's, as for `serve`. It is read, unless it is "none".
     """
     from rankline_contract.manifest.release import CLICK, Release
 
     if (release := Release.live(Path(repository))).kind == CLICK:
         from .click_model import ClickModel
 
-        return ClickModel(release)
+        return ClickModel(release, store)
     from .recommender import Recommender
 
     return Recommender(release, store)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -15,19 +13,15 @@ from typing_extensions import Unpack
 from rankline_client.protocol.lists import Lists, Options
 from rankline_client.protocol.messages import Id, Recommendations, as_id, body_of, parse_reply
 from rankline_contract.errors import RequestError
-from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.baselines import POPULAR
 from rankline_contract.recommender.query import Query
-from rankline_server.engines.engine import LocalEngine
 from rankline_server.experiments.assignment import text_of
 from rankline_server.http.bodies import explain
-from rankline_server.http.lists import query_of, reply_of
+from rankline_server.http.lists import query_of, refuse_idle_objective, reply_of
 from rankline_server.http.placements import apply_placement
 from rankline_server.http.schemas import ItemRequest, ListRequest, RankRequest, TrendingRequest
-from rankline_server.loading.following import Follower
-from rankline_server.loading.release import LoadedRelease
-from rankline_server.store import DEFAULT_FILE, NO_STORE, open_existing
-from rankline_server.store.erasure import OTHER_STORE_FILE
+
+from .in_process import InProcess
 
 if TYPE_CHECKING:
     import polars as pl
@@ -41,22 +35,8 @@ _REQUESTS: dict[str, type[BaseModel]] = {
 _USERS_AT_ONCE = 1_024
 
 
-class Recommender(Lists):
+class Recommender(InProcess, Lists):
     """Made by `rankline.load`."""
-
-    def __init__(
-        self, release: Release, store: str | None = None, say: Callable[[str], None] = warnings.warn
-    ) -> None:
-        root, store = release.repository, store or os.environ.get("RANKLINE_STORE") or None
-        if store is None and (root / OTHER_STORE_FILE).exists():
-            say("The gateway's store is elsewhere. Name it, to use its events and dislikes.")
-        if store is None and not (root / DEFAULT_FILE).exists():
-            store = NO_STORE
-        self.release, self._release, self._store = release.name, release, store
-        # A fixed count would also bind any later training in this process.
-        self._engine = LocalEngine(release, threads=0)
-        self._followers: dict[int, Follower] = {}
-        self._follower.events([])
 
     def recommend_many(
         self, user_ids: Iterable[Id] | None = None, **options: Unpack[Options]
@@ -72,8 +52,10 @@ class Recommender(Lists):
         """The `k` users who want an item most. `exclude_seen` leaves out those who have had it."""
         from .tables import audience_table
 
-        if unknown := options.keys() - {"exclude_seen", "time"}:
-            raise RequestError(f"An audience takes exclude_seen and time, not {min(unknown)}.")
+        if unknown := options.keys() - {"exclude_seen", "time", "objective", "context"}:
+            raise RequestError(
+                f"An audience takes exclude_seen, time, objective and context, not {min(unknown)}."
+            )
         if body_of(k=k)["k"] < 1:
             raise RequestError(f"k must be at least 1, not {k}.")
         request, item_id = self._request("recommend", body_of(**options)), as_id(item_id)
@@ -122,18 +104,6 @@ class Recommender(Lists):
         logged = self._loaded.snapshot.without(self._loaded.changes.erased).user_ids()
         return list(dict.fromkeys([*logged, *sorted(self._follower.user_ids())]))
 
-    @property
-    def _follower(self) -> Follower:
-        """A forked process cannot use its parent's connection."""
-        if (process := os.getpid()) not in self._followers:
-            store = open_existing(self._store, self._release.repository)
-            self._followers[process] = Follower(self._release, self._engine, store)
-        return self._followers[process]
-
-    @property
-    def _loaded(self) -> LoadedRelease:
-        return self._follower.loaded
-
     def _request(self, name: str, body: dict[str, Any]) -> Any:
         try:
             request: Any = _REQUESTS[name].model_validate(body)
@@ -141,9 +111,10 @@ class Recommender(Lists):
             raise RequestError(explain(error)) from None
         if request.variant is not None:
             raise RequestError("Only a gateway has variants. This is the live release.")
+        refuse_idle_objective(request, self._loaded, name)
         if request.placement is not None:
             self._follower.events([])
-            apply_placement(request, self._loaded.changes)
+            apply_placement(request, self._loaded, name)
         return request
 
     def _batches(self, user_ids: Iterable[Id] | None, request: Any) -> Iterator[dict[str, Query]]:

@@ -21,9 +21,9 @@ def _option(field: str, flag: str, kind: Any, **shown: Any) -> inspect.Parameter
     )
 
 
-def _column(role: str, text: str) -> inspect.Parameter:
+def _column(role: str, text: str, kind: Any = str) -> inspect.Parameter:
     shown = {"metavar": "NAME", "help": text, "rich_help_panel": _COLUMNS}
-    return _option(role, f"--{role}-column", str, **shown)
+    return _option(role, f"--{role}-column", kind, **shown)
 
 
 def _filter(field: str, flag: str, kind: Any, text: str) -> inspect.Parameter:
@@ -44,7 +44,12 @@ _OPTIONS = (
     _column("user", "User ids. In a file with no header, give the column's number, from 1."),
     _column("item", "Item ids. A dotted path may pass through a list: items.item_id."),
     _column("time", "Times, or 'none' to use the order of the rows."),
-    _column("label", "0/1 labels for a click model, or 'none' to read the rows as events."),
+    _column(
+        "label",
+        "A click model's label: 0/1, or a number. Repeatable, the main one first. 'none' reads the "
+        "rows as events.",
+        list[str],
+    ),
     _column("event", "Event types, such as view or purchase. Inferred in known exports only."),
     _column("session", "Session ids, which keep the rows that have no user."),
     _column("history", "Lists of item ids, oldest first, in place of an item column."),

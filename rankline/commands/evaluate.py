@@ -13,6 +13,14 @@ from rankline_releases.text import printable, table
 from ..api import functions
 from .terminal import JsonOption
 
+_CLICK_FIGURES = {
+    "auc": "AUC",
+    "gauc": "GAUC",
+    "logloss": "Log loss",
+    "rmse": "RMSE",
+    "calibration": "Predicted / real",
+}
+
 
 def evaluate(
     run: Annotated[Path, typer.Argument(help="The folder that `rankline train` wrote.")],
@@ -47,15 +55,21 @@ def report_text(report: dict[str, Any]) -> str:
 
 
 def _click_text(report: dict[str, Any]) -> str:
-    rows = [
-        (name, *(f"{figures[key]:.4f}" for key in ("auc", "logloss", "calibration")))
-        for name, figures in report["metrics"].items()
-    ]
-    return (
-        f"\nTest: {report['rows']:,} rows, {report['click_rate']:.1%} clicked\n"
-        f"{table([('', 'AUC', 'Log loss', 'Predicted / real clicks'), *rows])}\n\n"
-        f"Trained at {report['samples_per_second']:,.0f} samples a second."
-    )
+    # A run of version 4 or before has one label, and does not name it.
+    labels = report.get("labels") or {"": report | {"mean": report["click_rate"]}}
+    parts = [f"Test: {report['rows']:,} rows", *map(_label_text, labels, labels.values())]
+    speed = f"Trained at {report['samples_per_second']:,.0f} samples a second."
+    return "\n" + "\n\n".join([*parts, speed])
+
+
+def _label_text(name: str, found: dict[str, Any]) -> str:
+    first = next(iter(found["metrics"].values()))
+    keys = [key for key in _CLICK_FIGURES if key in first]
+    rows = [(model, *(f"{own[k]:.4f}" for k in keys)) for model, own in found["metrics"].items()]
+    mean = f"mean {found['mean']:,.4g}" if "rmse" in first else f"{found['mean']:.1%} of the rows"
+    users = f"; GAUC over {found['users']:,} users" if "gauc" in first else ""
+    heading = "", *map(_CLICK_FIGURES.__getitem__, keys)
+    return f"{printable(name) or 'Clicked'}: {mean}{users}\n{table([heading, *rows])}"
 
 
 def _titles_text(report: dict[str, Any]) -> str:

@@ -48,17 +48,13 @@ def dump(
     from rankline_releases.copies.registry import DUMP
     from rankline_server.store import open_scan
 
-    # By this name, an erasure finds what a killed dump has left.
-    scratch = out.absolute().parent / f".{secrets.token_hex(4)}.{out.name}.parts-events"
-    # Polars reads these as it starts. It then sorts on the disk what does not fit.
-    os.environ.setdefault("POLARS_OOC_MEMORY_BUDGET_MB", _SORT_MEGABYTES)
-    os.environ.setdefault("POLARS_OOC_SPILL_DIR", str(scratch))
+    scratch = sorting_folder(out)
     from rankline_training.reading.formats import dumping
     from rankline_training.reading.formats.writing import check_target
 
     check_target(out)
     start = None if since is None else epoch_seconds(since)
-    _require_recommender(repository)
+    require_recommender(repository)
     scan, received = open_scan(store, repository), _resume_at(repository) if new else 0
     fields = attrgetter("user_id", "session_id", "item_id", "time", "received", "type", "id")
     with writing_table(repository, DUMP, out, tell):
@@ -73,6 +69,16 @@ def dump(
         which = f"{'new ' * new}events{f' since {since}' if since else ''}"
         said = f"The store has no {which}. Wrote an empty"
     typer.echo(printable(f"{said} {out}."))
+
+
+def sorting_folder(out: Path) -> Path:
+    """Call it before Polars is imported."""
+    # By this name, an erasure finds what a killed dump has left.
+    scratch = out.absolute().parent / f".{secrets.token_hex(4)}.{out.name}.parts-events"
+    # Polars reads these as it starts. It then sorts on the disk what does not fit.
+    os.environ.setdefault("POLARS_OOC_MEMORY_BUDGET_MB", _SORT_MEGABYTES)
+    os.environ.setdefault("POLARS_OOC_SPILL_DIR", str(scratch))
+    return scratch
 
 
 def _resume_at(repository: Path) -> int:
@@ -100,7 +106,7 @@ def epoch_seconds(text: str, option: str = "--since") -> int:
     )
 
 
-def _require_recommender(repository: Path) -> None:
+def require_recommender(repository: Path) -> None:
     from rankline_contract.manifest.live import read_live
     from rankline_contract.manifest.release import CLICK, Manifest
 

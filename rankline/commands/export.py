@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api import functions
-from .terminal import RepositoryOption, tell
+from .terminal import RepositoryOption, json_object, tell
 
 
 def _title_option(text: str, metavar: str = "N") -> Any:
@@ -32,8 +32,18 @@ def export(
     items: Annotated[
         str | None, typer.Option(metavar="FILE", help="The items to recommend, new ones included.")
     ] = None,
+    users: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A click model's user file as it is now.")
+    ] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="Of --items, if it is not Unicode. Detected unless given.")
+        str | None, typer.Option(help="Of those files, if not Unicode. Detected unless given.")
+    ] = None,
+    ranker: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="A click model, to order the candidates.")
+    ] = None,
+    objective: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help='Its labels\' default weights: {"click": 1, "like": 5}.'),
     ] = None,
     index: Annotated[str, typer.Option(help="Search by exact, faiss, or auto by size.")] = "auto",
     recall: Annotated[float, typer.Option(help="The recall that an index is tuned to.")] = 0.97,
@@ -70,7 +80,10 @@ def export(
         int8=int8,
         base=base,
         items=items,
+        users=users,
         encoding=encoding,
+        ranker=ranker,
+        objective=None if objective is None else json_object(objective, "--objective"),
         titles=titles,
         title_clusters=title_clusters,
         titles_per_item=titles_per_item,

@@ -25,6 +25,9 @@ def inspect(
     items: Annotated[
         str | None, typer.Option(metavar="FILE", help="Item attributes, to match with the log.")
     ] = None,
+    users: Annotated[
+        str | None, typer.Option(metavar="FILE", help="User attributes, to join to labelled rows.")
+    ] = None,
     as_json: JsonOption = False,
     settings: Annotated[
         list[str] | None,
@@ -41,8 +44,8 @@ def inspect(
     from rankline_training.clicks.data.options import Inspection
     from rankline_training.config.loading import load, parse_overrides
 
-    features = load(Inspection, {"": {}}, "", parse_overrides(settings or [])).features
-    summary = describe(data, columns, features, items)
+    asked = load(Inspection, {"": {}}, "", parse_overrides(settings or []))
+    summary = describe(data, columns, asked.features, items, users, asked.labels)
     typer.echo(json.dumps(summary, indent=1) if as_json else _as_text(summary))
 
 
@@ -65,5 +68,6 @@ def _as_text(summary: dict[str, Any]) -> str:
         if names := [name for name, own in summary.get("types", {}).items() if own == kind]:
             lines.append((label, ", ".join(names)))
     lines += [("Left out", f"{name} ({why})") for name, why in summary.get("left_out", {}).items()]
+    lines += [("Leak", f"{name} ({why})") for name, why in summary.get("leaks", {}).items()]
     lines += [("Note", note) for note in summary["notes"]]
     return table(lines, indent=0)

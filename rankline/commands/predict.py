@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,14 +11,14 @@ import typer
 from rankline_contract.errors import ConfigError, DataError
 
 from ..api.erasure import writing_table
-from .terminal import RepositoryOption, StoreOption, tell
+from .terminal import RepositoryOption, StoreOption, json_object, tell
 
 if TYPE_CHECKING:
-    from rankline_contract.manifest.release import Release
     from rankline_contract.recommender.query import Query
     from rankline_training.reading import Columns
     from rankline_training.reading.report import ReadReport
 
+    from ..api.click_model import ClickModel
     from ..api.recommender import Recommender
 
 _SCORE = "score"
@@ -110,35 +109,34 @@ def predict(
             "--user-column, --audience and the options of a list are for recommenders."
         )
     else:
-        _score(release, source, columns, out, score_column, report)
+        from ..api.click_model import ClickModel
+
+        _score(ClickModel(release, store, tell), source, columns, out, score_column, report)
     for note in report.notes:
         tell(note)
 
 
 def _score(
-    release: Release, source: str, columns: Columns, out: Path, name: str, report: ReadReport
+    model: ClickModel, source: str, columns: Columns, out: Path, name: str, report: ReadReport
 ) -> None:
     import polars as pl
 
-    from rankline_contract.clicks.scoring import Encoded
-    from rankline_server.engines.engine import LocalEngine
-    from rankline_training.clicks.data import scoring_batches
     from rankline_training.reading import write_table
 
-    scorer, engine, total = release.scorer, LocalEngine(release, threads=0), 0
+    total = 0
+    names = [name, *(f"{name}_{label}" for label in model.labels if len(model.labels) > 1)]
 
     def frames() -> Iterator[pl.DataFrame]:
         nonlocal total
-        for frame, numbers, keys in scoring_batches(source, scorer.schema, columns, report):
-            if name in frame.columns:
+        for frame, scores in model.batches(source, columns, report):
+            if taken := set(names) & set(frame.columns):
                 raise DataError(
-                    f"{source} has a column named {name} already. Give the new one another name "
-                    "with --score-column."
+                    f"{source} has a column named {min(taken)} already. Give the new one another "
+                    "name with --score-column."
                 )
-            (scores,) = engine.run_now(scorer.score([Encoded(numbers, keys)]))
             total += len(frame)
             emptied = pl.col(pl.String).replace("", None)
-            yield frame.with_columns(emptied, pl.Series(name, scores))
+            yield frame.with_columns(emptied, *map(pl.Series, names, (scores[:, 0], *scores.T)))
 
     write_table(frames(), out)
     tell(f"Wrote {total:,} rows with their scores to {out}.")
@@ -148,20 +146,10 @@ def _list_fields(
     filter: str | None, rules: str | None, attributes: list[str] | None, **plain: Any
 ) -> dict[str, Any]:
     """As a request would have them."""
-    fields = {} if rules is None else _json_object(rules, "--rules")
-    plain["filter"] = None if filter is None else _json_object(filter, "--filter")
+    fields = {} if rules is None else json_object(rules, "--rules")
+    plain["filter"] = None if filter is None else json_object(filter, "--filter")
     plain["attributes"] = attributes == ["true"] or attributes or None
     return fields | {name: value for name, value in plain.items() if value is not None}
-
-
-def _json_object(text: str, option: str) -> dict[str, Any]:
-    try:
-        if isinstance(found := json.loads(text), dict):
-            return found
-        cause = "it is no object"
-    except ValueError as error:
-        cause = str(error)
-    raise ConfigError(f"{option} takes a JSON object, in single quotes for the shell: {cause}.")
 
 
 def _recommend(

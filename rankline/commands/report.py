@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
-import re
 import textwrap
 from collections.abc import Iterator
 from enum import Enum
@@ -16,10 +14,9 @@ import typer
 from rankline_contract.errors import ConfigError
 from rankline_releases.text import printable, table
 
-from .events import epoch_seconds
+from .shown_lists import MoreLogs, Placements, Routes, Since, Until, Window, question_of
 from .terminal import JsonOption, RepositoryOption, StoreOption
 
-_UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _WIDTH = 100
 _VERDICTS = {
     "better": "is better than live",
@@ -46,20 +43,6 @@ class Per(str, Enum):
     user = "user"
 
 
-class Listing(str, Enum):
-    recommend = "recommend"
-    retrieve = "retrieve"
-    rank = "rank"
-    similar = "similar"
-    together = "together"
-    trending = "trending"
-    score = "score"
-
-
-def _time(meaning: str) -> Any:
-    return typer.Option(metavar="TIME", help=f"{meaning}: ISO 8601 (UTC by default), or seconds.")
-
-
 def report(
     repository: RepositoryOption,
     shown_log: Annotated[
@@ -68,16 +51,13 @@ def report(
             metavar="PATH...", help="The files or folders of every replica's impression log."
         ),
     ],
-    # An option takes one value, and the shell expands `--shown-log *.jsonl` to many.
-    more_logs: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")] = None,
+    more_logs: MoreLogs = None,
     store: StoreOption = None,
     event: Annotated[
         list[str] | None,
         typer.Option(metavar="TYPE", help="A type that is a conversion. By default any is."),
     ] = None,
-    window: Annotated[
-        str, typer.Option(metavar="30m|24h|7d", help="How long after a list its events count.")
-    ] = "24h",
+    window: Window = "24h",
     any_item: Annotated[
         bool, typer.Option("--any-item", help="Also count events for items outside the list.")
     ] = False,
@@ -85,15 +65,10 @@ def report(
         Per, typer.Option(help="The rate is the part of the lists, or of the users, that convert.")
     ] = Per.list,
     confidence: Annotated[float, typer.Option(help="Of the intervals.")] = 0.95,
-    route: Annotated[
-        list[Listing] | None,
-        typer.Option(metavar="NAME", help=f"Only the lists of {'|'.join(Listing)}."),
-    ] = None,
-    placement: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only the lists of this placement.")
-    ] = None,
-    since: Annotated[str | None, _time("Only lists from then on")] = None,
-    until: Annotated[str | None, _time("Only lists before then")] = None,
+    route: Routes = None,
+    placement: Placements = None,
+    since: Since = None,
+    until: Until = None,
     split: Annotated[
         str | None, typer.Option(metavar="ID", help="An earlier split, as a report lists them.")
     ] = None,
@@ -104,19 +79,18 @@ def report(
     A list converts when an event echoes its request_id.
     """
     from rankline_server.experiments.report.report import compare
-    from rankline_server.experiments.report.tally import Question
 
     if not 0.5 <= confidence <= 0.999999:
         raise ConfigError(
             f"--confidence is from 0.5 to 0.999999, such as 0.95, not {confidence:g}."
         )
-    question = Question(
+    question = question_of(
+        window,
+        route,
+        placement,
+        since,
+        until,
         event_types=tuple(event or ()),
-        routes=tuple(map(_path, route or ())),
-        placements=tuple(placement or ()),
-        since=-math.inf if since is None else epoch_seconds(since),
-        until=math.inf if until is None else epoch_seconds(until, "--until"),
-        window=_duration(window),
         any_item=any_item,
         per_user=per is Per.user,
         confidence=confidence,
@@ -139,18 +113,6 @@ def report(
         _wrapped(*_notes(found)),
     ]
     typer.echo("\n\n".join(filter(None, paragraphs)))
-
-
-def _path(route: Listing) -> str:
-    by_item = route in (Listing.similar, Listing.together)
-    return f"/v1/items/{{id}}/{route.value}" if by_item else f"/v1/{route.value}"
-
-
-def _duration(text: str) -> float:
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([dhms])", text)
-    if not found or not float(found[1]):
-        raise ConfigError(f"--window takes a duration such as 30m, 24h or 7d, not {text[:40]!r}.")
-    return float(found[1]) * _UNITS[found[2]]
 
 
 def _wrapped(*lines: str) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rankline_contract.errors import ConfigError
 from rankline_releases.text import printable
 
 if TYPE_CHECKING:
@@ -55,3 +57,13 @@ def stopping_on_signals() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def json_object(text: str, option: str) -> dict[str, Any]:
+    try:
+        if isinstance(found := json.loads(text), dict):
+            return found
+        cause = "it is no object"
+    except ValueError as error:
+        cause = str(error)
+    raise ConfigError(f"{option} takes a JSON object, in single quotes for the shell: {cause}.")

@@ -32,9 +32,9 @@ def train(
         str | None,
         typer.Option(
             help="default, hstu, hstu-large, sasrec, two-tower, tdm, hllm, llm-id; the baselines "
-            "popular, recently-viewed, buy-again, transitions; for labelled rows dlrm or "
-            "dlrm-dynamic; for labelled titles hllm-creator; or a YAML file. A warm start has the "
-            "earlier run's."
+            "popular, recently-viewed, buy-again, transitions; for labelled rows dlrm, "
+            "dlrm-dynamic or mmoe; for labelled titles hllm-creator; or a YAML file. A warm start "
+            "has the earlier run's."
         ),
     ] = None,
     changes: Annotated[

@@ -36,7 +36,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _LOCK_FILE = ".lock"
 TAKEN_SUFFIX = ".taken"
 """Of an empty file that keeps the number of an interrupted export from being used again."""
-_PART = rf"r(\d+)(_retrieve|_encode|_rank|_score|\.history|\{TAKEN_SUFFIX})"
+_PART = rf"r(\d+)(_retrieve|_encode|_rank|_score|\.history|\.users|\{TAKEN_SUFFIX})"
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class Repository:
             return None
         if not path.exists():
             return entry_config(self.entry_model, self.kind, live.number)
-        return with_live_version(path, live.number)
+        return with_live_version(path, self.kind, live.number)
 
     def _read(self) -> Live | None:
         try:
@@ -235,9 +235,7 @@ class Repository:
     def _check(self, number: int) -> None:
         if number not in self.numbers():
             raise ConfigError(f"{self.root} has no release {number}. It has {self.numbers()}.")
-        release = Release(self.root, self.entry_model, number)
-        if release.kind == RECOMMENDER:
-            release.open_snapshot()
+        Release(self.root, self.entry_model, number).open_personal_files()
 
     def _withdrawn_by(self, number: int) -> ItemList:
         folder = self.folder(number)

@@ -25,6 +25,9 @@ _ENTRY_INPUTS = {
         "k": (schema.TYPE_INT32, 1),
         "time": (schema.TYPE_INT64, 1),
         "exclude_seen": (schema.TYPE_BOOL, 1),
+        "user_id": (schema.TYPE_STRING, 1),
+        "context": (schema.TYPE_STRING, 1),
+        "objective": (schema.TYPE_STRING, 1),
     },
     # Releases share this config, and may differ in their columns.
     CLICK: {"rows": (schema.TYPE_STRING, -1), "columns": (schema.TYPE_STRING, -1)},
@@ -36,7 +39,12 @@ _ENTRY_OUTPUTS = {
         "release": (schema.TYPE_STRING, 1),
         "source": (schema.TYPE_STRING, 1),
     },
-    CLICK: {"scores": (schema.TYPE_FP32, 1), "release": (schema.TYPE_STRING, 1)},
+    CLICK: {
+        "scores": (schema.TYPE_FP32, 1),
+        "release": (schema.TYPE_STRING, 1),
+        "labels": (schema.TYPE_FP32, -1),
+        "label_names": (schema.TYPE_STRING, -1),
+    },
 }
 
 
@@ -50,22 +58,10 @@ def batching_model(name: str, backend: str, instances: int, scoring: bool) -> An
 
 
 def entry_config(name: str, kind: str, live: int) -> str:
-    config = batching_model(name, "python", 1, kind == CLICK)
-    config.version_policy.specific.versions.append(live)
-    for place, (key, (data_type, size)) in enumerate(_ENTRY_INPUTS[kind].items()):
-        config.input.add(
-            name=key,
-            data_type=data_type,
-            dims=[size],
-            allow_ragged_batch=size == -1,
-            optional=place > 0,
-        )
-    for key, (data_type, size) in _ENTRY_OUTPUTS[kind].items():
-        config.output.add(name=key, data_type=data_type, dims=[size])
-    return text_format.MessageToString(config)
+    return _serving(batching_model(name, "python", 1, kind == CLICK), kind, live)
 
 
-def with_live_version(path: Path, live: int) -> str | None:
+def with_live_version(path: Path, kind: str, live: int) -> str | None:
     """The config at `path`, edits kept, set to serve release `live`. None if it does already."""
     try:
         config = text_format.Parse(path.read_bytes(), schema.ModelConfig())
@@ -73,5 +69,23 @@ def with_live_version(path: Path, live: int) -> str | None:
         raise StorageError(f"{path} is damaged: {error}. Remove it to get a new one.") from error
     if list(config.version_policy.specific.versions) == [live]:
         return None
+    return _serving(config, kind, live)
+
+
+def _serving(config: Any, kind: str, live: int) -> str:
+    """A stored config gains the tensors that newer releases have."""
     config.version_policy.specific.versions[:] = [live]
+    declared = {tensor.name for tensor in (*config.input, *config.output)}
+    for place, (key, (data_type, size)) in enumerate(_ENTRY_INPUTS[kind].items()):
+        if key not in declared:
+            config.input.add(
+                name=key,
+                data_type=data_type,
+                dims=[size],
+                allow_ragged_batch=size == -1,
+                optional=place > 0,
+            )
+    for key, (data_type, size) in _ENTRY_OUTPUTS[kind].items():
+        if key not in declared:
+            config.output.add(name=key, data_type=data_type, dims=[size])
     return text_format.MessageToString(config)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankline_contract.errors import ConfigError, ServingError
 from rankline_contract.manifest.live import read_live
-from rankline_contract.manifest.release import CLICK, Release
+from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import read_erased
 
 from .common.background import Say, first_of
@@ -27,7 +27,7 @@ from .common.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE, GatewayOpti
 from .common.ports import LOOPBACK, free_port, is_loopback, listen, reachable, require_free
 from .engines.triton.errors import UnavailableError
 from .experiments.impression_log import prepare_impression_log
-from .store import NO_STORE, prepare_store
+from .store import prepare_store
 from .supervisor.pool import WorkerPool
 from .supervisor.release_checks import check
 from .supervisor.rollout import Rollout
@@ -109,8 +109,7 @@ class Supervisor:
         repository, gateway = self._options.repository, self._options.gateway
         warn_if_exposed(gateway, self._options.host, self._say)
         read_erased(repository)
-        address = NO_STORE if self.release.kind == CLICK else gateway.store
-        gateway = replace(gateway, store=prepare_store(address, repository, self._say))
+        gateway = replace(gateway, store=prepare_store(gateway.store, repository, self._say))
         if (log := gateway.impression_log) is not None:
             gateway = replace(gateway, impression_log=str(prepare_impression_log(log)))
         try:

@@ -95,11 +95,6 @@ def _click_training(
             "A click model's run keeps no rows, so --afresh has none to train on. Give all the "
             "rows, and leave out --warm-start."
         )
-    if job.items is not None or job.users is not None:
-        raise ConfigError(
-            "--items and --users go with an event log. For a click model, join their columns to "
-            "the labelled rows."
-        )
     # Only click models need Numba, which is slow to import.
     from .clicks.run import ClickRun
     from .clicks.train import train

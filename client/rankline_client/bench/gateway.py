@@ -16,7 +16,7 @@ import httptools
 import orjson
 
 from rankline_contract.errors import ConfigError, DataError
-from rankline_contract.recommender.pipeline import FROM_MODEL
+from rankline_contract.recommender.order import FROM_MODEL
 
 from ..protocol.urls import split_grpc_url, split_http_url
 from ..rpc.connection import LOST, TIMED_OUT, UNREACHABLE

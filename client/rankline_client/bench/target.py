@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rankline_contract.errors import ConfigError
 from rankline_contract.recommender.baselines import BASELINES, POPULAR
-from rankline_contract.recommender.pipeline import FROM_MODEL
+from rankline_contract.recommender.order import FROM_MODEL
 
 SOURCES = (FROM_MODEL, *(name for name in BASELINES if name != POPULAR))
 """Replies from these are not fallbacks: those baselines answer only where they are served."""

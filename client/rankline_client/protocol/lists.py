@@ -31,6 +31,9 @@ class Options(TypedDict, total=False):
     max_per: Mapping[str, int] | None
     max_seen: int | None
     diversity: float | None
+    objective: Mapping[str, Any] | None
+    """For each label of a click model, a weight, or a `weight` and an attribute as `times`."""
+    context: Mapping[str, Any] | None
     cursor: str | None
     placement: str | None
     time: Time | None

@@ -116,6 +116,8 @@ class Scores:
     request_id: str
     degraded: tuple[str, ...] = ()
     variant: str = _LIVE
+    labels: Mapping[str, list[float]] = field(default_factory=dict, hash=False)
+    """The predictions for each label. `scores` are the first one's."""
 
 
 @dataclass(frozen=True)

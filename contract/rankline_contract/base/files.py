@@ -149,3 +149,12 @@ def verify(folder: Path, checksums: dict[str, str]) -> None:
             raise StorageError(f"{path} is missing.")
         if checksum(path) != expected:
             raise StorageError(f"{path} is damaged: its checksum differs from the recorded one.")
+
+
+def file_stamp(path: str) -> tuple[int, ...] | None:
+    """It changes when the file is replaced, and is quick enough to take for each request."""
+    try:
+        found = os.stat(path)  # noqa: PTH116  (a Path takes twice as long)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_ctime_ns

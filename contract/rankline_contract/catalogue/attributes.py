@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,8 @@ class ItemAttributes:
         self.prose: list[str] = []
         """The attributes that were read as free text, not as categories."""
         self.revised: dict[str, np.ndarray] = {}
+        self.on_change: list[Callable[[int], object]] = []
+        """Each is told the item whose value was set."""
         self._columns: dict[str, Column] = {}
         if arrays is not None:
             header = json.loads(arrays["header"].tobytes())
@@ -112,6 +114,13 @@ class ItemAttributes:
         columns = map(self._columns.get, names)
         return any(isinstance(column, Changed) and column.has_changed(item) for column in columns)
 
+    def defines(self, item: int, name: str) -> bool:
+        """Whether the item file had the attribute, or it was set for this item, even to null."""
+        column = self._columns.get(name)
+        if isinstance(column, Changed):
+            return column.stored is not None or column.was_set(item)
+        return column is not None
+
     def values(self, name: str, items: np.ndarray) -> Iterable[Value | None]:
         return map((self._columns.get(name) or Changed(None, self.size)).value, items.tolist())
 
@@ -126,6 +135,8 @@ class ItemAttributes:
         revised = self.revised.get(name, ())
         if item is not None and (item >= len(revised) or revised[item] < time):
             column.set(item, value)
+            for listener in self.on_change:
+                listener(item)
 
     def grow(self, size: int) -> None:
         """Make room for new items, which have no attributes yet."""

@@ -154,6 +154,9 @@ class Changed:
         value = self._values[item][0]
         return list(value) if isinstance(value, list) else value
 
+    def was_set(self, item: int) -> bool:
+        return item in self._values
+
     def has_changed(self, item: int) -> bool:
         """Setting the value that it had is no change."""
         if item not in self._values:

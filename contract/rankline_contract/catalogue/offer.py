@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 from collections.abc import Callable, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from ..base.files import read_versioned_json, write_text
+from ..base.files import file_stamp, read_versioned_json, write_text
 from ..errors import StorageError
 from .items import Catalogue
 
@@ -61,7 +60,7 @@ class Offer:
                 listed.ids
             ),
         }
-        self._stamps = {path: _stamp(path) for path in self._files}
+        self._stamps = {path: file_stamp(path) for path in self._files}
         for path, apply in self._files.items():
             apply(ItemList.read(Path(path)))
         if own_availability:
@@ -70,17 +69,9 @@ class Offer:
     def refresh(self) -> None:
         """Quick enough to call for each request."""
         for path, apply in self._files.items():
-            if (stamp := _stamp(path)) != self._stamps[path]:
+            if (stamp := file_stamp(path)) != self._stamps[path]:
                 self._stamps[path] = stamp
                 try:
                     apply(ItemList.read(Path(path)))
                 except StorageError as error:
                     logging.getLogger("rankline").error("%s Its last content stands.", error)
-
-
-def _stamp(path: str) -> tuple[int, ...] | None:
-    try:
-        found = os.stat(path)  # noqa: PTH116  (a Path takes twice as long)
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_ctime_ns

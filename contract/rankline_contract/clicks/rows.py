@@ -6,10 +6,11 @@ import dataclasses
 import difflib
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +22,31 @@ from ..keys import HASH_VERSION, Keys, hash_cells, hash_joined, hash_values, sal
 from .scaling import Numeric, Scaler, Transform
 from .vocabulary import Vocabulary
 
-__all__ = ["Multi", "Numeric", "RowSchema", "Vocabulary"]
+__all__ = ["Encoded", "Label", "Multi", "Numeric", "RowSchema", "Vocabulary"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Inputs = tuple[NDArray[np.float32], Keys]
+
+class Encoded(NamedTuple):
+    """Rows in a schema's order. A missing number is NaN, and a missing category's key is 0."""
+
+    numbers: NDArray[Any]
+    keys: Keys
+
+
+@dataclass(frozen=True)
+class Label:
+    """What a model predicts: the chance of a 1, or the mean of a number."""
+
+    name: str
+    is_number: bool = False
+    given: str | None = None
+    """The label without which this one is 0."""
+    mean: float = 0.0
+    deviation: float = 1.0
+    low: float = 0.0
+    high: float = 1.0
+    """These four describe its training rows."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +83,27 @@ class Multi:
 
 @dataclass(frozen=True)
 class RowSchema:
-    """`ignored` holds the columns that a row may have to no effect, besides `label`."""
+    """`ignored` holds the columns that a row may have to no effect, besides the labels."""
 
     numbers: tuple[Numeric, ...] = ()
     single: tuple[str, ...] = ()
     multi: tuple[Multi, ...] = ()
     transform: Transform = "robust"
-    label: str = "label"
+    labels: tuple[Label, ...] = (Label("label"),)
     ignored: tuple[str, ...] = ()
+    user: str | None = None
+    item: str | None = None
+    """The columns of the ids, which need not be features."""
+    user_columns: tuple[str, ...] = ()
+    item_columns: tuple[str, ...] = ()
+    """The features that are looked up by those ids, where a row has no value of its own."""
+    position: str | None = None
+    """The feature that says where an item was shown."""
+    first_position: int = 1
+
+    @cached_property
+    def label_names(self) -> tuple[str, ...]:
+        return tuple(label.name for label in self.labels)
 
     @cached_property
     def numeric(self) -> tuple[str, ...]:
@@ -98,17 +132,23 @@ class RowSchema:
     def scale(self) -> Scaler:
         return Scaler(self.numbers, self.transform)
 
+    @cached_property
+    def with_ids(self) -> RowSchema:
+        """What is read from a row: the features, and the ids that are none."""
+        ids = [name for name in (self.user, self.item) if name and name not in self.single]
+        return dataclasses.replace(self, single=(*self.single, *ids)) if ids else self
+
+    def only(self, names: Collection[str]) -> RowSchema:
+        return RowSchema(
+            tuple(feature for feature in self.numbers if feature.name in names),
+            tuple(name for name in self.single if name in names),
+            tuple(feature for feature in self.multi if feature.name in names),
+        )
+
     def to_json(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "hash_version": HASH_VERSION,
-            "numbers": [dataclasses.asdict(feature) for feature in self.numbers],
-            "single": list(self.single),
-            "multi": [dataclasses.asdict(feature) for feature in self.multi],
-            "transform": self.transform,
-            "label": self.label,
-            "ignored": list(self.ignored),
-        }
+        versions = {"format_version": FORMAT_VERSION, "hash_version": HASH_VERSION}
+        fields = dataclasses.asdict(self).items()
+        return versions | {k: list(v) if isinstance(v, tuple) else v for k, v in fields}
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> RowSchema:
@@ -119,14 +159,13 @@ class RowSchema:
                         f"The features have {key.replace('_', ' ')} {content[key]}, and this "
                         f"Rankline reads up to {newest}. Upgrade Rankline."
                     )
-            return cls(
-                tuple(Numeric(**feature) for feature in content["numbers"]),
-                tuple(content["single"]),
-                tuple(Multi(**feature) for feature in content["multi"]),
-                content["transform"],
-                content["label"],
-                tuple(content["ignored"]),
-            )
+            fields = {k: v for k, v in content.items() if not k.endswith("_version")}
+            if content["format_version"] == 1:
+                fields["labels"] = [{"name": fields.pop("label")}]
+            for key, kind in (("numbers", Numeric), ("multi", Multi), ("labels", Label)):
+                fields[key] = [kind(**entry) for entry in fields[key]]
+            parts: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+            return cls(**parts)
         except (KeyError, TypeError) as error:
             raise StorageError(f"The description of the features is damaged: {error!r}.") from error
 
@@ -134,8 +173,8 @@ class RowSchema:
         # Copies leave the cached helpers behind.
         return RowSchema.from_json, (self.to_json(),)
 
-    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:
-        """`numbers` and `keys` of JSON rows. A column that is absent or null is missing."""
+    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Encoded:
+        """JSON rows. A column that is absent or null is missing."""
         numbers: list[Any] = []
         singles: list[Any] = []
         lists: list[Any] = []
@@ -151,8 +190,35 @@ class RowSchema:
             lists += values[first_list:]
         return self._encode(len(rows), numbers, singles, lists)
 
-    def encode_text(self, text: NDArray[Any]) -> Inputs:
-        """`numbers` and `keys` of UTF-8 cells [rows, len(columns)], where "" is missing."""
+    def encode_columns(self, columns: Mapping[str, Sequence[Any]]) -> Encoded:
+        """The same rows, as each column's values."""
+        self.check(columns, "columns")
+        count = max(map(len, columns.values()), default=0)
+        if short := [name for name, values in columns.items() if len(values) < count]:
+            raise RequestError(f"Column {shown(short[0])} has fewer values than the others.")
+        groups = self.numeric, self.single, self.categorical[len(self.single) :]
+        missing = [None] * count
+        by_row = (zip(*(columns.get(n, missing) for n in names), strict=True) for names in groups)
+        return self._encode(count, *(list(chain.from_iterable(rows)) for rows in by_row))
+
+    def encode_context(self, context: Mapping[str, Any]) -> Encoded:
+        """One row of values that others share."""
+        self.check(context, "context")
+        try:
+            return self.encode_rows([context])
+        except RequestError as error:
+            raise RequestError(str(error).replace("Row 0", "context", 1)) from None
+
+    def check(self, names: Collection[str], holder: str) -> None:
+        if not self.known.issuperset(names):
+            name = next(name for name in names if name not in self.known)
+            lower = {column.lower(): column for column in self.columns}
+            close = difflib.get_close_matches(str(name)[:100].lower(), lower, 1)
+            advice = f"Did you mean {lower[close[0]]!r}?" if close else self._list_columns()
+            raise RequestError(f"{holder} has the unknown column {shown(name)}. {advice}")
+
+    def encode_text(self, text: NDArray[Any]) -> Encoded:
+        """UTF-8 cells [rows, len(columns)], where "" is missing."""
         if text.ndim != 2 or text.shape[1] != len(self.columns):
             raise RequestError(
                 f"The rows have shape {list(text.shape)}, but each needs {len(self.columns)} "
@@ -171,7 +237,7 @@ class RowSchema:
             except (ValueError, TypeError):
                 keys = None  # The slower path reads the odd value, or says where it stands.
             if keys is not None:
-                return self.scale(raw.reshape(len(text), first_single)), self._add(keys, lists)
+                return Encoded(raw.reshape(len(text), first_single), self._add(keys, lists))
         numbers, singles = self._decoded(numbers, self.numeric), self._decoded(singles, self.single)
         return self._encode(len(text), numbers, singles, lists)
 
@@ -184,8 +250,8 @@ class RowSchema:
         return any(feature.decimal_comma for feature in self.numbers)
 
     @cached_property
-    def _known(self) -> frozenset[str]:
-        return frozenset((*self.columns, self.label, *self.ignored))
+    def known(self) -> frozenset[str]:
+        return frozenset((*self.columns, *self.label_names, *self.ignored))
 
     @cached_property
     def _pick(self) -> Callable[[Any], Sequence[Any]]:
@@ -196,12 +262,7 @@ class RowSchema:
     def _checked(self, row: Any, index: int) -> list[Any]:
         if not isinstance(row, dict | Mapping):
             raise RequestError(f"Row {index} is not an object of columns and their values.")
-        if not self._known.issuperset(row):
-            name = next(name for name in row if name not in self._known)
-            lower = {column.lower(): column for column in self.columns}
-            close = difflib.get_close_matches(str(name)[:100].lower(), lower, 1)
-            advice = f"Did you mean {lower[close[0]]!r}?" if close else self._list_columns()
-            raise RequestError(f"Row {index} has the unknown column {shown(name)}. {advice}")
+        self.check(row, f"Row {index}")
         return list(map(row.get, self.columns))
 
     def _list_columns(self) -> str:
@@ -219,13 +280,13 @@ class RowSchema:
 
     def _encode(
         self, count: int, numbers: list[Any], singles: list[Any], lists: list[Any]
-    ) -> Inputs:
+    ) -> Encoded:
         raw = self._raw_numbers(numbers).reshape(count, len(self.numbers))
         try:
             keys = hash_cells(singles, self._salts) if self.single else np.zeros((count, 0), "u8")
         except BadCell as error:
             raise _refusal(error, singles, self.single) from None
-        return self.scale(raw), self._add(keys, lists)
+        return Encoded(raw, self._add(keys, lists))
 
     def _raw_numbers(self, values: list[Any]) -> NDArray[np.float64]:
         if not self._has_commas:

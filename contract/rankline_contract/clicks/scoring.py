@@ -1,9 +1,9 @@
-"""Raw rows to click probabilities: the one implementation for export's checks and for serving."""
+"""Raw rows to predictions: the one implementation for export's checks and for serving."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,13 @@ import numpy as np
 from ..base.arrays import Arrays, map_arrays
 from ..base.tensor_calls import SCORE, Steps
 from ..errors import RequestError, ScoreError
+from ..keys import Keys, mix
 from ..served_tables import ServedTables
-from .rows import RowSchema, Vocabulary
+from .items import ItemTable
+from .rows import Encoded, RowSchema, Vocabulary
+from .sides import Sides
+from .subsets import Subset
+from .users import UserRows
 
 # Rows in one request, and so the `max_batch_size` of a click release's models.
 MAX_ROWS = 8_192
@@ -30,18 +35,11 @@ class ScoreSettings:
     """The id of the run that was exported."""
     table_releases: list[int]
     """The releases whose dynamic tables this one reads: a base, then its deltas up to this one."""
+    objective: dict[str, Any] = field(default_factory=dict)
+    """A second stage's, for a request that gives none."""
 
     def table_folders(self, entry_model: Path) -> list[Path]:
         return [entry_model / str(number) / TABLES_FOLDER for number in self.table_releases]
-
-
-@dataclass(slots=True)
-class Encoded:
-    numbers: np.ndarray
-    keys: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.numbers)
 
 
 def widened(array: np.ndarray) -> np.ndarray:
@@ -49,25 +47,73 @@ def widened(array: np.ndarray) -> np.ndarray:
     return array if array.shape[1] else np.zeros((len(array), 1), array.dtype)
 
 
+def dynamic_slots(schema: RowSchema) -> list[int]:
+    """A dynamic row has one first-order weight, so each further label has the features again."""
+    count, labels = len(schema.categorical), range(len(schema.labels))
+    return [label * count + feature for label in labels for feature in schema.slot_features]
+
+
+def dynamic_keys(schema: RowSchema, keys: Keys) -> Keys:
+    """For those slots."""
+    others = [mix(keys ^ np.uint64(label)) * (keys != 0) for label in range(1, len(schema.labels))]
+    return np.hstack([keys, *others]) if others else keys
+
+
+def own_vectors(schema: RowSchema, vectors: Any) -> Any:
+    """Those further rows have a vector of width 1, which no model reads."""
+    spare = len(schema.categorical) * (len(schema.labels) - 1)
+    return vectors[:, :-spare] if spare else vectors
+
+
 class Scorer:
-    def __init__(self, schema: RowSchema, tables: Vocabulary | ServedTables) -> None:
-        self.schema, self.tables = schema, tables
+    """Rows are encoded by `readable`, and predictions are [rows, labels]."""
+
+    def __init__(self, schema: RowSchema, tables: Vocabulary | ServedTables, sides: Sides) -> None:
+        self.schema, self.tables, self.sides, self.readable = schema, tables, sides, schema.with_ids
+        self._features = Subset(self.readable, schema)
+        self._all = Subset(self.readable, self.readable)
+        self._position = Subset(self.readable, schema.only([schema.position or ""]))
+        self._first = self._position.of(self.readable.encode_rows([self.fixed]))
 
     @classmethod
-    def open(cls, folder: Path, settings: ScoreSettings) -> Scorer:
+    def open(cls, folder: Path, settings: ScoreSettings, users: Path | None) -> Scorer:
         schema = RowSchema.from_json(settings.schema)
+        sides = Sides(schema, UserRows(users), ItemTable.open(folder, schema.item))
         if settings.table_releases:
-            return cls(schema, ServedTables(settings.table_folders(folder.parent)))
-        return cls(schema, Vocabulary(map_arrays(folder / VOCABULARY_FILE)))
+            return cls(schema, ServedTables(settings.table_folders(folder.parent)), sides)
+        return cls(schema, Vocabulary(map_arrays(folder / VOCABULARY_FILE)), sides)
 
-    def encode_rows(self, rows: list[dict[str, Any]]) -> Encoded:
-        if len(rows) > MAX_ROWS:
-            raise RequestError(f"A request may hold at most {MAX_ROWS:,} rows, not {len(rows):,}.")
-        return Encoded(*self.schema.encode_rows(rows))
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """Every item is scored as if it were shown first."""
+        return {self.schema.position: self.schema.first_position} if self.schema.position else {}
+
+    def encode_rows(
+        self,
+        rows: Sequence[Mapping[str, Any]] | Mapping[str, Sequence[Any]],
+        context: Mapping[str, Any] | None = None,
+        user_id: Any = None,
+    ) -> Encoded:
+        """A request's rows, or its columns."""
+        count = max(map(len, rows.values()), default=0) if isinstance(rows, Mapping) else len(rows)
+        if count > MAX_ROWS:
+            raise RequestError(f"A request may hold at most {MAX_ROWS:,} rows, not {count:,}.")
+        if isinstance(rows, Mapping):
+            return self.in_context(self.readable.encode_columns(rows), context, user_id)
+        return self.in_context(self.readable.encode_rows(rows), context, user_id)
+
+    def in_context(
+        self, rows: Encoded, context: Mapping[str, Any] | None, user_id: Any = None
+    ) -> Encoded:
+        if user_id is not None and self.schema.user:
+            context = {self.schema.user: user_id, **(context or {})}
+        if context:
+            self._all.fill(rows, self.readable.encode_context(context))
+        return rows
 
     def encode_tensors(self, inputs: Arrays) -> Encoded:
         """The `rows` of the Triton model `score`: in the schema's order, or that of `columns`."""
-        cells = inputs["rows"]
+        cells, schema = inputs["rows"], self.readable
         if "columns" in inputs:
             names = inputs["columns"]
             if names.shape != cells.shape or (names != names[0]).any():
@@ -75,36 +121,50 @@ class Scorer:
             given = [name.decode(errors="replace") for name in names[0].tolist()]
             if len(set(given)) < len(given):
                 raise RequestError("columns names a column twice.")
-            # Refuses a name that the model does not know.
-            self.schema.encode_rows([dict.fromkeys(given)])
+            schema.check(given, "columns")
             places = {name: place for place, name in enumerate(given)}
             missing = np.full((len(cells), 1), b"", object)
-            cells = np.hstack((cells, missing))[:, [places.get(n, -1) for n in self.schema.columns]]
-        return Encoded(*self.schema.encode_text(cells))
+            cells = np.hstack((cells, missing))[:, [places.get(n, -1) for n in schema.columns]]
+        return schema.encode_text(cells)
 
     def score(self, requests: Sequence[Encoded]) -> Steps[list[np.ndarray]]:
-        """Each request's probabilities. All of them share the tensor calls."""
-        numbers = _joined([request.numbers for request in requests])
-        keys = _joined([request.keys for request in requests])
-        parts = []
-        for start in range(0, len(numbers), MAX_ROWS):
-            rows = slice(start, start + MAX_ROWS)
-            parts.append((yield SCORE, self.inputs(numbers[rows], keys[rows]))["scores"][:, 0])
-        scores, answers, start = _joined(parts or [np.empty(0, np.float32)]), [], 0
+        """Each request's predictions. All of them share the tensor calls."""
+        scores = yield from self.predict(self.joined(stacked(requests)))
+        return apart(scores, [len(request.keys) for request in requests])
+
+    def joined(self, rows: Encoded) -> Encoded:
+        if self.schema.position:
+            self._position.fill(rows, self._first)
+        self.sides.join(rows)
+        return rows
+
+    def predict(self, rows: Encoded) -> Steps[np.ndarray]:
+        """For rows that are complete."""
+        parts = [np.empty((0, len(self.schema.labels)), np.float32)]
+        for start in range(0, len(rows.keys), MAX_ROWS):
+            some = Encoded(*(array[start : start + MAX_ROWS] for array in rows))
+            parts.append((yield SCORE, self.inputs(some))["scores"])
+        scores = np.concatenate(parts)
         if not np.isfinite(scores).all():
-            row = int(np.isfinite(scores).argmin())
+            row = int(np.isfinite(scores).all(1).argmin())
             raise ScoreError(f"The model has no finite score for row {row}.")
-        for request in requests:
-            answers.append(scores[start : start + len(request)])
-            start += len(request)
-        return answers
+        return scores
 
-    def inputs(self, numbers: np.ndarray, keys: np.ndarray) -> Arrays:
+    def inputs(self, rows: Encoded) -> Arrays:
+        schema, (raw, keys) = self.schema, self._features.of(rows)
+        numbers = widened(np.ascontiguousarray(schema.scale(raw)))
+        keys = np.ascontiguousarray(keys)
         if isinstance(self.tables, Vocabulary):
-            return {"numbers": widened(numbers), "rows": widened(self.tables.rows(keys))}
-        first_order, vectors = self.tables.pooled(keys, self.schema.slot_features)
-        return {"numbers": widened(numbers), "first_order": first_order, "vectors": vectors}
+            return {"numbers": numbers, "rows": widened(self.tables.rows(keys))}
+        weights, vectors = self.tables.pooled(dynamic_keys(schema, keys), dynamic_slots(schema))
+        vectors = np.ascontiguousarray(own_vectors(schema, vectors))
+        return {"numbers": numbers, "first_order": weights, "vectors": vectors}
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def stacked(parts: Sequence[Encoded]) -> Encoded:
+    """A copy, which may be filled in."""
+    return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def apart(values: np.ndarray, lengths: Sequence[int]) -> list[np.ndarray]:
+    return np.split(values, np.cumsum(lengths[:-1])) if len(lengths) > 1 else [values]

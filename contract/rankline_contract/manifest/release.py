@@ -15,6 +15,7 @@ from ..base.tensor_calls import Steps
 from ..catalogue.items import Catalogue
 from ..catalogue.offer import Offer
 from ..clicks.scoring import Scorer, ScoreSettings
+from ..clicks.second_stage import ClickPipeline
 from ..errors import StorageError
 from ..recommender.history import History, Snapshot
 from ..recommender.pipeline import Pipeline
@@ -23,7 +24,7 @@ from ..recommender.settings import Settings
 from ..recommender.titles import Titles
 from .live import read_live
 
-FORMAT_VERSION, OLDEST_FORMAT_VERSION = 5, 2
+FORMAT_VERSION, OLDEST_FORMAT_VERSION = 6, 2
 MANIFEST_FILE = "manifest.json"
 REQUESTS_FILE = "requests.json"
 RECOMMENDER, CLICK = "recommender", "click"
@@ -51,6 +52,24 @@ class Manifest:
     """How many of its items cannot be recommended. Version 2 has none."""
     log_read: float | None = None
     """When its run read the log, in epoch seconds. Before version 4, the export stands for that."""
+    ranker: ScoreSettings | None = None
+    """The click model that orders a recommender's candidates."""
+    users_file: str = ""
+    """A click model's user rows, if it has any."""
+
+    @property
+    def scoring(self) -> ScoreSettings | None:
+        return self.settings if self.kind == CLICK else self.ranker
+
+    @property
+    def inputs(self) -> dict[str, list[str]]:
+        """Of each stage's tensor model, in order."""
+        return self.settings.inputs | (self.ranker.inputs if self.ranker else {})
+
+    @property
+    def personal_files(self) -> list[str]:
+        """They have no checksum, since erasures rewrite them."""
+        return [name for name in (self.history_file, self.users_file) if name]
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -60,6 +79,8 @@ class Manifest:
         try:
             if content["kind"] == CLICK:
                 return cls(**{**content, "settings": ScoreSettings(**content["settings"])})
+            if content.get("ranker"):
+                content["ranker"] = ScoreSettings(**content["ranker"])
             return cls(**{**content, "settings": Settings.from_json(content["settings"])})
         except (KeyError, TypeError) as error:
             raise StorageError(f"{path} is damaged: {error}") from error
@@ -69,7 +90,7 @@ class Manifest:
 
 
 class Release:
-    """One release, opened for serving: a recommender's `pipeline`, or a click model's `scorer`."""
+    """One release, opened for serving: a recommender's `pipeline`, a click model's `scorer`."""
 
     def __init__(self, repository: Path, entry_model: str, number: int, *, check: bool = True):
         """Skip the `check` of its files only if another process has just made it."""
@@ -81,10 +102,13 @@ class Release:
             self.kind = self.manifest.kind
             if check:
                 verify(repository, self.manifest.checksums)
-            if self.kind == CLICK:
-                self.scorer = Scorer.open(folder, self.manifest.settings)
-            else:
+            if scoring := self.manifest.scoring:
+                users = repository / self.manifest.users_file if self.manifest.users_file else None
+                self.scorer = Scorer.open(folder, scoring, users)
+            if self.kind != CLICK:
                 self.pipeline = Pipeline(self.manifest.settings, Catalogue.open(folder))
+                if scoring:
+                    self.pipeline = ClickPipeline(self.pipeline, self.scorer, scoring.objective)
                 self.titles = Titles(folder, self.pipeline.catalogue)
 
     @classmethod
@@ -112,6 +136,14 @@ class Release:
         event_types = self.manifest.settings.event_types
         with self._blaming():
             return Snapshot.open(self.repository / self.manifest.history_file, event_types)
+
+    def open_personal_files(self) -> None:
+        """Raises StorageError if one is damaged."""
+        if self.kind != CLICK:
+            self.open_snapshot()
+        if self.manifest.scoring:
+            with self._blaming():
+                self.scorer.sides.users.refresh()
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:

@@ -20,6 +20,7 @@ from .event_types import EventTypes
 FORMAT_VERSION = 2
 ERASED_FILE = "erased.json"
 ERASED_FORMAT_VERSION = 1
+PSEUDONYM = "hash:"
 
 Erased = Mapping[int, int]
 """For the digest of each erased user's id, the epoch second up to which events are erased."""
@@ -71,6 +72,20 @@ def _digest(user_id: bytes) -> int:
 
 def user_digest(user_id: str) -> int:
     return _digest(user_id.encode(errors="surrogatepass"))
+
+
+def digest_hash(digest: int) -> str:
+    """A user is logged by the digest that a tombstone holds, so a report can tell the erased."""
+    return digest.to_bytes(8, "little", signed=True).hex()
+
+
+def digest_of(hashed: str) -> int:
+    return int.from_bytes(bytes.fromhex(hashed), "little", signed=True)
+
+
+def pseudonym(digest: int) -> str:
+    """Stands for a user whose id is not known."""
+    return PSEUDONYM + digest_hash(digest)
 
 
 def session_digest(session_hash: str) -> int:

@@ -33,6 +33,8 @@ class Order:
     """The item that the list is about."""
     companions: Related | None = None
     """The pairs of a basket's items."""
+    user_vector: np.ndarray | None = None
+    """Retrieval's, if it answered."""
 
     def score_of(self, item: int) -> float:
         """One that missed the shortlist gets its lowest."""

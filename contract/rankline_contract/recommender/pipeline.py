@@ -18,7 +18,7 @@ from ..errors import ScoreError
 from . import by_item
 from .baselines import BASELINES, POPULAR, TRANSITIONS
 from .list_rules import arrange
-from .order import FROM_MODEL, Best, Order, scoring
+from .order import Best, Order, Scored, scoring
 from .query import Answer, Query
 from .reasons import UNKNOWN, reasons
 from .selection import (
@@ -60,36 +60,17 @@ class Pipeline(Stages):
         Those that are excluded, filtered or unavailable are left out. The caller chose them, so
         seen ones stay unless the query itself says otherwise.
         """
-        baseline = self.settings.baseline
         queries = [replace(query, exclude_seen=bool(query.exclude_seen)) for query in queries]
-        found = [None] * len(queries) if baseline else (yield from self.first_stage(queries))
         looked_up = [self.catalogue.look_up(query.candidates) for query in queries]
         candidates = []
         for query, (items, _) in zip(queries, looked_up, strict=True):
             items = np.unique(items[items >= 0])
             candidates.append(items[self.eligible(query).keeps(items)])
             query.k = len(candidates[-1])
-        ranked = yield from self._ranker_scores(queries, found, candidates)
-
-        answers = []
-        for row, (query, retrieved) in enumerate(zip(queries, found, strict=True)):
-            items, unknown, source = candidates[row], looked_up[row][1], FROM_MODEL
-            if retrieved is None:
-                source = baseline if baseline and len(query.history.items) else POPULAR
-                trends = self.trends(query)
-                own, own_scores = BASELINES[source](query.history, trends, self.catalogue.pairs)
-                scores = trends.scores[items]
-                scores[np.isin(items, own)] = own_scores[np.isin(own, items)]
-            elif self.settings.has_ranker:
-                scores = ranked[row]
-            else:
-                scores = finite(self.catalogue.cosines(items, retrieved.user_vector))
-            related = retrieved.related if retrieved else self._pairs_of(source, query)
-            order = Order(*best_first(items, scores, len(items)), None, source, related)
-            answer = self._finish(query, order)
+        answers = list(map(self._finish, queries, (yield from self._orders(queries, candidates))))
+        for answer, query, (_, unknown) in zip(answers, queries, looked_up, strict=True):
             if unknown:
                 self._add_unknown(answer, query, unknown)
-            answers.append(answer)
         return answers
 
     def baseline(self, name: str, queries: Sequence[Query]) -> list[Answer]:
@@ -124,6 +105,28 @@ class Pipeline(Stages):
             shares.append(float(weights[items == item][0] / weights.sum()) if len(scores) else 0.0)
         return shares
 
+    def _orders(
+        self, queries: Sequence[Query], candidates: Sequence[np.ndarray]
+    ) -> Steps[list[Order]]:
+        """Of the callers' own candidates."""
+        baseline = self.settings.baseline
+        found = [None] * len(queries) if baseline else (yield from self.first_stage(queries))
+        ranked, orders = (yield from self._ranker_scores(queries, found, candidates)), []
+        for query, retrieved, items, scores in zip(queries, found, candidates, ranked, strict=True):
+            if retrieved is None:
+                source = baseline if baseline and len(query.history.items) else POPULAR
+                trends = self.trends(query)
+                own, own_scores = BASELINES[source](query.history, trends, self.catalogue.pairs)
+                scores = trends.scores[items]
+                scores[np.isin(items, own)] = own_scores[np.isin(own, items)]
+                related = self._pairs_of(source, query)
+                orders.append(Order(*best_first(items, scores, len(items)), None, source, related))
+                continue
+            if not self.settings.has_ranker:
+                scores = finite(self.catalogue.cosines(items, retrieved.user_vector))
+            orders.append(order_of(retrieved, best_first(items, scores, len(items)), None))
+        return orders
+
     def _retrieval_orders(self, queries: Sequence[Query]) -> Steps[list[Order]]:
         if name := self.settings.baseline:
             return [self._baseline_order(name, query) for query in queries]
@@ -134,20 +137,27 @@ class Pipeline(Stages):
         if not (retrieved and retrieved.answered):
             return self._baseline_order(POPULAR, query)
         best = partial(top_retrieved, retrieved)
-        return Order(*best(self.eligible(query), query.depth), best)
+        return order_of(retrieved, best(self.eligible(query), query.depth), best)
 
     def _ranker_order(
         self, query: Query, retrieved: Retrieved | None, items: np.ndarray, scores: np.ndarray
     ) -> Order:
         if retrieved is None:
             return self._baseline_order(POPULAR, query)
+        return self._rescored(query, retrieved, items, scores)
+
+    def _rescored(
+        self, query: Query, retrieved: Retrieved | None, items: np.ndarray, scores: np.ndarray
+    ) -> Order:
+        """Candidates by a second stage's scores. Past them, the first stage's order goes on."""
         if query.rules is None and query.basket is None:
-            return Order(*best_first(items, scores, query.k), None, related=retrieved.related)
-        items, scores = best_first(items, scores, len(items))
-        rest: Best = partial(top_retrieved, retrieved)
-        if not retrieved.answered:
+            return order_of(retrieved, best_first(items, scores, query.k), None)
+        if retrieved and retrieved.answered:
+            rest: Best = partial(top_retrieved, retrieved)
+        else:
             rest = self._baseline(POPULAR, query)
-        return Order(items, scores, scoring(rest, scores.min(initial=0)), related=retrieved.related)
+        scored = best_first(items, scores, len(items))
+        return order_of(retrieved, scored, scoring(rest, scores.min(initial=0)))
 
     def _baseline_order(self, name: str, query: Query) -> Order:
         name = name if len(query.history.items) else POPULAR
@@ -191,7 +201,7 @@ class Pipeline(Stages):
         if query.exclude:
             unknown = list(dict.fromkeys(unknown + catalogue.look_up(query.exclude)[1]))
         answer = Answer([ids[item] for item in items], scores, order.source, unknown)
-        answer.has_more = page is not None and page.has_more
+        answer.has_more, answer.user_vector = page is not None and page.has_more, order.user_vector
         if query.explain:
             types, trends = self.settings.event_types, self.trends(query)
             answer.reasons = reasons(items, order, page, history, types, trends, catalogue)
@@ -208,3 +218,9 @@ class Pipeline(Stages):
             answer.scores += [None] * len(kept)
             if answer.reasons is not None:
                 answer.reasons += [{"kind": UNKNOWN} for _ in kept]
+
+
+def order_of(retrieved: Retrieved | None, scored: Scored, best: Best | None) -> Order:
+    if retrieved is None:
+        return Order(*scored, best)
+    return Order(*scored, best, related=retrieved.related, user_vector=retrieved.vector)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,8 @@ class Query:
     basket: np.ndarray | None = None
     """Its items must be in `exclude` too."""
     explain: bool = False
+    goal: Any = None
+    """What a second stage makes of the request's user, context and objective."""
 
     @property
     def reach(self) -> int:
@@ -81,6 +84,7 @@ class Answer:
     reasons: list[Reason] | None = None
     has_more: bool = False
     """For a query with pages."""
+    user_vector: np.ndarray | None = None
 
 
 def check_k(k: int) -> int:

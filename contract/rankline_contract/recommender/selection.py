@@ -37,6 +37,10 @@ class Retrieved:
     related: Related | None = None
     """What the item-to-item counts have on the history, where a ranker reads them."""
 
+    @property
+    def vector(self) -> np.ndarray | None:
+        return self.user_vector if self.answered else None
+
 
 def best_first(items: np.ndarray, scores: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The top `k`, ties by item index."""

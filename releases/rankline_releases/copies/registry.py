@@ -18,7 +18,7 @@ from ..files.runs import RUN_FILE, UNFINISHED_FILE
 COPIES_FILE = "copies.json"
 FORMAT_VERSION = 1
 RUN, DUMP, PREDICTIONS, IMPRESSIONS = "run", "dump", "predictions", "impression log"
-LABELS = "file of labels"
+LABELS, IMPRESSION_ROWS = "file of labels", "dump of impressions"
 WRITING_LOCK_FILE = ".writing.lock"
 """Shared by all who are writing a dump, predictions or labels."""
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")

@@ -15,7 +15,8 @@ from ..files.runs import RUN_FILE, UNFINISHED_FILE
 from .registry import RUN, Copy
 
 PROVENANCE_FILE = "provenance.json"
-PROVENANCE_FILES = f"*/*/{PROVENANCE_FILE}"
+RANKER_PROVENANCE_FILE = f"ranker-{PROVENANCE_FILE}"
+PROVENANCE_FILES = f"*/*/*{PROVENANCE_FILE}"
 Found = list[tuple[Copy, Path | None]]
 
 
@@ -120,10 +121,12 @@ def _parent_of(folder: Path) -> Path | None:
 
 
 def _continues(child: Path, parent: Path | None) -> bool:
-    """A run names its parent by path alone. It also starts its items with all of the parent's."""
+    """A click run has its parent's id. A recommender's starts its items with the parent's."""
     if parent is None or parent == child:
         return False
     try:
+        if ancestors := read_json(child / RUN_FILE).get("ancestors"):
+            return bool(read_json(parent / RUN_FILE).get("id") == ancestors[0])
         items = read_json(parent / IDS_FILE)
         return bool(read_json(child / IDS_FILE)[: len(items)] == items)
     except StorageError as error:

@@ -25,6 +25,7 @@ from rankline_contract.recommender.history import Erased
 from ..copies.registry import (
     COPIES_FILE,
     DUMP,
+    IMPRESSION_ROWS,
     IMPRESSIONS,
     LABELS,
     PREDICTIONS,
@@ -37,11 +38,11 @@ from ..copies.registry import (
     scratch_of,
 )
 from ..copies.survey import PROVENANCE_FILES, survey
-from ..files.runs import RUN_FILE, tighten_run
+from ..files.runs import PERSONAL_FILES, RUN_FILE, tighten_run
 from ..files.watching import stamp
 from .impressions import erase_from_log
-from .runs import PERSONAL_FILES, erase_from_run
-from .tables import erase_from_dump, erase_from_labels, erase_from_predictions
+from .runs import erase_from_run
+from .tables import erase_from_dump, erase_from_predictions, erase_from_rows
 
 _FOR_EVER = 2**62
 _NEVER_CLEARED: list[Any] = [_FOR_EVER, None, {}]
@@ -99,7 +100,7 @@ def clear(repository: Path, erased: Erased, own_log: Path | None = None) -> list
         for copy, path in work.due:
             try:
                 with ExitStack() as held:
-                    if copy.kind in (DUMP, PREDICTIONS, LABELS):
+                    if copy.kind not in (RUN, IMPRESSIONS):
                         held.enter_context(flocked(repository / WRITING_LOCK_FILE, wait=False))
                     _erase(copy, path, erased)
                     copy.cleared = _mark(copy, path, tombstones)
@@ -129,8 +130,8 @@ def _erase(copy: Copy, path: Path, erased: Erased) -> None:
         erase_from_dump(path, erased)
     elif copy.kind == PREDICTIONS:
         erase_from_predictions(path, erased, copy.started)
-    elif copy.kind == LABELS:
-        erase_from_labels(path, erased)
+    elif copy.kind in (LABELS, IMPRESSION_ROWS):
+        erase_from_rows(path, erased, copy.kind)
     else:
         erase_from_log(path, erased)
 

@@ -20,13 +20,14 @@ import orjson
 
 from rankline_contract.base.files import tighten
 from rankline_contract.base.times import iso_seconds
-from rankline_contract.recommender.history import Erased, session_digest
+from rankline_contract.recommender.history import Erased, digest_of, session_digest
 
 from ..copies.registry import COMPRESSED
 from .rewriting import keep_age, opened, rewriting
 
 SUFFIX = ".jsonl"
 ERASED = "erased"
+_OF_THE_USER = ("context", "attributes", "history")
 
 # These are found in a line that was cut short, too. A quote within a text has a backslash.
 _USER = re.compile(rb'"user": ?"([0-9a-f]{16})')
@@ -89,7 +90,7 @@ def without_erased(line: bytes, erased: Erased) -> bytes:
 def _erased_until(line: bytes, erased: Erased, sessions: dict[bytes, float]) -> float | None:
     until: float | None = None
     if user := _USER.search(line):
-        until = erased.get(int.from_bytes(bytes.fromhex(user[1].decode()), "little", signed=True))
+        until = erased.get(digest_of(user[1].decode()))
     elif session := _SESSION.search(line):
         until = erased.get(session_digest(session[1].decode()), sessions.get(session[1]))
     return until if until is not None and _time_of(line) <= until else None
@@ -111,6 +112,7 @@ def _emptied(line: bytes) -> bytes:
     content, rest = line.rstrip(b"\r\n"), b""
     with suppress(orjson.JSONDecodeError):
         if "chosen" in (record := orjson.loads(content)):
+            record = {key: value for key, value in record.items() if key not in _OF_THE_USER}
             record |= {"user": None, "session": None, "chosen": ERASED}
             rest = orjson.dumps(record | ({"items": []} if "items" in record else {}))
     return rest.ljust(len(content)) + line[len(content) :]

@@ -23,7 +23,7 @@ from ..copies.registry import changing_copies
 from ..copies.survey import PROVENANCE_FILES, published_run
 from ..files.repository import EXPORT_LOCK_FILE, staging_folders
 from .rewriting import write_erased
-from .runs import LIBRARY_SCRATCH, names_erased, write_private_arrays
+from .runs import LIBRARY_SCRATCH, erase_user_rows, names_erased, write_private_arrays
 
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 3.0
@@ -35,13 +35,17 @@ def snapshot_files(repository: Path) -> list[Path]:
     return sorted(path for path in repository.glob("*.history") if not path.name.startswith("."))
 
 
+def user_files(repository: Path) -> list[Path]:
+    return sorted(path for path in repository.glob("*.users") if not path.name.startswith("."))
+
+
 def scrub(repository: Path, erased: Erased) -> None:
     """Record the erasures, and rewrite each file that holds an erased user. Raises StorageError."""
     try:
         is_new = _merged(read_erased(repository), erased) is not None
         # A click model has no histories, and its samples may still name a user.
-        is_click = not snapshot_files(repository)
-        if is_new or is_click or _debris(repository) or _holding(repository, erased):
+        has_rows = user_files(repository) or not snapshot_files(repository)
+        if is_new or has_rows or _debris(repository) or _holding(repository, erased):
             with FileLock(repository / _LOCK_FILE, timeout=_LOCK_SECONDS):
                 _scrub(repository, erased)
         _drop_staging(repository)
@@ -59,6 +63,11 @@ def _scrub(repository: Path, erased: Erased) -> None:
     if not snapshot_files(repository):
         _keep_samples(repository, lambda row: not names_erased(row["rows"]["content"], erased))
     damaged = []
+    for path in user_files(repository):
+        try:
+            erase_user_rows(path, erased)
+        except StorageError as error:
+            damaged.append(error)
     for path in _holding(repository, erased):
         try:
             snapshot = Snapshot.open(path)
@@ -74,7 +83,7 @@ def _scrub(repository: Path, erased: Erased) -> None:
 
 def _debris(repository: Path) -> list[Path]:
     """What a killed rewrite left has everyone else's data."""
-    patterns = (".*.history", f".*.{REQUESTS_FILE}", LIBRARY_SCRATCH)
+    patterns = (".*.history", ".*.users", f".*.{REQUESTS_FILE}", LIBRARY_SCRATCH)
     return [path for pattern in patterns for path in repository.glob(pattern)]
 
 

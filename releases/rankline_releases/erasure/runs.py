@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.files import flocked, read_json, replacing, write_json
+from rankline_contract.clicks.users import read_users, without_users
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import Erased, Snapshot, user_digest
 
@@ -20,14 +21,15 @@ from ..files.runs import (
     HISTORY_FILE,
     LOCK_FILE,
     LOG_FILE,
+    PERSONAL_FILES,
     RUN_FILE,
     SAMPLE_FILE,
+    USERS_FILE,
     sealed,
     tighten_run,
     verify_log,
 )
 
-PERSONAL_FILES = (HISTORY_FILE, LOG_FILE, SAMPLE_FILE)
 LIBRARY_SCRATCH = ".tmp??????"
 """What safetensors writes first, beside the file that it is asked for."""
 
@@ -68,11 +70,19 @@ def _erase_from_finished(folder: Path, erased: Erased) -> None:
         log = Snapshot.open(path)
         if log.to_erase(erased):
             write_private_arrays(path, sealed(log.without(erased).arrays, recorded))
+    if (path := folder / USERS_FILE).exists():
+        erase_user_rows(path, erased)
     if (path := folder / SAMPLE_FILE).exists():
         rows = read_json(path)
         kept = [row for row in rows if not names_erased(row.values(), erased)]
         if len(kept) < len(rows):
             write_json(path, kept, private=True)
+
+
+def erase_user_rows(path: Path, erased: Erased) -> None:
+    rows = read_users(path)
+    if (rest := without_users(rows, erased)) is not rows:
+        write_private_arrays(path, rest)
 
 
 def names_erased(cells: Iterable[object], erased: Erased) -> bool:

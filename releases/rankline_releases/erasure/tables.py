@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,17 +13,29 @@ from rankline_contract.base.files import tighten
 from rankline_contract.base.times import CLOCK_SKEW_SECONDS, iso_seconds
 from rankline_contract.errors import StorageError
 from rankline_contract.recommender.history import (
+    PSEUDONYM,
     Erased,
+    digest_of,
     read_erased_file,
     session_user,
     user_digest,
 )
 
-from ..copies.registry import COMPRESSED, DUMP, LABELS, PREDICTIONS, forms_of, scratch_of
+from ..copies.registry import (
+    COMPRESSED,
+    DUMP,
+    IMPRESSION_ROWS,
+    LABELS,
+    PREDICTIONS,
+    forms_of,
+    scratch_of,
+)
 from .rewriting import opened, rewriting, write_erased
 
 TOMBSTONES_SUFFIX = ".erased.json"
+IMPRESSION_COLUMNS = ("request_id", "time", "user_id", "session", "route", "release", "item_id")
 _COLUMNS = {
+    IMPRESSION_ROWS: set(IMPRESSION_COLUMNS),
     DUMP: {"user_id", "item_id", "time", "type", "session"},
     PREDICTIONS: {"user_id", "rank", "item_id", "score"},
     LABELS: {"user_id", "title_list", "user_profile", "response"},
@@ -67,8 +80,8 @@ def erase_from_predictions(path: Path, erased: Erased, started: int) -> None:
         _drop_rows(file, later)
 
 
-def erase_from_labels(path: Path, erased: Erased) -> None:
-    for file in _own_files(path, LABELS):
+def erase_from_rows(path: Path, erased: Erased, kind: str) -> None:
+    for file in _own_files(path, kind):
         _drop_rows(file, erased)
 
 
@@ -110,10 +123,15 @@ def _is_erased(row: dict[str, str], erased: Erased) -> bool:
     user = row.get("user_id") or session_user(row.get("session", ""))
     # An apostrophe keeps a spreadsheet from evaluating an id. Only a dump doubles an id's own.
     spellings = {user.removeprefix("'")} | (set() if "time" in row else {user})
-    limits = [erased[digest] for digest in map(user_digest, spellings) if digest in erased]
+    limits = [erased[digest] for digest in map(_digest, spellings) if digest in erased]
     if not limits or "time" not in row:
         return bool(limits)
     return iso_seconds(row["time"]) <= limits[0]
+
+
+def _digest(user: str) -> int:
+    is_hash = re.fullmatch(PSEUDONYM + "[0-9a-f]{16}", user)
+    return digest_of(user.removeprefix(PSEUDONYM)) if is_hash else user_digest(user)
 
 
 def _drop_from_parquet(pl: Any, path: Path, erased: Erased) -> None:
@@ -122,7 +140,7 @@ def _drop_from_parquet(pl: Any, path: Path, erased: Erased) -> None:
     if "session" in names:
         owner = owner.fill_null(session_user("") + pl.col("session"))
     owners = rows.select(owner.unique().drop_nulls()).collect().to_series()
-    limits = {name: erased[key] for name in owners if (key := user_digest(name)) in erased}
+    limits = {name: erased[key] for name in owners if (key := _digest(name)) in erased}
     if not limits:
         return
     until = owner.replace_strict(limits, default=None, return_dtype=pl.Int64)

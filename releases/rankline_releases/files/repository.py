@@ -27,4 +27,6 @@ def staging_folders(repository: Path) -> list[Path]:
 
 
 def tighten_repository(root: Path) -> None:
-    tighten(*root.glob("*.history"), root / REQUESTS_FILE, root / ERASED_FILE)
+    tighten(
+        *root.glob("*.history"), *root.glob("*.users"), root / REQUESTS_FILE, root / ERASED_FILE
+    )

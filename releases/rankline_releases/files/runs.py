@@ -15,17 +15,18 @@ from rankline_contract.base.arrays import Arrays, map_arrays
 from rankline_contract.base.files import checksum, tighten, verify
 from rankline_contract.errors import StorageError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 REPORT_FILE = "report.html"
 RUN_FILE, UNFINISHED_FILE = "run.json", "unfinished.json"
 LOG_FILE, HISTORY_FILE = "log.safetensors", "history.safetensors"
-SAMPLE_FILE = "sample.json"
+SAMPLE_FILE, USERS_FILE = "sample.json", "users.safetensors"
 CHECKPOINTS, ENCODED_ROWS = "checkpoints", "encoded-rows"
 NIGHTLY_FILE = "nightly.txt"
 """Marks a run that was trained for one repository and has gone to no other."""
 LOCK_FILE = ".lock"
 """Held by a training."""
-_PRIVATE = (LOG_FILE, HISTORY_FILE, SAMPLE_FILE, "user_codes.json", CHECKPOINTS, ENCODED_ROWS)
+PERSONAL_FILES = (HISTORY_FILE, LOG_FILE, SAMPLE_FILE, USERS_FILE)
+_PRIVATE = (*PERSONAL_FILES, "user_codes.json", CHECKPOINTS, ENCODED_ROWS)
 _SEAL = "seal"
 
 

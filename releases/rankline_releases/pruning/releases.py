@@ -20,7 +20,8 @@ from .runs import judge_runs, known_runs, remove_run
 
 # What a killed `files.replacing` leaves. Whoever writes these files holds the repository's lock.
 _SCRATCH = [
-    f".{'[0-9a-f]' * 8}.{name}" for name in (LIVE_FILE, ERASED_FILE, REQUESTS_FILE, "*.history")
+    f".{'[0-9a-f]' * 8}.{name}"
+    for name in (LIVE_FILE, ERASED_FILE, REQUESTS_FILE, "*.history", "*.users")
 ]
 
 

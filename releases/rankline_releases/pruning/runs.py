@@ -16,7 +16,7 @@ from ..files import runs as names
 from ..repository import Repository
 
 _UNCHECKED = {
-    *(names.RUN_FILE, names.NIGHTLY_FILE, names.HISTORY_FILE, names.SAMPLE_FILE),
+    *(names.RUN_FILE, names.NIGHTLY_FILE, *names.PERSONAL_FILES),
     *(names.UNFINISHED_FILE, names.LOCK_FILE, names.CHECKPOINTS, names.ENCODED_ROWS),
     *(names.REPORT_FILE, "tensorboard"),
 }
@@ -55,7 +55,7 @@ def judge_runs(
     """For each folder in `home`, why it stays, or None if it is spent."""
     needed: dict[str | None, str] = {}
     for number in kept:
-        if (file := repository.folder(number) / PROVENANCE_FILE).exists():
+        for file in repository.folder(number).glob(f"*{PROVENANCE_FILE}"):
             try:
                 needed[published_run(file).checksum] = f"release {number} is made from it"
             except StorageError as error:

@@ -76,7 +76,7 @@ class LocalEngine:
         self.healthy = True
         self.on_stage: StageTimer | None = None
         self._sessions: dict[str, Session] = {}
-        for stage, inputs in release.manifest.settings.inputs.items():
+        for stage, inputs in release.manifest.inputs.items():
             path = release.model_file(stage)
             if release.manifest.model_format == "onnx":
                 self._sessions[stage] = open_onnx(path, threads)

@@ -22,7 +22,7 @@ import orjson
 from rankline_contract.base.files import private_opener
 from rankline_contract.errors import ConfigError
 from rankline_contract.manifest.live import Ranges, Variant
-from rankline_contract.recommender.history import Erased, user_digest
+from rankline_contract.recommender.history import Erased, digest_hash, user_digest
 from rankline_releases.erasure.impressions import SUFFIX, without_erased
 
 from ..common.worker_protocol import Routing
@@ -55,11 +55,6 @@ class TrafficSplit(NamedTuple):
             return cls(None, None, {})
         shares = {name: Variant(slots=slots[name]).share for name in owned}
         return cls(hashlib.sha256(orjson.dumps([salt, owned])).hexdigest()[:8], salt, shares)
-
-
-def digest_hash(digest: int) -> str:
-    """A user is logged by the digest that a tombstone holds, so a report can tell the erased."""
-    return digest.to_bytes(8, "little", signed=True).hex()
 
 
 def list_line(

@@ -11,6 +11,7 @@ import numpy as np
 
 from rankline_contract.catalogue.conditions import parse_filter
 from rankline_contract.catalogue.items import Catalogue
+from rankline_contract.clicks.second_stage import NO_RANKER, ClickPipeline
 from rankline_contract.errors import RequestError
 from rankline_contract.manifest.live import LIVE
 from rankline_contract.recommender.cursors import read_cursor, write_cursor
@@ -28,8 +29,12 @@ from ..common.times import seconds
 from ..loading.release import LoadedRelease
 from .schemas import RULE_FIELDS, ItemRequest, ListFields, RankRequest
 
+RANKED_ROUTES = ("recommend", "rank")
 
-def query_of(loaded: LoadedRelease, request: Any, stored: Sequence[StoredEvent] = ()) -> Query:
+
+def query_of(
+    loaded: LoadedRelease, request: Any, stored: Sequence[StoredEvent] = (), is_logged: bool = False
+) -> Query:
     """`request` is any list's, with its placement filled in. Any thread may do it."""
     catalogue, is_personal = loaded.catalogue, not isinstance(request, ItemRequest)
     query = Query(_history(loaded, request, stored), explain=request.explain)
@@ -58,7 +63,27 @@ def query_of(loaded: LoadedRelease, request: Any, stored: Sequence[StoredEvent] 
             query.history = replace(query.history, unknown_items=unknown)
     if request.basket and is_personal:
         _add_basket(query, list(dict.fromkeys(map(str, request.basket))), loaded)
+    if is_personal and isinstance(pipeline := loaded.pipeline, ClickPipeline):
+        context = request.context
+        if context and is_logged:
+            # The other columns are for the next ranker to learn from.
+            context = {n: v for n, v in context.items() if n in pipeline.scorer.readable.known}
+        query.goal = pipeline.goal(request.user_id, context, request.objective, request.placement)
     return query
+
+
+def check_objective(objective: dict[str, Any], loaded: LoadedRelease) -> None:
+    if not isinstance(loaded.pipeline, ClickPipeline):
+        raise RequestError(NO_RANKER)
+    loaded.pipeline.terms(objective)
+
+
+def refuse_idle_objective(request: Any, loaded: LoadedRelease, route: str) -> None:
+    if getattr(request, "objective", None) is not None:
+        if route not in RANKED_ROUTES:
+            raise RequestError(f"{route} has no second stage, so it takes no objective.")
+        if not isinstance(loaded.pipeline, ClickPipeline):
+            raise RequestError(NO_RANKER)
 
 
 def rules_of(fields: ListFields, catalogue: Catalogue) -> ListRules | None:

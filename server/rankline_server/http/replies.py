@@ -40,6 +40,7 @@ class Reply(_Answer):
 
 class Scores(_Answer):
     scores: list[float] = Field(description="The probability for each row, in their order.")
+    labels: dict[str, list[float]] = Field(description="The same for each label, the first's too.")
 
 
 class EventsStored(BaseModel):

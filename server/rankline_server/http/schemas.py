@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import Annotated, Any, TypeVar
 
+import orjson
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
 )
+from pydantic_core import PydanticCustomError
 from typing_extensions import NotRequired, TypedDict
 
-from rankline_contract.catalogue.conditions import MAX_ATTRIBUTES
+from rankline_contract.catalogue.conditions import MAX_ATTRIBUTES, as_list
 from rankline_contract.clicks.scoring import MAX_ROWS
 from rankline_contract.recommender.cursors import MAX_CURSOR_LENGTH, MOST_SHOWN
 from rankline_contract.recommender.query import DEFAULT_K, MAX_K, MAX_LIST
@@ -21,6 +24,7 @@ _STRICT = ConfigDict(extra="forbid", strict=True)
 _IN_ORDER = Field(union_mode="left_to_right")
 _MOST_BOOSTS, _MOST_FACTOR, _MOST_PINS, _MOST_CAPS = 16, 1_000, 100, 8
 _MOST_VALUE = 10**12
+_MOST_COLUMNS, _CONTEXT_BYTES = 256, 16 << 10
 
 Entry = TypeVar("Entry")
 # It stops at the first bad entry, where a plain list would gather the errors of all.
@@ -33,6 +37,36 @@ Time = Annotated[
 ]
 VariantName = Annotated[
     str | None, Field(description="Answer from this variant, not the one that the ids give.")
+]
+
+
+def _small_and_flat(context: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The impression log takes it as it is."""
+    for name, value in (context or {}).items():
+        if not name or any(isinstance(member, dict | list) for member in as_list(value)):
+            raise PydanticCustomError(
+                "context", "A column needs a name, and a value or a list of them"
+            )
+    try:
+        size = len(orjson.dumps(context))
+    except orjson.JSONEncodeError as error:
+        raise PydanticCustomError("context", "{cause}", {"cause": str(error)}) from None
+    if size > _CONTEXT_BYTES:
+        raise PydanticCustomError("context", f"It may hold at most {_CONTEXT_BYTES:,} bytes")
+    return context
+
+
+Context = Annotated[
+    dict[str, Any] | None,
+    Field(max_length=_MOST_COLUMNS, description="Values by column, for a click model."),
+    AfterValidator(_small_and_flat),
+]
+Objective = Annotated[
+    dict[str, Any] | None,
+    Field(
+        max_length=_MOST_COLUMNS,
+        description='For each label: a weight, or {"weight": 1, "times": "price"}.',
+    ),
 ]
 
 
@@ -105,6 +139,7 @@ class Placement(ListFields):
     model_config = _example({"k": 12, "max_seen": 4, "diversity": 0.3})
 
     k: Count = DEFAULT_K
+    objective: Objective = None
 
 
 class Who(BaseModel):
@@ -124,6 +159,7 @@ class _AnyList(ListFields, Who):
     basket: Listed[Id] | None = Field(
         None, max_length=MAX_K, description="The cart, or what is being viewed. Never returned."
     )
+    context: Context = None
 
 
 class _Paged(BaseModel):
@@ -140,6 +176,7 @@ class _Personal(_AnyList):
         None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."
     )
     time: Time | None = None
+    objective: Objective = None
 
 
 class ListRequest(_Personal, _Paged):
@@ -165,9 +202,13 @@ class TrendingRequest(ItemRequest):
 class ScoreRequest(Who):
     model_config = _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
 
-    rows: Listed[dict[str, Any]] = Field(
-        max_length=MAX_ROWS, description="Raw values by column. Null or absent is missing."
+    rows: Listed[dict[str, Any]] | None = Field(
+        None, max_length=MAX_ROWS, description="Raw values by column. Null or absent is missing."
     )
+    columns: dict[str, Annotated[list[Any], Field(max_length=MAX_ROWS)]] | None = Field(
+        None, description="In place of `rows`: each column's values."
+    )
+    context: Context = None
 
 
 class PostedEvent(TypedDict):

@@ -60,8 +60,8 @@ class Follower:
         if changes.failure is not None:
             raise StoreError(f"{changes.failure} To do without it, give the store as none.")
         loaded.refresh()
-        assert loaded.counts is not None
-        await loaded.counts.catch_up(_COUNTING_SECONDS)
+        if loaded.counts is not None:
+            await loaded.counts.catch_up(_COUNTING_SECONDS)
 
         async def read(user: str, session: str) -> list[StoredEvent]:
             of_user, of_session = await store.read(user, session) if user or session else ([], [])

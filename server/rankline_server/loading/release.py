@@ -10,6 +10,8 @@ from typing import Any
 
 from rankline_contract.base.times import iso_seconds
 from rankline_contract.catalogue.conditions import ItemChange
+from rankline_contract.catalogue.items import Catalogue
+from rankline_contract.clicks.items import ItemTable
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import RECOMMENDER, Release
 from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
@@ -27,7 +29,7 @@ _DRAIN_POLL_SECONDS = 0.01
 
 
 class LoadedRelease:
-    """With its engine, and for a recommender with what is true now of its items and users.
+    """With its engine, and with what is true now of its items and users.
 
     It is not closed while a request is inside `with loaded`.
     """
@@ -50,17 +52,24 @@ class LoadedRelease:
         self.changes = changes or Changes(None)
         self.changes_applied = self._requests = 0
         self.counts: LiveCounts | None = None
-        if self.kind == RECOMMENDER:
-            self.pipeline, self.catalogue = release.pipeline, release.pipeline.catalogue
+        self._erased_file = self._read_erased() if reads_erasures or not changes else None
+        if release.manifest.scoring:
+            release.open_personal_files()
+            release.scorer.sides.users.erased = self.changes.erased
+        self.items: Catalogue | ItemTable
+        if self.kind != RECOMMENDER:
+            self.items = release.scorer.sides.items
+        else:
+            self.pipeline = release.pipeline
+            self.items = self.catalogue = release.pipeline.catalogue
             self.snapshot = release.open_snapshot()
             self._offer = release.follow_offer(self.changes.store is not None)
-            self._erased_file = self._read_erased() if reads_erasures or not changes else None
             if (store := self.changes.store) is not None:
                 log_read = release.manifest.log_read or self.exported
                 self.counts = LiveCounts(self.pipeline, log_read, store, self.changes)
                 # Here, off the event loop.
                 self.catalogue.by_key  # noqa: B018
-            self.refresh()
+        self.refresh()
 
     def take_traffic(self, meter: Meter, shedder: LoadShedder) -> None:
         self.meter, self.engine.on_stage = meter, meter.time_stage
@@ -86,9 +95,8 @@ class LoadedRelease:
 
     def refresh(self) -> None:
         """Call it before each answer, or batch of them."""
-        if self.kind != RECOMMENDER:
-            return
-        self._offer.refresh()
+        if self.kind == RECOMMENDER:
+            self._offer.refresh()
         if self._erased_file is not None and self._erased_file.changed():
             self._erased_file = self._read_erased()
         self.apply_changes()
@@ -96,7 +104,7 @@ class LoadedRelease:
     def apply_changes(self) -> None:
         """The part of that which a query needs, since it may name a new attribute."""
         if self.changes_applied != self.changes.serial:
-            self.catalogue.apply_changes(self.take_changes())
+            self.items.apply_changes(self.take_changes())
 
     def take_changes(self) -> list[ItemChange]:
         """Those that the catalogue has yet to get."""
@@ -116,9 +124,11 @@ class LoadedRelease:
 
     def reopen_snapshot(self) -> None:
         """The system keeps a replaced file, erased users and all, while a process maps it."""
-        if self.kind == RECOMMENDER:
-            with suppress(StorageError):
+        with suppress(StorageError):
+            if self.kind == RECOMMENDER:
                 self.snapshot = self.release.open_snapshot()
+            if self.release.manifest.scoring:
+                self.release.scorer.sides.users.refresh()
 
     def __enter__(self) -> LoadedRelease:
         self._requests += 1

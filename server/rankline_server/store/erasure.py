@@ -19,7 +19,7 @@ from rankline_contract.recommender.history import ERASED_FILE, Erased, read_eras
 from rankline_releases.copies.registry import IMPRESSIONS, register
 from rankline_releases.erasure import copies
 from rankline_releases.erasure.impressions import is_log, log_files
-from rankline_releases.erasure.repository import scrub, snapshot_files
+from rankline_releases.erasure.repository import scrub, snapshot_files, user_files
 from rankline_releases.files.repository import staging_folders, tighten_repository
 from rankline_releases.files.watching import stamp
 
@@ -122,7 +122,8 @@ class Eraser:
 
     async def _scrub(self) -> list[str]:
         root = self._repository
-        files = await asyncio.to_thread(lambda: stamp(snapshot_files(root) + staging_folders(root)))
+        kinds = snapshot_files, user_files, staging_folders
+        files = await asyncio.to_thread(lambda: stamp([f for find in kinds for f in find(root)]))
         state = self._changes.erasures, files
         if state != self._scrubbed_at:
             try:

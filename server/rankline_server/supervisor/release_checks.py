@@ -75,7 +75,7 @@ class Candidate:
             )
         models = (manifest.entry_model, *manifest.tensor_models.values())
         files = [*manifest.checksums, *(f"{model}/{CONFIG_FILE}" for model in models)]
-        self.watch.add(self.repository / name for name in (*files, manifest.history_file) if name)
+        self.watch.add(self.repository / name for name in (*files, *manifest.personal_files))
 
     def give_up(self, seconds: float) -> None:
         """For this long, or until a file changes."""

@@ -1,8 +1,11 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import rankline
+from rankline_contract.clicks.scoring import dynamic_keys
 from rankline_training.clicks import building
 from rankline_training.clicks.data import Block
 from rankline_training.clicks.run import ClickRun
@@ -30,15 +33,20 @@ def offline():
             tables = building.static_table(run.recipe, run.schema, run.vocabulary.size)
             ids = run.vocabulary.rows
         else:
-            tables, ids = building.dynamic_tables(run.recipe, run.schema, None), np.asarray
+            tables = building.dynamic_tables(run.recipe, run.schema, None)
+            ids = partial(dynamic_keys, run.schema)
         tables.load(run.tables)
-        block = Block(np.zeros(len(rows), np.float32), *run.schema.encode_rows(rows), len(rows))
+        raw, keys = run.schema.encode_rows(rows)
+        labels = np.zeros((len(rows), len(run.schema.labels)), np.float32)
+        block = Block(labels, run.schema.scale(raw), keys, len(rows))
 
         class Rows(list):
             def read(self, start, stop):
                 return block
 
-        task = ClickTask(run.dense_graph().model, tables, ids, None, run.recipe)
-        return torch.from_numpy(task.predict(Rows(rows)).logits).sigmoid().numpy()
+        task = ClickTask(run.dense_graph().model, tables, ids, None, run.recipe, run.schema)
+        outputs = torch.from_numpy(task.predict(Rows(rows)).outputs)
+        found = task.model.label_heads.expected(outputs).numpy()
+        return found[:, 0] if found.shape[1] == 1 else found
 
     return score

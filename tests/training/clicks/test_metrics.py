@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from rankline_training.clicks.evaluation import metrics
+from rankline_training.clicks import metrics
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -34,3 +34,15 @@ def test_calibration_never_turns_the_order_round(logits):
     labels, logits = np.repeat([0.0, 0, 1, 1], 50), np.repeat(np.array(logits, float), 50)
     scale, shift = metrics.platt(labels, logits)
     assert 0 < scale < np.inf and np.isfinite(shift)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.integers(0, 2**32 - 1), st.integers(0, 200))
+def test_gauc_is_the_mean_over_the_users_who_have_both_labels(seed, rows):
+    random = np.random.default_rng(seed)
+    users, labels = random.integers(12, size=rows).astype(np.uint64), random.integers(2, size=rows)
+    scores = random.normal(labels).round()
+    own = [users == user for user in range(1, 12)]
+    each = [roc_auc_score(labels[at], scores[at]) for at in own if len(set(labels[at])) == 2]
+    score, counted = metrics.grouped_auc(labels, scores, users)
+    assert counted == len(each) and score == pytest.approx(np.mean(each or 0.5))

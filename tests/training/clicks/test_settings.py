@@ -69,7 +69,7 @@ def test_a_resumed_run_keeps_its_automatic_batch_size(click_log, monkeypatch, tm
 
     log, options = click_log(500), {"settings": {"epochs": 1}, "resume": True}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("rankline_training.clicks.evaluation.metrics.platt", interrupt)
+        patch.setattr("rankline_training.clicks.metrics.platt", interrupt)
         rankline.train(log, tmp_path / "run", **options)
     # As on another kind of device.
     monkeypatch.setitem(building._LARGEST_BATCH, "cpu", 32)

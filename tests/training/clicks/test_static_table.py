@@ -14,12 +14,16 @@ SLOTS = (0, 1, 1, 1, 2)
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
-@given(st.integers(0, 2**32 - 1), st.integers(1, 40), st.integers(1, 9))
-def test_the_compiled_loops_equal_the_kernels_path(seed, size, width):
+@given(st.integers(0, 2**32 - 1), st.integers(1, 40), st.integers(1, 9), st.integers(1, 3))
+def test_the_compiled_loops_equal_the_kernels_path(seed, size, width, labels):
     random = np.random.default_rng(seed)
     tables = [
         StaticTable(
-            30, SLOTS, ClickRecipe(width=width, seed=seed, table_damping=0.01), torch.device("cpu")
+            30,
+            SLOTS,
+            labels,
+            ClickRecipe(width=width, seed=seed, table_damping=0.01),
+            torch.device("cpu"),
         )
         for _ in range(2)
     ]
@@ -29,8 +33,9 @@ def test_the_compiled_loops_equal_the_kernels_path(seed, size, width):
         rows = random.integers(20, size=(size, len(SLOTS)), dtype=np.int32)
         for table in tables:
             first_order, vectors = table(rows)
-            ((first_order - 1).square().mean() + vectors.sin().mean()).backward()
-            table.set_rate(0.5)
+            (
+                (first_order - torch.arange(3 * labels)).square().mean() + vectors.sin().mean()
+            ).backward()
             table.update(ClickBatch(None, None, rows, size))
     for name, values in tables[0].columns().items():
         torch.testing.assert_close(values, tables[1].columns()[name], atol=1e-5, rtol=1e-4)

@@ -68,9 +68,9 @@ def test_the_baseline_is_as_good_as_scikit_learns_best(click_log, tmp_path):
     train, test = data.train.read(0, len(data.train)), data.test.read(0, len(data.test))
     ids = MultiLabelBinarizer().fit(np.vstack((train.keys, test.keys)).astype(str))
     x, x_test = (np.hstack((b.numbers, ids.transform(b.keys.astype(str)))) for b in (train, test))
-    fits = (LogisticRegression(C=c).fit(x, train.labels) for c in (0.03, 0.3))
+    fits = (LogisticRegression(C=c).fit(x, train.labels[:, 0]) for c in (0.03, 0.3))
     best = max(roc_auc_score(test.labels, fit.decision_function(x_test)) for fit in fits)
-    assert roc_auc_score(*logistic_regression(data, 0)) > best - 0.01
+    assert roc_auc_score(test.labels, logistic_regression(data, 0, 0)) > best - 0.01
 
 
 def test_the_rate_rises_holds_and_falls_by_its_power():
@@ -167,7 +167,8 @@ def test_paddles_settings_are_used_or_reported(click_log, tmp_path):
         (["--recipe", "dlrm-dynamic", "--set", "widths.sight=4"], "'site'"),
         (["--set", "drop_last=true", "--set", "batch_size=100000"], "no batch"),
         (["--set", "warmup=0.6"], "warmup and hold"),
-        (["--items", "items.csv"], "event log"),
+        (["--items", "items.csv"], "--item-column"),
+        (["--set", "labels.like.weight=2"], "the labels are 'click'"),
         (["--recipe", "hstu"], "label"),
     ],
 )

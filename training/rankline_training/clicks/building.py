@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.clicks.scoring import dynamic_slots
 from rankline_contract.errors import ConfigError
 from rankline_training.config.base import filled
 from rankline_training.fit.distributed import ranks
@@ -26,7 +27,6 @@ from .data import RowSource
 _LARGEST_BATCH = {"cpu": 2_048, "cuda": 16_384}
 _SMALLEST_BATCH, _FEWEST_STEPS = 64, 400
 _ROWS_TO_SEE, _MOST_EPOCHS = 45_000, 20
-_SMALL_LOG = 50_000
 _LEAST_DAMPING = 1e-3
 _SAMPLE_STRETCHES, _STRETCH_ROWS = 128, 128
 # Settings that are written for one of Paddle's accessors, and so get Paddle's defaults.
@@ -53,9 +53,6 @@ def adapt(recipe: ClickRecipe, train: RowSource) -> ClickRecipe:
         table_damping=round(_LEAST_DAMPING ** (1 - risk), 4),
         shard=can_shard and all(ranks.gather(_has_torchrec())),
     )
-    if rows < _SMALL_LOG and "min_count" not in recipe.features.model_fields_set:
-        features = recipe.features.model_copy(update={"min_count": 1})
-        recipe = recipe.model_copy(update={"features": features})
     if recipe.drop_last and rows < (recipe.batch_size or 0):
         raise ConfigError(
             f"With drop_last, {rows:,} training rows make no batch of {recipe.batch_size:,}. "
@@ -110,6 +107,7 @@ def input_sizes(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
         "numbers": max(schema.number_count, 1),
         "widths": [recipe.widths.get(name, width) for name in schema.categorical] or [width],
         "width": width,
+        "labels": len(schema.labels),
         "data_norm": norm if dynamic else None,
     }
 
@@ -118,13 +116,17 @@ def model_arguments(recipe: ClickRecipe, schema: RowSchema) -> dict[str, Any]:
     return recipe.model_class.taken_from(recipe.arguments() | input_sizes(recipe, schema))
 
 
+def new_model(recipe: ClickRecipe, schema: RowSchema) -> Any:
+    return recipe.model_class.build(model_arguments(recipe, schema)).with_heads(schema)
+
+
 def slot_features(schema: RowSchema) -> tuple[int, ...]:
     return schema.slot_features or (0,)
 
 
 def static_table(recipe: ClickRecipe, schema: RowSchema, rows: int) -> Any:
     device = torch.device(recipe.device or "cpu")
-    arguments = rows, slot_features(schema), recipe, device
+    arguments = rows, slot_features(schema), len(schema.labels), recipe, device
     if recipe.shard and ranks.count() > 1:
         if not _has_torchrec():
             raise ConfigError(
@@ -144,10 +146,11 @@ def dynamic_tables(
 ) -> Any:
     from .embeddings.dynamic_tables import DynamicTables
 
+    widths, slots = input_sizes(recipe, schema)["widths"], dynamic_slots(schema)
     return DynamicTables(
         table_config(recipe),
-        input_sizes(recipe, schema)["widths"],
-        schema.slot_features,
+        widths + [1] * (slots[-1] + 1 - len(widths)),
+        slots,
         recipe.seed,
         servable_only=True,
         sharing=recipe.sharing if shared else None,

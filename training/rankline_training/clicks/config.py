@@ -20,7 +20,7 @@ from ..config.base import (
     Width,
 )
 from ..config.registry import ModelSettings, Registry
-from .data.options import Features, Holdout
+from .data.options import Features, Holdout, LabelOptions
 
 # TorchRec's rows are a multiple of this wide.
 SHARDED_COLUMNS = 4
@@ -33,6 +33,7 @@ CLICK_MODELS = Registry(
     "network:ClickNetwork",
     {
         "dlrm": "dlrm:ClickDlrm",
+        "mmoe": "mmoe:Mmoe",
     },
 )
 
@@ -42,6 +43,7 @@ class ClickRecipe(ModelSettings):
 
     model: str = "dlrm"
     features: Features = Features()
+    labels: dict[str, LabelOptions] = Field(default_factory=dict)
     holdout: Holdout = Holdout()
 
     width: Width = 16

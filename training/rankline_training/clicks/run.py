@@ -50,18 +50,19 @@ class ClickRun(StoredRun):
         return self.folder / TABLES_FOLDER
 
     def dense_graph(self) -> nn.Module:
-        model = self.restore(SCORE, CLICK_MODELS)
+        model = self.restore(SCORE, CLICK_MODELS, lambda built: built.with_heads(self.schema))
         return (model if isinstance(model, StoredGraph) else DenseGraph(model)).eval()
 
     def static_graph(self) -> StaticGraph:
-        table = torch.empty(self.vocabulary.size, self.recipe.width + 1)
-        columns = {"vectors": table[:, :-1], "weights": table[:, -1:]}
+        width = self.recipe.width
+        table = torch.empty(self.vocabulary.size, width + len(self.schema.labels))
+        columns = {"vectors": table[:, :width], "weights": table[:, width:]}
         read_part(self.tables, columns, len(table), 0, 1)
-        return StaticGraph(self.dense_graph(), table, slot_features(self.schema))
+        return StaticGraph(self.dense_graph(), table, slot_features(self.schema), width)
 
     def graphs(self) -> Iterator[tuple[str, str, nn.Module, list[Call]]]:
         graph, sizes = self.dense_graph(), input_sizes(self.recipe, self.schema)
-        widths = sizes["numbers"], len(sizes["widths"]), sum(sizes["widths"])
+        widths = sizes["numbers"], len(sizes["widths"]) * sizes["labels"], sum(sizes["widths"])
         random, calls = np.random.default_rng(0), []
         for rows in _SAMPLE_BATCHES:
             arrays = (random.normal(0, 0.1, (rows, width)).astype(np.float32) for width in widths)

@@ -11,20 +11,18 @@ import torch
 
 from rankline_contract.base.tensor_calls import SCORE
 from rankline_contract.clicks.rows import Vocabulary
-from rankline_contract.clicks.scoring import widened
+from rankline_contract.clicks.scoring import dynamic_keys, widened
 
 from ..fit.distributed import ranks
 from ..fit.schedule import Record, best_score
 from ..fit.trainer import Trainer
-from . import building
+from . import building, metrics
 from .config import ClickRecipe
 from .data import LabelledData, RowSource, count_vocabulary
-from .evaluation import metrics
-from .evaluation.baseline import logistic_regression
+from .evaluation import testing
 from .run import ClickRun
 from .task import ClickTask
 
-BASELINE = "logistic-regression"
 _REFIT_RATE = 0.25
 # Shares of the time that is left. Calibration, the test and its baseline cannot be cut.
 _FIT_TIME, _REFIT_TIME = 0.5, 0.4
@@ -39,12 +37,10 @@ class ClickStages:
         self.notes: list[str] = []
         self.name = recipe.model.rpartition(":")[2]
         trainer.random(self.name)
-        arguments = building.model_arguments(recipe, data.schema)
-        self.model = recipe.model_class.build(arguments).to(trainer.device)
+        self.model = building.new_model(recipe, data.schema).to(trainer.device)
         if parent is None:
             sample = torch.from_numpy(widened(building.sample_of(data.train)[0])).to(trainer.device)
-            with torch.no_grad():
-                self.model.prepare(sample, data.train.positives / len(data.train))
+            self.model.begin(sample)
         else:
             self.model.load_weights(parent.weights_file(SCORE))
         self.vocabulary: Vocabulary | None = None
@@ -56,14 +52,12 @@ class ClickStages:
         task = self._task(data.train)
 
         def validate() -> float:
-            return metrics.auc(*task.predict(data.validation))
+            labels, outputs = task.predict(data.validation)
+            return testing.mean_auc(data.schema.labels, labels, self._margins(outputs))
 
         self._fit(self.name, task, recipe, 1.0, _FIT_TIME, validate)
         self._note_threshold()
-        scale, shift = ranks.decide(metrics.platt(*task.predict(data.validation)))
-        self.model.recalibrate(scale, shift)
-        if (scale, shift) != (1, 0):
-            self._note(f"Calibrated on validation rows: scale {scale:.2f}, shift {shift:+.2f}.")
+        self._calibrate(task)
         report = self._test(task)
         for name in ("validation", "test") if recipe.refit else ():
             self._refit(f"with-{name}", getattr(data, name))
@@ -105,8 +99,9 @@ class ClickStages:
         return tables
 
     def _task(self, rows: RowSource, recipe: ClickRecipe | None = None) -> ClickTask:
-        ids = np.asarray if self.vocabulary is None else self.vocabulary.rows
-        return ClickTask(self.model, self.tables, ids, rows, recipe or self.recipe)
+        schema = self.data.schema
+        ids = partial(dynamic_keys, schema) if self.vocabulary is None else self.vocabulary.rows
+        return ClickTask(self.model, self.tables, ids, rows, recipe or self.recipe, schema)
 
     def _fit(
         self,
@@ -140,24 +135,36 @@ class ClickStages:
         config = recipe.model_copy(update={"epochs": 1, "drop_last": False, **budgets})
         self._fit(phase, self._task(rows, config), config, _REFIT_RATE, _REFIT_TIME)
 
+    def _calibrate(self, task: ClickTask) -> None:
+        """A conditional head is judged on the rows that have its condition."""
+        heads, (labels, outputs) = self.model.label_heads, task.predict(self.data.validation)
+        for place, label in enumerate(heads.labels):
+            rows = ~np.isnan(labels[:, place])
+            if (condition := heads.conditions[place]) is not None:
+                rows &= labels[:, condition] == 1
+            real, own = labels[rows, place], outputs[rows, place]
+            if label.is_number:
+                found = metrics.linear_fit(heads.standardised(place, real), own)
+            else:
+                found = metrics.platt(real, own)
+            scale, shift = ranks.decide(found)
+            self.model.recalibrate(place, scale, shift)
+            if (scale, shift) != (1, 0):
+                which = f" {label.name}" * (len(heads.labels) > 1)
+                self._note(
+                    f"Calibrated{which} on validation rows: scale {scale:.2f}, shift {shift:+.2f}."
+                )
+
+    def _margins(self, outputs: np.ndarray) -> np.ndarray:
+        return self.model.label_heads.margins(torch.from_numpy(outputs)).numpy()
+
     def _test(self, task: ClickTask) -> dict[str, Any]:
         self.trainer.progress.say("Testing, beside a logistic regression")
-        predictions = task.predict(self.data.test)
-
-        def baseline() -> dict[str, float]:
-            return metrics.summary(*logistic_regression(self.data, self.recipe.seed))
-
+        labels, outputs = task.predict(self.data.test)
+        judged = self.data, labels, self._margins(outputs), self.name, self.recipe.seed
         last = self.curves[self.name][-1]
-        return {
-            "rows": len(self.data.test),
-            "click_rate": float(predictions.labels.mean(dtype=np.float64)),
-            "metrics": {
-                self.name: metrics.summary(*predictions),
-                BASELINE: ranks.on_leader(baseline),
-            },
-            "calibration": metrics.calibration_bins(*predictions),
-            "samples_per_second": self._samples_seen(last) / last["seconds"],
-        }
+        speed = {"samples_per_second": self._samples_seen(last) / last["seconds"]}
+        return ranks.on_leader(lambda: testing.test_report(*judged)) | speed
 
     def _samples_seen(self, last: Record) -> int:
         size, rows = self.recipe.batch_size or 1, len(self.data.train)

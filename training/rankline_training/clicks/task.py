@@ -8,24 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from rankline_contract.clicks.scoring import widened
+from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.clicks.scoring import own_vectors, widened
 
 from ..config.registry import is_own
 from ..fit.distributed import ranks
 from ..fit.distributed.samplers import consecutive
 from .config import ClickRecipe
 from .data import Block, RowSource, Stream
+from .data.data import ROWS_AT_ONCE
+from .data.labels import options_by_label
 from .embeddings.batch import ClickBatch
 from .models.network import ClickNetwork
 
-ROWS_AT_ONCE = 8_192
-
 
 class Predictions(NamedTuple):
+    """Both are [rows, labels]."""
+
     labels: np.ndarray
-    logits: np.ndarray
+    outputs: np.ndarray
 
 
 class ClickTask:
@@ -38,9 +40,12 @@ class ClickTask:
         ids: Callable[[np.ndarray], np.ndarray],
         rows: RowSource,
         recipe: ClickRecipe,
+        schema: RowSchema,
     ) -> None:
         self.model, self.tables, self.ids, self.rows, self.recipe = model, tables, ids, rows, recipe
-        self.device = model.calibration.device
+        self.schema, self.device, self.epoch = schema, model.calibration.device, 1
+        options = options_by_label(list(schema.label_names), recipe.labels)
+        self.weights = torch.tensor([each.weight for each in options], device=self.device)
         self.may_ignore_vectors = is_own(recipe.model)
 
     def batches(self, random: np.random.Generator) -> Stream:
@@ -62,25 +67,27 @@ class ClickTask:
         return ClickBatch(labels, numbers, widened(self.ids(block.keys)), block.total)
 
     def loss(self, batch: ClickBatch) -> Tensor:
-        labels = batch.labels.to(self.device)
-        logits = self._logits(batch)
-        total = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        return total / batch.total
+        heads = self.model.label_heads
+        heads.learns = self.epoch == 1
+        losses = heads.losses(self._outputs(batch), batch.labels.to(self.device))
+        return (losses.sum(0) * self.weights).sum() / batch.total
 
     @torch.no_grad()
     def predict(self, rows: RowSource) -> Predictions:
         def work(start: int, stop: int) -> np.ndarray:
             batch = self.prepare(rows.read(start, stop))
-            return np.column_stack((batch.labels.numpy(), self._logits(batch).cpu().numpy()))
+            return np.column_stack((batch.labels.numpy(), self._outputs(batch).cpu().numpy()))
 
         self.model.eval()
         self.tables.eval()
         # Dynamic tables answer the other ranks' look-ups until all have flushed.
         finish = getattr(self.tables, "flush", lambda: None)
-        return Predictions(*consecutive(work, len(rows), ROWS_AT_ONCE, finish).T)
+        return Predictions(*np.hsplit(consecutive(work, len(rows), ROWS_AT_ONCE, finish), 2))
 
-    def _logits(self, batch: ClickBatch) -> Tensor:
+    def _outputs(self, batch: ClickBatch) -> Tensor:
         first_order, vectors = (values.to(self.device) for values in self.tables(batch.ids))
+        if self.recipe.table == "dynamic":
+            vectors = own_vectors(self.schema, vectors)
         if self.may_ignore_vectors:
             # The tables need a gradient for all that they gave.
             first_order = first_order + 0 * vectors[:, :1]

@@ -8,20 +8,23 @@ from functools import partial
 
 from rankline_contract.base.files import write_json
 from rankline_contract.base.tensor_calls import SCORE
+from rankline_contract.clicks.items import ITEMS_FOLDER
 from rankline_contract.clicks.scoring import VOCABULARY_FILE
+from rankline_contract.clicks.users import read_users
 from rankline_contract.manifest.release import CLICK
-from rankline_releases.files.runs import ENCODED_ROWS, SAMPLE_FILE
+from rankline_releases.files.runs import ENCODED_ROWS, SAMPLE_FILE, USERS_FILE
 
 from ..fit.checkpoint import copy_weights, write_arrays, write_tensors
 from ..fit.distributed import ranks
 from ..reading.logs.remembered import Earlier
 from ..reading.report import skipped_notes
 from ..runs.life_cycle import TrainingJob, new_run
-from ..runs.record import DataFacts
+from ..runs.record import DataFacts, WarmStart
 from . import warm_start
 from .building import adapt, table_config
 from .config import ClickRecipe
 from .data import LabelledData, open_rows, reopen_rows
+from .data.side_files import SideSources
 from .run import TABLES_FOLDER, ClickRun
 from .stages import ClickStages
 
@@ -74,8 +77,18 @@ def _read(
         columns = warm_start.columns(parent, job.columns) if parent else job.columns
         schema = warm_start.schema(parent, recipe.features) if parent else None
         earlier = Earlier(before.reading or {})
+        sides = SideSources(job.users, job.items, parent.folder if parent else None)
         open_rows(
-            job.source, columns, *choices, folder, schema, job.progress, earlier, before.tails
+            job.source,
+            columns,
+            *choices,
+            folder,
+            schema,
+            job.progress,
+            earlier,
+            before.tails,
+            recipe.labels,
+            sides,
         )
 
     ranks.on_leader(encode)
@@ -89,6 +102,9 @@ def _read(
         notes=[*skipped, *data.notes],
         tails=[tail for tail in (data.tail, *before.tails) if tail is not None][:_ANCESTORS],
     )
+    if parent is not None:
+        rows = sum(facts.rows.values())
+        facts.warm_start = WarmStart(run=str(parent.folder.resolve()), events=rows, new=rows)
     job.progress.say(
         f"Read {sum(facts.rows.values()):,} labelled rows with {len(data.schema.numeric)} "
         f"numeric and {len(data.schema.categorical)} categorical features"
@@ -100,9 +116,15 @@ def _read(
 
 def _write(stages: ClickStages, run: ClickRun) -> list[str]:
     write_tensors(run.weights_file(SCORE), copy_weights(stages.model))
-    # The sample has no checksum, so that personal data in it can be erased.
+    # The sample and the user rows have no checksum, so that an erasure can rewrite them.
     write_json(run.folder / SAMPLE_FILE, stages.data.sample, private=True)
     files = [run.weights_file(SCORE), *sorted(p for p in run.tables.rglob("*") if p.is_file())]
+    encoded = run.folder / ENCODED_ROWS
+    if (encoded / USERS_FILE).exists():
+        write_arrays(run.folder / USERS_FILE, read_users(encoded / USERS_FILE))
+    if (encoded / ITEMS_FOLDER).exists():
+        shutil.copytree(encoded / ITEMS_FOLDER, run.folder / ITEMS_FOLDER, dirs_exist_ok=True)
+        files += sorted((run.folder / ITEMS_FOLDER).iterdir())
     if stages.vocabulary is not None:
         files.append(run.folder / VOCABULARY_FILE)
         write_arrays(files[-1], stages.vocabulary.arrays)

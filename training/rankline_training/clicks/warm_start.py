@@ -11,9 +11,11 @@ from rankline_contract.errors import ConfigError
 
 from ..reading import Columns
 from ..reading.names import matching, numbered
+from ..reading.report import listed
 from .building import model_arguments
 from .config import ClickRecipe
 from .data import Features
+from .data.labels import options_by_label
 from .run import ClickRun
 
 # These shaped the earlier run's schema and vocabulary.
@@ -36,6 +38,14 @@ def check(parent: ClickRun, asked: ClickRecipe) -> None:
             refuse(
                 "features", repr(name), *(k.replace("ignore", "left out") for k in (before, kind))
             )
+    labels = parent.schema.labels
+    for label, own in zip(
+        labels, options_by_label([each.name for each in labels], asked.labels), strict=True
+    ):
+        if own.given and not matching([label.given or ""], own.given):
+            refuse("labels", f"labels.{label.name}.given", label.given, own.given)
+        if own.kind not in (None, kind := "number" if label.is_number else "binary"):
+            refuse("labels", f"labels.{label.name}.kind", kind, own.kind)
     shape = {"model": parent.recipe.model, "table": parent.recipe.table}
     shape |= parent.record.models[SCORE]
     wanted = {"model": asked.model, "table": asked.table} | model_arguments(asked, parent.schema)
@@ -57,13 +67,23 @@ def schema(parent: ClickRun, asked: Features) -> RowSchema:
 
 
 def columns(parent: ClickRun, given: Columns) -> Columns:
-    """With the earlier label, which may have been one of several that the file offers."""
-    label, width = parent.schema.label, len(parent.schema.columns) + len(parent.schema.ignored) + 1
+    """With the earlier labels, which may have been some of several that the file offers."""
+    labels = parent.schema.label_names
+    if given.labels:
+        # A label may have been renamed, but none added, dropped or moved.
+        found = [(matching(list(labels), name) or [""])[0] for name in given.labels]
+        if len(found) != len(labels) or any(
+            f not in ("", n) for f, n in zip(found, labels, strict=True)
+        ):
+            raise ConfigError(
+                f"A warm start keeps the model's labels, which are {listed(labels)}. Leave out "
+                "--label-column, or train without --warm-start."
+            )
     # "label" is found anyway, and Criteo's has that name with no header to look it up in.
-    if given.label or label == "label":
+    if given.labels or labels == ("label",):
         return given
-    places = {numbered(place): str(place + 1) for place in range(width)}
-    return replace(given, label=places.get(label, label))
+    places = {numbered(place): str(place + 1) for place in range(len(parent.schema.known))}
+    return replace(given, label=[places.get(label, label) for label in labels])
 
 
 def _kind(known: RowSchema, name: str) -> str:

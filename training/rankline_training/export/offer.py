@@ -8,20 +8,16 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-from safetensors.numpy import save
-
 from rankline_contract.base.files import read_json
-from rankline_contract.catalogue.attributes import REVISED_FILE, pack_revised
 from rankline_contract.catalogue.items import IDS_FILE, Catalogue
 from rankline_contract.catalogue.offer import WITHDRAWN_FILE, ItemList
 from rankline_contract.errors import DataError, StorageError
-from rankline_contract.manifest.live import read_live
 from rankline_releases.repository import Repository
 
 from ..reading import AttributeTable, Source
 from ..recommender.run import Run
 from .new_items import read_item_file, with_items
+from .revisions import last_live, write_revised
 from .staging import Staged
 
 
@@ -46,8 +42,7 @@ def offering(
         if table is not None:
             run = with_items(run, catalogue, table, Path(scratch), staged.say)
             catalogue = Catalogue.open(run.folder)
-        if revised := _revised(catalogue, repository):
-            (staged.entry / REVISED_FILE).write_bytes(save(pack_revised(revised)))
+        write_revised(catalogue, last_live(repository, Catalogue.open), staged.entry)
         yield run
 
 
@@ -68,33 +63,3 @@ def _released_ids(repository: Repository) -> set[str]:
         with suppress(StorageError):
             ids.update(read_json(repository.folder(number) / IDS_FILE))
     return ids
-
-
-def _revised(new: Catalogue, repository: Repository) -> dict[str, np.ndarray]:
-    """When each value last changed from one live release to the next, which ends a PUT of it."""
-    if (old := _last_live(repository)) is None:
-        return {}
-    places = old.look_up(new.ids)[0]
-    items = (places >= 0).nonzero()[0]
-    places, now, revised = places[items], time.time_ns() // 1000, {}
-    for name in sorted({*old.attributes.names, *old.attributes.revised, *new.attributes.names}):
-        times = np.zeros(len(new), np.int64)
-        if name in old.attributes.revised:
-            times[items] = old.attributes.revised[name][places]
-        values = new.attributes.values(name, items), old.attributes.values(name, places)
-        times[items[[one != other for one, other in zip(*values, strict=True)]]] = now
-        if times.any():
-            revised[name] = times
-    return revised
-
-
-def _last_live(repository: Repository) -> Catalogue | None:
-    """Or else the nearest to it that is whole, since an export is how damage is repaired."""
-    numbers = repository.numbers()
-    with suppress(StorageError):
-        live = read_live(repository.root)
-        numbers = [*live.earlier, live.number] if live else []
-    for number in reversed(numbers):
-        with suppress(StorageError):
-            return Catalogue.open(repository.folder(number))
-    return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rankline_contract.base.files import sync
 from rankline_contract.errors import ConfigError, StorageError
@@ -12,6 +14,8 @@ from rankline_contract.manifest.live import LIVE, check_variant_name
 from rankline_contract.manifest.release import CLICK, REQUESTS_FILE, Manifest
 from rankline_contract.recommender.history import read_erased
 from rankline_contract.recommender.titles import TITLES_FILE
+from rankline_releases.copies.survey import RANKER_PROVENANCE_FILE
+from rankline_releases.erasure.runs import erase_user_rows
 from rankline_releases.files.repository import EXPORT_LOCK_FILE, tighten_repository
 from rankline_releases.pruning.runs import adopt_run
 from rankline_releases.repository import Repository
@@ -30,6 +34,20 @@ from .recommender import leave_out, stage_recommender
 from .staging import Staged
 from .titles import stage_titles
 
+if TYPE_CHECKING:
+    from .second_stage import SecondStage
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a release takes in besides its run."""
+
+    items: Source | None = None
+    users: Source | None = None
+    titles: Path | None = None
+    ranker: Path | None = None
+    objective: Mapping[str, Any] | None = None
+
 
 def export(
     run_folder: Path,
@@ -39,8 +57,7 @@ def export(
     name: str | None = None,
     promote: bool = True,
     base: bool = False,
-    items: Source | None = None,
-    titles: Path | None = None,
+    extras: Extras,
     force: bool = False,
     variant: str | None = None,
     models: Collection[str] = (),
@@ -53,7 +70,7 @@ def export(
         )
     repository = Repository.at(root, name, kind)
     variant = _checked_variant(variant, promote, repository)
-    stored, stage = _open(run_folder, kind, items, titles, models)
+    stored, stage = _open(run_folder, kind, extras, models)
     run = stored if isinstance(stored, Run) else None
     if options.model_format != "onnx" or options.int8:
         stored.require_classes("--int8" if options.int8 else f"--format {options.model_format}")
@@ -72,8 +89,11 @@ def export(
         with repository.locked():
             if run is not None:
                 leave_out(building, manifest, read_erased(root))
+            if manifest.users_file:
+                erase_user_rows(staged.root / manifest.users_file, read_erased(root))
             _move_in(staged, repository, manifest)
-            adopt_run(run_folder, root, say)
+            for folder in filter(None, (run_folder, extras.ranker)):
+                adopt_run(folder, root, say)
             if promote:
                 promotion.promote(repository, number, variant, [] if force else falls)
     return number
@@ -93,23 +113,32 @@ def _checked_variant(variant: str | None, promote: bool, repository: Repository)
 
 
 def _open(
-    folder: Path, kind: str, items: Source | None, titles: Path | None, models: Collection[str]
+    folder: Path, kind: str, extras: Extras, models: Collection[str]
 ) -> tuple[StoredRun, Callable[[Staged, Repository], Manifest]]:
     """The run, and what writes its release."""
-    if kind != CLICK:
-        creator = None if titles is None else _open_titles(titles, models)
-        run = Run.open(folder, set(models) - set(creator.named if creator else ()))
-        return run, partial(_stage_recommender, run, items, creator)
-    if items is not None:
-        raise ConfigError("--items gives a recommender its catalogue, and this is a click model.")
-    if titles is not None:
-        raise ConfigError("--titles are for a recommender's items, and this is a click model.")
-    # Only click models need Numba, which is slow to import.
-    from ..clicks.run import ClickRun
-    from .click import stage_click
+    if extras.objective is not None and extras.ranker is None:
+        raise ConfigError("--objective weighs the labels of a --ranker. Give that too.")
+    if kind == CLICK and (extras.titles or extras.ranker):
+        raise ConfigError("--titles and --ranker go with a recommender, and this is a click model.")
+    if kind != CLICK and extras.users is not None and extras.ranker is None:
+        raise ConfigError("--users gives a click model its user rows, and this export has none.")
+    if kind == CLICK:
+        # Only click models need Numba, which is slow to import.
+        from ..clicks.data.side_files import SideSources
+        from ..clicks.run import ClickRun
+        from .click import stage_click
 
-    clicks = ClickRun.open(folder, models)
-    return clicks, partial(stage_click, clicks)
+        clicks = ClickRun.open(folder, models)
+        return clicks, partial(stage_click, clicks, SideSources(extras.users, extras.items))
+    creator = None if extras.titles is None else _open_titles(extras.titles, models)
+    ranker, named = None, set(creator.named if creator else ())
+    if extras.ranker is not None:
+        from .second_stage import SecondStage
+
+        ranker = SecondStage(extras.ranker, extras.objective, extras.users, models)
+        named |= set(ranker.run.named)
+    run = Run.open(folder, set(models) - named)
+    return run, partial(_stage_recommender, run, extras.items, creator, ranker)
 
 
 def _open_titles(folder: Path, models: Collection[str]) -> TitleRun:
@@ -121,7 +150,12 @@ def _open_titles(folder: Path, models: Collection[str]) -> TitleRun:
 
 
 def _stage_recommender(
-    run: Run, items: Source | None, creator: TitleRun | None, staged: Staged, repository: Repository
+    run: Run,
+    items: Source | None,
+    creator: TitleRun | None,
+    ranker: SecondStage | None,
+    staged: Staged,
+    repository: Repository,
 ) -> Manifest:
     with offering(run, items, repository, staged) as offered:
         erased = read_erased(repository.root)
@@ -129,6 +163,12 @@ def _stage_recommender(
             stage_titles(creator, offered, erased, staged)
         elif (repository.folder(staged.number - 1) / TITLES_FILE).exists():
             staged.say("The last release has personalised titles. Without --titles, this has none.")
+        if ranker is not None:
+            return stage_recommender(
+                offered, staged, erased, **ranker.stage(offered, staged, repository)
+            )
+        if (repository.folder(staged.number - 1) / RANKER_PROVENANCE_FILE).exists():
+            staged.say("The last release has a click model. Without --ranker, this has none.")
         return stage_recommender(offered, staged, erased)
 
 
@@ -136,8 +176,7 @@ def _move_in(staged: Repository, repository: Repository, manifest: Manifest) -> 
     """A release exists once the entry model's folder does, so its parts go before that."""
     for path in staged.root.rglob("*"):
         sync(path)
-    parts = *manifest.tensor_models.values(), manifest.history_file
-    for name in filter(None, parts):
+    for name in (*manifest.tensor_models.values(), *manifest.personal_files):
         (staged.root / name).replace(repository.root / name)
     entry = repository.folder(manifest.number)
     entry.parent.mkdir(exist_ok=True)

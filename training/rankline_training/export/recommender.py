@@ -33,7 +33,9 @@ _MAPPED_IDS = 100_000
 _LOAD_TEST_EVENTS = 1_000
 
 
-def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) -> Manifest:
+def stage_recommender(
+    run: Run, staged: Staged, erased: Erased | None = None, **second_stage: Any
+) -> Manifest:
     """Users who were `erased` from the repository do not come back with the run's histories."""
     snapshot = run.snapshot().without(erased or {})
     eager, histories = run.eager(), sample_histories(snapshot)
@@ -66,7 +68,7 @@ def stage_recommender(run: Run, staged: Staged, erased: Erased | None = None) ->
     requests = _load_test_data(histories, pipeline)
     withdrawn = len(pipeline.catalogue) - pipeline.catalogue.offered
     facts: dict[str, Any] = {"withdrawn": withdrawn, "log_read": run.record.training.began}
-    return staged.seal(pipeline.settings, requests, snapshot.arrays, **facts)
+    return staged.seal(pipeline.settings, requests, snapshot.arrays, **facts, **second_stage)
 
 
 def leave_out(staged: Staged, manifest: Manifest, erased: Erased) -> None:

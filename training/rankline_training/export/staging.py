@@ -10,12 +10,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from safetensors.numpy import save_file
-
 import rankline_contract
 from rankline_contract.base.arrays import Arrays
-from rankline_contract.base.files import checksum, replacing, write_json, write_text
+from rankline_contract.base.files import checksum, write_json, write_text
 from rankline_contract.manifest.release import MANIFEST_FILE, MODEL_FILES, REQUESTS_FILE, Manifest
+from rankline_releases.erasure.runs import write_private_arrays
 from rankline_releases.repository import Repository
 from rankline_releases.triton_config import CONFIG_FILE
 
@@ -64,6 +63,7 @@ class Staged:
         settings: Any,
         requests: Any,
         history: Arrays | None = None,
+        users: Arrays | None = None,
         borrowed: Mapping[str, str] | None = None,
         **facts: Any,
     ) -> Manifest:
@@ -87,14 +87,18 @@ class Staged:
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             model_format=self.options.model_format,
             entry_model=self.repository.entry_model,
-            tensor_models={stage: f"{self.stem}_{stage}" for stage in settings.inputs},
+            tensor_models={},
+            users_file=f"{self.stem}.users" if users else "",
             history_file=f"{self.stem}.history" if history else "",
             settings=settings,
             checksums={**(borrowed or {}), **own},
             kind=self.repository.kind,
             **facts,
         )
+        manifest.tensor_models.update({stage: f"{self.stem}_{stage}" for stage in manifest.inputs})
         write_json(self.entry / MANIFEST_FILE, manifest.to_json())
+        if users:
+            write_private_arrays(root / manifest.users_file, users)
         self.write_personal(manifest, requests, history)
         return manifest
 
@@ -102,6 +106,5 @@ class Staged:
         """Triton reads neither file, so it may run as any user."""
         root = self.repository.root
         if history:
-            with replacing(root / manifest.history_file, private=True) as scratch:
-                save_file(history, scratch)
+            write_private_arrays(root / manifest.history_file, history)
         write_text(root / REQUESTS_FILE, json.dumps(requests, separators=(",", ":")), private=True)

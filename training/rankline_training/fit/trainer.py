@@ -43,6 +43,8 @@ class Batches(Protocol):
 
 
 class Task(Protocol):
+    """One that has an `epoch` is told which is under way."""
+
     @property
     def model(self) -> nn.Module: ...
 
@@ -57,9 +59,6 @@ class Sparse(Stored, Protocol):
     """Tables that are neither in the model nor in its optimiser, and so are not replicated."""
 
     def train(self, mode: bool) -> Any: ...
-
-    def set_rate(self, share: float) -> None:
-        """The next step takes this share of the tables' own rate."""
 
     def update(self, batch: Any) -> None:
         """Learn from the backward pass."""
@@ -240,6 +239,8 @@ class _Fit:
 
     def _batches(self, epoch: int, step: int) -> tuple[int, Iterator[Any]]:
         if self._epoch is None or self._epoch[0] != epoch:
+            if hasattr(self.task, "epoch"):
+                self.task.epoch = epoch
             batches: Any = self.task.batches(self.trainer.random(self.phase, epoch))
             seeks = hasattr(batches, "starting_at")
             rest = batches.starting_at(step) if seeks else islice(batches, step, None)
@@ -266,8 +267,6 @@ class _Fit:
     def _step(self, batch: Any, share: float) -> Tensor:
         for group, peak in zip(self.optimiser.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * share
-        if self.sparse is not None:
-            self.sparse.set_rate(share)
         trainer = self.trainer
         with self._arithmetic():
             with torch.autocast(trainer.device.type, torch.bfloat16, trainer.precision == "bf16"):

@@ -66,27 +66,37 @@ def read_attributes(
 
 def attributes_of(file: KeyedFile, id_column: str | None, known: Container[str]) -> AttributeTable:
     """`known` has the log's ids."""
-    report, (frame, key) = file.report, file.rows(id_column, known)
-    frame = _with_variants_filled(frame, key, file)
-    repeated = ~frame[key].is_last_distinct()
-    if repeated.any():
-        example = quoted(frame[key].filter(repeated)[0])
-        frame = report.drop(frame, repeated, f"a later row has the same id, such as {example}")
-    for reason, count in report.skipped.items():
-        report.note(f"{count:,} row(s) of the {file.role} file were left out: {reason}.")
-
+    report, (frame, key, names) = file.report, distinct_rows(file, id_column, known)
+    note_skipped(file)
     table = AttributeTable(
         frame[key].to_list(), {}, {}, {}, None, report.notes, {}, report.bad_rows
     )
-    names = [
-        n for at, n in enumerate(frame.drop(PLACE).columns) if n != key and not is_index(n, at)
-    ]
     comma = values.has_decimal_commas(frame[n] for n in names if _shows_decimals(frame[n]))
     for name in names:
         _add(table, Cells(name, frame[name], frame[PLACE], report), comma)
     titles = [name for name in table.text if re.fullmatch(_TITLE, spelling(name))]
     titles += [name for name, texts in table.text.items() if not _are_links(texts)]
     return dataclasses.replace(table, title=next(iter(titles), None))
+
+
+def distinct_rows(
+    file: KeyedFile, id_column: str | None, known: Container[str]
+) -> tuple[pl.DataFrame, str, list[str]]:
+    """One row for each id, the column of the ids, and those of the attributes."""
+    frame, key = file.rows(id_column, known)
+    frame = _with_variants_filled(frame, key, file)
+    repeated = ~frame[key].is_last_distinct()
+    if repeated.any():
+        # A run keeps its notes for good, so they name no user.
+        example = f", such as {quoted(frame[key].filter(repeated)[0])}" * (file.role == "item")
+        frame = file.report.drop(frame, repeated, f"a later row has the same id{example}")
+    names = enumerate(frame.drop(PLACE).columns)
+    return frame, key, [name for at, name in names if name != key and not is_index(name, at)]
+
+
+def note_skipped(file: KeyedFile) -> None:
+    for reason, count in file.report.skipped.items():
+        file.report.note(f"{count:,} row(s) of the {file.role} file were left out: {reason}.")
 
 
 def read_user_ids(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -26,7 +27,7 @@ class Columns:
     user: str | None = None
     item: str | None = None
     time: str | None = None
-    label: str | None = None
+    label: str | Sequence[str] | None = None
     event: str | None = None
     session: str | None = None
     time_format: str | None = None
@@ -56,6 +57,9 @@ class Columns:
             if name == "forget":
                 texts = [found for text in texts for found in _fields_named(text)]
             object.__setattr__(self, name, tuple(texts))
+        if isinstance(self.label, list | tuple):
+            labels = tuple(map(str, self.label))
+            object.__setattr__(self, "label", labels if labels[1:] else next(iter(labels), None))
         if self.bad_rows is not None and not 0 <= self.bad_rows <= 0.5:
             raise ConfigError("--bad-rows is a share of the rows, from 0 to 0.5.")
         if self.query is not None and not self.query.strip():
@@ -85,9 +89,16 @@ class Columns:
     def bad_share(self) -> float:
         return BAD_ROWS if self.bad_rows is None else self.bad_rows
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        if isinstance(self.label, tuple):
+            return self.label
+        return (str(self.label),) if self.label else ()
+
     def named(self) -> dict[str, str]:
-        """The columns that the user chose, by role."""
-        return {role: str(name) for role in ROLES if (name := getattr(self, role))}
+        """The columns that the user chose, by role. Of the labels, the first."""
+        named = {role: str(name) for role in ROLES if (name := getattr(self, role))}
+        return named | ({"label": self.labels[0]} if self.labels else {})
 
     def chosen(self) -> dict[str, Any]:
         """The options that are set."""

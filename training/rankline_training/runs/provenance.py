@@ -65,9 +65,9 @@ class Provenance:
         return cls(*identity, bool(start), read, volume, data.newest, _test(record), new)
 
     @classmethod
-    def read_from(cls, folder: Path) -> Provenance | None:
+    def read_from(cls, folder: Path, name: str = PROVENANCE_FILE) -> Provenance | None:
         """None for a release from before they were recorded."""
-        path = folder / PROVENANCE_FILE
+        path = folder / name
         if not path.exists():
             return None
         content = read_versioned_json(path, FORMAT_VERSION)
@@ -78,8 +78,8 @@ class Provenance:
         except (KeyError, TypeError) as error:
             raise StorageError(f"{path} is damaged: {error}") from error
 
-    def write_to(self, folder: Path) -> None:
-        write_json(folder / PROVENANCE_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+    def write_to(self, folder: Path, name: str = PROVENANCE_FILE) -> None:
+        write_json(folder / name, {"format_version": FORMAT_VERSION, **asdict(self)})
 
 
 def live_run(repository: Path) -> Path | None:
@@ -126,7 +126,8 @@ def _test(record: RunRecord) -> OwnTest | None:
 
 def _click_test(record: RunRecord) -> OwnTest:
     evaluation = record.evaluation
-    score, rate = next(iter(evaluation["metrics"].values()))["auc"], evaluation["click_rate"]
+    figures = next(iter(evaluation["metrics"].values()))
+    score, rate = figures["auc"], 0.5 if "rmse" in figures else evaluation["click_rate"]
     return OwnTest(score, _widest_error(score, evaluation["rows"] * min(rate, 1 - rate)), 0.5, "")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,14 +58,18 @@ class StoredRun(ABC):
                 f"that only a run names. If you trust that code, add {options}"
             )
 
-    def restore(self, stage: str, registry: Registry) -> Any:
-        """The stage's model, or its stored graph if the class may not be imported."""
+    def restore(self, stage: str, registry: Registry, complete: Callable[[Any], Any] = id) -> Any:
+        """The stage's model, or its stored graph if the class may not be imported.
+
+        `complete` adds what the model has besides its constructor's work.
+        """
         name, arguments = self.record.model_of(stage)
         if is_own(name) and name not in self.named:
             if self.graph_file(stage).name in self.record.checksums:
                 return StoredGraph(self.graph_file(stage))
             self.require_classes(f"{self.folder} holds no graph, so exporting it")
         model = registry.find(name, self.named).build(arguments)
+        complete(model)
         model.load_weights(self.weights_file(stage))
         return model.eval()
 

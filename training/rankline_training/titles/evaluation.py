@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..clicks.evaluation.metrics import auc
+from ..clicks.metrics import auc
 from ..fit.distributed.samplers import strided
 from .clusters import affinities, centres_of
 from .task import TitleTask

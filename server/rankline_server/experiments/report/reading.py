@@ -5,8 +5,9 @@ from __future__ import annotations
 import gzip
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import orjson
@@ -34,6 +35,8 @@ class Impression(NamedTuple):
     items: list[str] | None
     """None for scores."""
     placement: str | None = None
+    record: Mapping[str, Any] = MappingProxyType({})
+    """The whole line."""
 
 
 class Echo(NamedTuple):
@@ -48,7 +51,7 @@ class Echo(NamedTuple):
     """Of an event with a value, which must not be added twice, nor taken for a like one."""
 
 
-_NAMES = Impression._fields[1:-2]
+_NAMES = Impression._fields[1:-3]
 _OPTIONAL = (str, type(None))
 _TYPES: tuple[Any, ...] = (
     *[str] * 5,
@@ -121,7 +124,7 @@ def _impression(record: dict[str, Any]) -> Impression | None:
     is_sound = all(map(isinstance, fields, _TYPES))
     if not (is_sound and all(0 <= s <= 1 for s in record["shares"].values())):
         return None
-    return Impression._make((iso_seconds(record["time"]), *fields))
+    return Impression._make((iso_seconds(record["time"]), *fields, record))
 
 
 def _echo(record: dict[str, Any]) -> Echo | None:

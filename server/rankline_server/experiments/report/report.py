@@ -10,11 +10,10 @@ from rankline_contract.base.times import CLOCK_SKEW_SECONDS
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import CLICK, Manifest
-from rankline_contract.recommender.history import read_erased
+from rankline_contract.recommender.history import digest_hash, read_erased
 from rankline_server.store import NO_STORE, open_scan
 from rankline_server.store.base import NewEvent
 
-from ..impression_log import digest_hash
 from .reading import Echo, LogFiles
 from .summary import summarise
 from .tally import ConversionTally, Question
@@ -40,12 +39,12 @@ def compare(
         start = (max(question.since, files.first_time) - CLOCK_SKEW_SECONDS) * 1e6
         for page in scan.pages(None):
             recent = (event for event in page if event.received >= start)
-            tally.add_events(_echo(event) for event in recent if event.request_id)
+            tally.add_events(echo_of(event) for event in recent if event.request_id)
         erased = scan.erased
     tally.add_lists(files.lists(), erased)
     return summarise(tally) | {"lines_skipped": files.skipped}
 
 
-def _echo(event: NewEvent) -> Echo:
+def echo_of(event: NewEvent) -> Echo:
     identity = None if event.value is None else digest_hash(event.id)
     return Echo(str(event.request_id), event.time, event.item_id, event.type, event.value, identity)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from rankline_contract.recommender.event_types import usual_targets
-from rankline_contract.recommender.history import Erased, session_digest
+from rankline_contract.recommender.history import Erased, digest_hash, session_digest
 from rankline_releases.erasure.impressions import ERASED
 
-from ..impression_log import BY_HASH, TrafficSplit, digest_hash
+from ..impression_log import BY_HASH, TrafficSplit
 from .reading import Echo, Impression
 
 

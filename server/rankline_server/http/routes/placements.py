@@ -10,10 +10,12 @@ from fastapi import Path
 from starlette.exceptions import HTTPException
 
 from rankline_contract.catalogue.conditions import parse_filter
+from rankline_contract.clicks.second_stage import NO_RANKER
 from rankline_contract.errors import RequestError, ServingError
+from rankline_server.loading.release import LoadedRelease
 from rankline_server.store.changes import Changes, placement_entry
 
-from ..lists import rules_of
+from ..lists import check_objective, rules_of
 from ..placements import MOST_PLACEMENTS, no_such_placement
 from ..replies import PlacementList, StoredPlacement
 from ..routing import ApiCall, Policy, api_router
@@ -57,6 +59,8 @@ async def put_placement(call: ApiCall, name: Name, body: Placement) -> bytes:
     rules_of(body, catalogue)
     catalogue.check_filter(parse_filter(body.filter))
     catalogue.attributes.check(body.attributes if isinstance(body.attributes, list) else ())
+    if body.objective is not None:
+        _check_with_any(body.objective, [*call.runtime.releases.by_variant.values()])
     return await _write(call, name, body.model_dump(exclude_unset=True, exclude_none=True))
 
 
@@ -68,6 +72,17 @@ async def delete_placement(call: ApiCall, name: Name) -> bytes:
         return await _write(call, name, None)
     # A retry must succeed too.
     return _reply(call, name, None)
+
+
+def _check_with_any(objective: dict[str, Any], served: list[LoadedRelease]) -> None:
+    """It may be meant for a variant."""
+    faults = []
+    for loaded in served:
+        try:
+            return check_objective(objective, loaded)
+        except RequestError as error:
+            faults.append(error)
+    raise max(faults, key=lambda fault: str(fault) != NO_RANKER)
 
 
 async def _current(call: ApiCall) -> Changes:

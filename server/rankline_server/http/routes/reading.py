@@ -25,11 +25,12 @@ from rankline_contract.recommender.query import Answer, Query
 from rankline_server.engines.heavy import HEAVY_VALUES, values_in
 from rankline_server.engines.shedding import Overloaded
 from rankline_server.experiments.assignment import text_of
+from rankline_server.experiments.features import features_as_shown
 from rankline_server.experiments.impression_log import list_line
 from rankline_server.telemetry.logs import trace_of
 
 from ..bodies import check_shape, parse
-from ..lists import query_of, reply_of
+from ..lists import query_of, refuse_idle_objective, reply_of
 from ..placements import apply_placement
 from ..replies import Reply, Scores
 from ..routing import ApiCall, Policy, api_router
@@ -142,7 +143,7 @@ async def _query_of_get(call: ApiCall) -> tuple[Query, list[str]]:
     loaded, sent = call.loaded, call.scope["query_string"]
     await loaded.changes.catch_up()
     if call.asked.placement is not None:
-        apply_placement(call.asked, loaded.changes)
+        apply_placement(call.asked, loaded, call.route)
     values = sum(map(sent.count, (b"&", b",", b"%2C", b"%2c")))
     if (values := values + _values_of_reply(call)) > HEAVY_VALUES:
         await call.take_turn(values)
@@ -172,18 +173,25 @@ def _read_rows(call: ApiCall) -> ScoreRequest:
 @Policy(CLICK, by_variant=True, max_bytes=16 << 20, light_bytes=_LIGHT_ROWS_BYTES, read=_read_rows)
 async def score(call: ApiCall, body: ScoreRequest) -> bytes:
     loaded = call.loaded
-    if len(body.rows) > _LIGHT_ROWS:
+    scorer, given = loaded.release.scorer, body.columns if body.rows is None else body.rows
+    if given is None or (body.rows is not None and body.columns is not None):
+        raise RequestError("Give either rows or columns.")
+    if max(map(len, (body.rows or (), *(body.columns or {}).values()))) > _LIGHT_ROWS:
         await call.take_turn(values_in(call.content))
-    encoded = await call.run(loaded.release.scorer.encode_rows, body.rows)
+    if call.arrived > loaded.changes.trusted_until:
+        await loaded.changes.catch_up()
+    encoded = await call.run(scorer.encode_rows, given, body.context, body.user_id)
     loaded.meter.time_stage("parse", monotonic() - call.arrived - call.waited_for_turn)
     try:
         scores = await loaded.batchers["score"].submit((encoded, call.arrived))
     except Exception as error:
         raise _engine_failure(call, error) from None
     loaded.meter.series("rows_scored").inc(len(scores))
-    column = np.ascontiguousarray(scores)
-    reply = {"scores": column, "release": loaded.name, "variant": call.variant}
-    return _finished(call, reply, [], {"rows": len(scores)})
+    labels = dict(zip(scorer.schema.label_names, np.ascontiguousarray(scores.T), strict=True))
+    reply = {"scores": labels[scorer.schema.label_names[0]], "labels": labels}
+    reply |= {"release": loaded.name, "variant": call.variant}
+    degraded = [] if loaded.changes.ever_read or not scorer.schema.item else ["item_changes"]
+    return _finished(call, reply, degraded, {"rows": len(scores)})
 
 
 async def _list(call: ApiCall, stage: str) -> bytes:
@@ -198,12 +206,14 @@ async def _list(call: ApiCall, stage: str) -> bytes:
             await changes.catch_up()
         stored = await _stored_events(call, degraded)
         loaded.meter.time_stage("store", waited := monotonic() - started)
+    refuse_idle_objective(request, loaded, stage)
     if request.placement is not None:
-        apply_placement(request, changes)
+        loaded.apply_changes()
+        degraded += apply_placement(request, loaded, stage)
     if (values := len(stored) + _values_of_reply(call)) > HEAVY_VALUES:
         await call.take_turn(values)
     loaded.apply_changes()
-    query = await call.run(query_of, loaded, request, stored)
+    query = await call.run(query_of, loaded, request, stored, call.runtime.impressions is not None)
     loaded.meter.time_stage("parse", monotonic() - call.arrived - waited - call.waited_for_turn)
     try:
         answer = await loaded.batchers[stage].submit((query, call.arrived))
@@ -245,7 +255,9 @@ def _list_reply(
     reply = reply_of(loaded, request, query, answer, call.variant)
     if not loaded.changes.ever_read:
         degraded.append("item_changes")
-    impression = {"source": answer.source, "items": answer.item_ids}
+    impression: dict[str, Any] = {"source": answer.source, "items": answer.item_ids}
+    if call.runtime.impressions is not None:
+        impression |= features_as_shown(loaded, query, answer, request.context)
     if request.placement is not None:
         impression["placement"] = request.placement
         is_full = len(answer.item_ids) >= len(query.candidates or range(query.k))

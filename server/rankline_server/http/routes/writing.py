@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from typing import Annotated, Any
 
@@ -12,6 +13,8 @@ from starlette.exceptions import HTTPException
 
 from rankline_contract.base.times import CLOCK_SKEW_SECONDS
 from rankline_contract.catalogue.conditions import ItemChange, check_change
+from rankline_contract.clicks.items import row_of
+from rankline_contract.clicks.scoring import Scorer
 from rankline_contract.errors import RequestError
 from rankline_contract.recommender.mapping import unlearned_types
 from rankline_server.common.times import seconds
@@ -68,9 +71,11 @@ async def events(call: ApiCall, body: EventsRequest) -> bytes:
 
 
 @router.put("/v1/items", response_model=ItemsChanged, responses=_PENDING, summary="Change items")
-@Policy(writes=True)
+@Policy(kind=None, writes=True)
 async def items(call: ApiCall, body: ItemsRequest) -> bytes:
     ids, entries = await call.run(_item_changes, body.items)
+    if call.loaded.release.manifest.scoring:
+        await call.run(_check_features, body.items, call.loaded.release.scorer)
     call.end_turn()
     pending: list[str] = []
     if entries and store_of(call):
@@ -80,14 +85,14 @@ async def items(call: ApiCall, body: ItemsRequest) -> bytes:
         if any(item.available is not None for item in body.items):
             pending = await publish_availability(changes, call.loaded.release.repository)
         await in_force
-    reply = {"updated": len(ids), "unknown_items": call.loaded.catalogue.look_up(ids)[1]}
+    reply = {"updated": len(ids), "unknown_items": call.loaded.items.look_up(ids)[1]}
     return _with_pending(call, reply, pending)
 
 
 @router.delete(
     "/v1/users/{id:path}", response_model=UserErased, responses=_PENDING, summary="Erase a user"
 )
-@Policy(writes=True)
+@Policy(kind=None, writes=True)
 async def users(
     call: ApiCall, id: Annotated[str, Path(description="The user, percent-encoded.")]
 ) -> bytes:
@@ -129,6 +134,17 @@ def _item_changes(items: list[ChangedItem]) -> tuple[list[str], list[Change]]:
         if len(entries) > MAX_CHANGED_FIELDS:
             raise RequestError(f"A request may change at most {MAX_CHANGED_FIELDS:,} fields.")
     return ids, entries
+
+
+def _check_features(items: list[ChangedItem], scorer: Scorer) -> None:
+    """A value that the click model cannot read would count as missing."""
+    if scorer.schema.item is None:
+        raise HTTPException(409, "This click model has no item column. Train with --item-column.")
+    schema = scorer.sides.of_item.schema
+    try:
+        schema.encode_rows([row_of(item.attributes or {}, schema.columns) for item in items])
+    except RequestError as error:
+        raise RequestError(re.sub(r"^Row (\d+)", r"items[\1]", str(error))) from None
 
 
 def _new_events(posted: list[PostedEvent], earliest: int, now: int, first: int) -> list[NewEvent]:

@@ -33,10 +33,10 @@ def opened(tmp_path):
     """Open a source in a new work folder. Keywords are those of Features."""
     numbers = itertools.count()
 
-    def run(source, *, columns=None, holdout=None, seed=0, schema=None, **features):
+    def run(source, *, columns=None, holdout=None, seed=0, schema=None, more=None, **features):
         folder = tmp_path / f"work{next(numbers)}"
         settings = columns or Columns(), Features(**features), Holdout(**holdout or {})
-        return open_rows(source, *settings, seed, folder, schema)
+        return open_rows(source, *settings, seed, folder, schema, **more or {})
 
     return run
 
@@ -48,6 +48,7 @@ def whole():
     def read(data):
         blocks = [part.read(0, len(part)) for part in (data.train, data.validation, data.test)]
         names = ("labels", "numbers", "keys")
-        return [np.concatenate([getattr(block, name) for block in blocks]) for name in names]
+        labels, *rest = (np.concatenate([getattr(b, name) for b in blocks]) for name in names)
+        return [labels.squeeze(), *rest]
 
     return read

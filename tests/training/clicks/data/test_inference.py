@@ -77,7 +77,9 @@ def test_the_start_of_a_file_does_not_decide_alone(opened, monkeypatch):
     assert (data.schema.numeric, data.schema.single) == (("late",), ("visitor",))
     assert len(data.train) + len(data.validation) + len(data.test) == COUNT
     trained = {row.tobytes() for row in data.train.read(0, COUNT).numbers}
-    assert {row.tobytes() for row in data.schema.encode_rows(data.sample)[0]} <= trained
+    assert {
+        row.tobytes() for row in data.schema.scale(data.schema.encode_rows(data.sample)[0])
+    } <= trained
     mixed = frame.with_columns(x=pl.Series([f"{n}.5" for n in ROWS[1:]] + ["1,5"]))
     data = opened(mixed)
     assert len(data.train) + len(data.validation) + len(data.test) == COUNT - 1

@@ -63,7 +63,7 @@ def test_every_way_of_saving_gives_the_same_rows(
     assert all(map(np.array_equal, whole(data), whole(expected)))
     assert data.fingerprint == expected.fingerprint
     numbers, keys = data.schema.encode_rows(json.loads(json.dumps(data.sample, allow_nan=False)))
-    trained = data.train.read(0, 1000)
+    trained, numbers = data.train.read(0, 1000), data.schema.scale(numbers)
     assert np.array_equal(numbers, trained.numbers) and np.array_equal(keys, trained.keys)
 
 
@@ -124,6 +124,7 @@ def test_a_warm_start_keeps_the_schema(opened, whole, impressions):
     data = opened(today.select(reversed(today.columns)), schema=yesterday.schema)
     numbers, keys = yesterday.schema.encode_rows(impressions[200:].to_dicts())
     assert data.schema == yesterday.schema
+    numbers = data.schema.scale(numbers)
     assert np.array_equal(whole(data)[1], numbers) and np.array_equal(whole(data)[2], keys)
     with pytest.raises(DataError, match=r"needs the column\(s\) 'price'"):
         opened(today.drop("price"), schema=yesterday.schema)
@@ -180,8 +181,10 @@ def test_the_first_format_keeps_opening_and_a_newer_one_is_refused(tmp_path):
     data = reopen_rows(Path(__file__).parent / "formats/rows-1")
     block = data.train.read(0, 10)
     numbers, keys = data.schema.encode_rows([{"x": 0.5, "sku": "a"}, {"x": 1.5, "sku": "b"}])
-    assert block.labels.tolist() == [0, 1] and len(data.test) == 2
-    assert np.allclose(block.numbers, numbers) and np.array_equal(block.keys, keys)
+    assert block.labels.tolist() == [[0], [1]] and len(data.test) == 2
+    assert np.allclose(block.numbers, data.schema.scale(numbers)) and np.array_equal(
+        block.keys, keys
+    )
     (tmp_path / "rows.json").write_text('{"format_version": 2}')
     with pytest.raises(StorageError, match="Upgrade"):
         reopen_rows(tmp_path)

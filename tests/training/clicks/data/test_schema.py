@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankline_contract.clicks.rows import Multi, Numeric, RowSchema
+from rankline_contract.clicks.rows import Label, Multi, Numeric, RowSchema
 from rankline_contract.errors import RequestError, StorageError
 from rankline_contract.keys import hash_values
 from rankline_training.clicks.data import scoring_batches
@@ -17,7 +17,7 @@ SCHEMA = RowSchema(
     (Numeric("price", fill=2.0, centre=1.0, scale=3.0, flagged=True),),
     ("sku",),
     (Multi("tags", slots=3),),
-    label="click",
+    labels=(Label("click"),),
     ignored=("time",),
 )
 
@@ -27,8 +27,9 @@ def cells(*rows):
 
 
 def same(left, right):
-    return all(
-        np.array_equal(a, b) and a.dtype == b.dtype for a, b in zip(left, right, strict=True)
+    """As the model gets them."""
+    return np.array_equal(SCHEMA.scale(left[0]), SCHEMA.scale(right[0])) and np.array_equal(
+        left[1], right[1]
     )
 
 
@@ -56,7 +57,7 @@ def tables(draw):
 @given(rows=tables())
 def test_a_value_is_encoded_alike_by_every_route(tmp_path, rows):
     expected = SCHEMA.encode_rows(rows)
-    assert np.isfinite(expected[0]).all()
+    assert np.isfinite(SCHEMA.scale(expected[0])).all()
     texts = [
         ["" if v is None else "|".join(v) if isinstance(v, list) else str(v) for v in row.values()]
         for row in rows
@@ -64,6 +65,7 @@ def test_a_value_is_encoded_alike_by_every_route(tmp_path, rows):
     assert same(SCHEMA.encode_text(cells(*texts)), expected)
     as_strings = [dict(zip(SCHEMA.columns, row, strict=True)) for row in texts]
     assert same(SCHEMA.encode_rows(as_strings), expected)
+    assert same(SCHEMA.encode_columns({n: [row[n] for row in rows] for n in rows[0]}), expected)
     assert same(SCHEMA.encode_rows(rows[-1:]), [array[-1:] for array in expected])
 
     frame = pl.DataFrame(rows, schema_overrides={"tags": pl.List(pl.String)}).with_columns(click=1)
@@ -73,16 +75,17 @@ def test_a_value_is_encoded_alike_by_every_route(tmp_path, rows):
         "\n".join(json.dumps(row | {"click": 1}) for row in rows).replace("Infinity", "1e999")
     )
     for name in ("rows.parquet", "rows.csv", "rows.jsonl"):
-        ((_, *found),) = scoring_batches(tmp_path / name, SCHEMA)
+        ((_, found),) = scoring_batches(tmp_path / name, SCHEMA)
         assert same(found, expected), name
 
 
 def test_what_is_missing_is_filled_and_flagged():
     rows = [{}, {"price": None, "sku": "", "tags": [], "click": 1, "time": 5}, {"price": "n/a"}]
     numbers, keys = SCHEMA.encode_rows([*rows, {"price": 2}])
+    numbers = SCHEMA.scale(numbers)
     assert numbers.tolist() == [[numbers[3, 0], 1]] * 3 + [[numbers[3, 0], 0]]
     assert keys.shape == (4, 4) and not keys.any()
-    assert [array.shape for array in SCHEMA.encode_rows([])] == [(0, 2), (0, 4)]
+    assert [array.shape for array in SCHEMA.encode_rows([])] == [(0, 1), (0, 4)]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +138,9 @@ def test_the_first_format_keeps_opening_and_a_newer_one_is_refused():
     stored = json.loads((Path(__file__).parent / "formats/schema-1.json").read_text())
     schema = RowSchema.from_json(stored)
     assert schema == SCHEMA == copy.deepcopy(schema) == RowSchema.from_json(schema.to_json())
-    assert schema.encode_rows([{"price": 7}])[0].tolist() == [[pytest.approx(np.log(3)), 0]]
-    for change in ({"format_version": 2}, {"hash_version": 2}, {"multi": [{}]}):
+    assert schema.scale(schema.encode_rows([{"price": 7}])[0]).tolist() == [
+        [pytest.approx(np.log(3)), 0]
+    ]
+    for change in ({"format_version": 3}, {"hash_version": 2}, {"multi": [{}]}):
         with pytest.raises(StorageError, match=r"Upgrade|damaged"):
             RowSchema.from_json(stored | change)

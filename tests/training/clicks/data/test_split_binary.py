@@ -60,11 +60,11 @@ def test_it_is_read_in_place_and_served_by_its_codes(folder, opened, tmp_path):
     assert {part: len(getattr(data, part)) for part in PARTS} == PARTS == describe(folder)["parts"]
     labels, numbers, _ = arrays(100)
     block = reopen_rows(tmp_path / "work0").train.read(7, 500)
-    assert (block.labels == labels[7:]).all() and (block.numbers == numbers[7:]).all()
+    assert (block.labels[:, 0] == labels[7:]).all() and (block.numbers == numbers[7:]).all()
     assert data.sample[1] == {"num_0": 0.25, "num_1": -1, "small": 124, "edge": 125, "large": 39998}
     served = data.schema.encode_rows(data.sample[7:])
     assert np.array_equal(served[0], block.numbers) and np.array_equal(served[1], block.keys)
-    ((frame, _, keys),) = scoring_batches(folder, data.schema)
+    ((frame, (_, keys)),) = scoring_batches(folder, data.schema)
     assert frame["large"][0] == 39_999 and np.array_equal(keys, data.test.read(0, 30).keys)
 
     fewer = opened(folder, ignore="num_0,edge")

@@ -95,9 +95,9 @@ def training(folder):
     for name, settings in CLICKS.items():
         stages = click_stages(folder, name, settings)
         task = stages._task(stages.data.train)
-        before = task.predict(stages.data.test).logits
+        before = task.predict(stages.data.test).outputs
         moved = ten_steps(stages.trainer, task, stages.tables)
-        found[name] = np.append(moved, task.predict(stages.data.test).logits - before)
+        found[name] = np.append(moved, task.predict(stages.data.test).outputs - before)
     return found
 
 

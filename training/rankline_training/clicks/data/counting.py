@@ -13,6 +13,8 @@ from .data import LabelledData
 from .options import Features
 
 _BLOCK_ROWS = 1 << 16
+# Up to so many values, each has a row. Beyond, rare ones would be most of the table.
+_SMALL_TABLE, _LEAST_COUNT = 1 << 20, 5
 
 
 class KeyCounts:
@@ -59,11 +61,12 @@ def count_vocabulary(data: LabelledData, features: Features) -> Vocabulary:
             own = keys[:, edges[feature] : edges[feature + 1]].copy()
             missing[feature] += len(own) - np.count_nonzero(own[:, 0])
             tally.add(own)
-    known, has_rare = [], []
-    for tally, gaps in zip(tallies, missing, strict=True):
-        keys, counts = tally.counted()
-        common = counts >= features.min_count
+    known, has_rare, counted = [], [], [tally.counted() for tally in tallies]
+    is_small = sum(len(keys) for keys, _ in counted) <= _SMALL_TABLE
+    least = features.min_count or (1 if is_small else _LEAST_COUNT)
+    for (keys, counts), gaps in zip(counted, missing, strict=True):
+        common = counts >= least
         known.append(keys[common][np.argsort(-counts[common], kind="stable")])
-        has_rare.append(not common.all() or 0 < gaps < features.min_count)
-    has_missing = (missing >= features.min_count).tolist()
+        has_rare.append(not common.all() or 0 < gaps < least)
+    has_missing = (missing >= least).tolist()
     return Vocabulary.of(data.schema.slot_features, known, has_rare, has_missing)

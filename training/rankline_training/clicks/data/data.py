@@ -16,7 +16,8 @@ from rankline_contract.errors import DataError, StorageError
 from rankline_contract.keys import Keys
 
 PARTS = ("train", "validation", "test")
-SAMPLE_ROWS = 1000
+SAMPLE_ROWS, ROWS_AT_ONCE = 1000, 8_192
+TEST_USERS = "test.users"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Block:
     """Some rows. `total` counts those of all ranks, when the block is one rank's share."""
 
     labels: NDArray[np.float32]
+    """[rows, labels], with NaN for one that is not known."""
     numbers: NDArray[np.float32]
     keys: Keys
     total: int
@@ -33,8 +35,6 @@ class Block:
 
 
 class RowSource(Protocol):
-    positives: int
-
     def __len__(self) -> int: ...
 
     def read(self, start: int, stop: int) -> Block:
@@ -61,6 +61,8 @@ class LabelledData:
     """The reading options, for a warm start. Split binary data has none."""
     tail: int | None = None
     """Stands for the file's last rows, so that a warm start can tell where the new ones begin."""
+    test_users: Keys | None = None
+    """The key of each test row's user, and 0 where it has none."""
 
 
 class RecordFile:
@@ -85,29 +87,31 @@ class RecordFile:
         return np.frombuffer(content, self.record)
 
 
-def record_type(numbers: int, slots: int) -> np.dtype[Any]:
-    return np.dtype([("keys", "<u8", (slots,)), ("numbers", "<f4", (numbers,)), ("label", "<f4")])
+def record_type(numbers: int, slots: int, labels: int) -> np.dtype[Any]:
+    return np.dtype(
+        [("keys", "<u8", (slots,)), ("numbers", "<f4", (numbers,)), ("labels", "<f4", (labels,))]
+    )
 
 
 class StoredRows:
     """A part in the work folder."""
 
-    def __init__(self, path: Path, schema: RowSchema, rows: int, positives: int) -> None:
-        record = record_type(schema.number_count, len(schema.slot_features))
+    def __init__(self, path: Path, schema: RowSchema, rows: int) -> None:
+        record = record_type(schema.number_count, len(schema.slot_features), len(schema.labels))
         try:
             self._file = RecordFile(path, record)
         except OSError as error:
             raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
         if self._file.size != rows * record.itemsize:
             raise StorageError(f"{path} is damaged: it should hold {rows:,} rows.")
-        self._rows, self.positives = rows, positives
+        self._rows = rows
 
     def __len__(self) -> int:
         return self._rows
 
     def read(self, start: int, stop: int) -> Block:
         records = self._file.read(*within(start, stop, self._rows))
-        labels, numbers, keys = (records[name].copy() for name in ("label", "numbers", "keys"))
+        labels, numbers, keys = (records[name].copy() for name in ("labels", "numbers", "keys"))
         return Block(labels, numbers, keys, len(records))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from rankline_training.reading.report import ReadReport
 
 from .in_place import binary_schema
 from .inference import IGNORED
-from .options import Features
+from .options import Features, LabelOptions
+from .side_files import SideSources
 from .split_binary import Files, find_description, read_layout
-from .survey import survey
+from .survey import Asked, survey
 
 
 def describe(
@@ -24,6 +26,8 @@ def describe(
     columns: Columns | None = None,
     features: Features | None = None,
     items: Source | None = None,
+    users: Source | None = None,
+    labels: Mapping[str, LabelOptions] | None = None,
 ) -> dict[str, Any]:
     columns, features = columns or Columns(), features or Features()
     if description := find_description(source):
@@ -32,9 +36,11 @@ def describe(
     log = OpenLog(source, columns, item_ids=file.ids_for if file else None)
     if "label" not in log.roles:
         return describe_events(log, file)
-    found = survey(log, features)
-    names = [name for name in log.first.names if name != log.roles["label"]]
-    summary = _details(found.rows, found.positives, names, found.schema, found.left_out)
+    found = survey(log, Asked(features, labels or {}, SideSources(users, items)))
+    names = dict.fromkeys((*log.first.names, *found.schema.columns))
+    others = [name for name in names if name not in log.labels]
+    summary = _details(found.rows, found.labels.positives, others, found.schema, found.left_out)
+    summary["leaks"] = found.leaks
     return found.log.report.summary("labelled", found.rows, found.log.roles, summary)
 
 

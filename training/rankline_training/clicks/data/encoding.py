@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from rankline_contract.base.cells import BadCell, written_number
 from rankline_contract.base.grammar import plain_number
-from rankline_contract.clicks.rows import Multi, RowSchema
+from rankline_contract.clicks.rows import Encoded, Multi, RowSchema
 from rankline_contract.clicks.scaling import LARGEST
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys, hash_cells, hash_joined, salts
 from rankline_training.reading.report import PLACE, Cells, ReadReport, quoted
 
 _CELLS_A_TRY = 256
+_RETYPE = "Correct it, or list the column under features.categorical or features.ignore."
 
 
 class NumberReader:
@@ -31,7 +31,7 @@ class NumberReader:
         self.decimal_comma: bool | None = None
         self._usual = usual
 
-    def read(self, cells: Cells) -> tuple[pl.Series, pl.Series | None]:
+    def read(self, cells: Cells, advice: str = _RETYPE) -> tuple[pl.Series, pl.Series | None]:
         """Float64, with null or NaN where a value is missing, and the bad rows if any are."""
         text = cells.values
         if self.decimal_comma is None and (marked := text.str.contains("[.,]")).any():
@@ -46,12 +46,7 @@ class NumberReader:
         bad = text.is_in([value for value, number in read.items() if number is None])
         marks = "commas" if self.decimal_comma else "points"
         style = f" (with decimal {marks}, as in other rows)" * (self.decimal_comma is not None)
-        cells.reject(
-            bad,
-            "unreadable number",
-            f"where a number is expected{style}. Correct it, or list the column under "
-            "features.categorical or features.ignore.",
-        )
+        cells.reject(bad, "unreadable number", f"where a number is expected{style}. {advice}")
         others = text.replace_strict(read, default=None, return_dtype=pl.Float64)
         return numbers.fill_null(others), bad.fill_null(False)
 
@@ -78,55 +73,57 @@ class NumberReader:
 
 
 class FrameEncoder:
-    """`found` maps the schema's columns to the file's, where they are spelled otherwise."""
+    """`found` maps the schema's columns to the file's. The others are missing in every row."""
 
-    def __init__(
-        self, schema: RowSchema, report: ReadReport, found: Mapping[str, str] | None = None
-    ) -> None:
-        self.schema, self._report, self._found = schema, report, found or {}
+    def __init__(self, schema: RowSchema, report: ReadReport, found: Mapping[str, str]) -> None:
+        self.schema, self._report, self.found = schema, report, found
         self.numbers = {f.name: NumberReader(f.decimal_comma) for f in schema.numbers}
 
-    def __call__(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, NDArray[np.float32], Keys]:
-        """The rows that are not bad, their raw numbers, with NaN for missing, and their keys."""
-        used = (self._found.get(name, name) for name in self.schema.columns)
-        frame = self._report.drop_damaged(frame, {name: name for name in used})
-        raw = np.empty((len(self.numbers), frame.height), np.float32)
-        keys = np.empty((len(self.schema.slot_features), frame.height), np.uint64)
+    def __call__(self, frame: pl.DataFrame) -> tuple[pl.DataFrame, Encoded]:
+        """The rows that are not bad, as they are and encoded."""
+        schema = self.schema
+        frame = self._report.drop_damaged(frame, {name: name for name in self.found.values()})
+        raw = np.full((len(self.numbers), frame.height), np.nan, np.float32)
+        keys = np.zeros((len(schema.slot_features), frame.height), np.uint64)
         if frame.is_empty():
-            return frame, raw.T, keys.T
+            return frame, Encoded(raw.T, keys.T)
         for index, (name, column) in enumerate(self.numbers.items()):
+            if name not in self.found:
+                continue
             numbers, bad = column.read(self._single(frame, name))
             if bad is not None and bad.any():
                 return self(frame.filter(~bad))
             raw[index] = numbers.to_numpy().clip(-LARGEST, LARGEST)
-        encoders = {name: partial(_hashed, name) for name in self.schema.single}
-        encoders |= {feature.name: partial(_listed, feature) for feature in self.schema.multi}
-        slot = 0
-        for name, encode in encoders.items():
-            cells = (self._single if name in self.schema.single else self._cells)(frame, name)
+        encoders = {name: partial(hashed, name) for name in schema.single}
+        encoders |= {feature.name: partial(_listed, feature) for feature in schema.multi}
+        for index, (name, encode) in enumerate(encoders.items()):
+            if name not in self.found:
+                continue
+            cells = (self._single if name in schema.single else self._cells)(frame, name)
             try:
                 own = encode(cells.values).T
             except BadCell as error:
                 bad = _bad_cells(cells.values, encode, error.index)
                 cells.reject(bad, "damaged id", f"{error}.")
                 return self(frame.filter(~bad))
+            slot = schema.slot_features.index(index)
             keys[slot : slot + len(own)] = own
-            slot += len(own)
-        return frame, raw.T, keys.T
+        return frame, Encoded(raw.T, keys.T)
 
-    def as_requests(self, frame: pl.DataFrame, schema: RowSchema) -> list[dict[str, Any]]:
-        """Rows that were encoded before, as a client of `schema` would send them."""
+    def values(self, frame: pl.DataFrame, names: Iterable[str]) -> dict[str, list[Any]]:
+        """Columns that were encoded before, as a client would send them."""
         columns: dict[str, list[Any]] = {}
-        for name in schema.numeric:
-            numbers = self.numbers[name].read(self._cells(frame, name))[0].clip(-LARGEST, LARGEST)
-            columns[name] = [json_number(value) for value in numbers]
-        for name in schema.categorical:
-            columns[name] = [value or None for value in self._cells(frame, name).values.to_list()]
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        for name in (name for name in names if name in self.found):
+            cells = self._cells(frame, name)
+            if name in self.numbers:
+                numbers = self.numbers[name].read(cells)[0].clip(-LARGEST, LARGEST)
+                columns[name] = [json_number(value) for value in numbers]
+            else:
+                columns[name] = [value or None for value in cells.values.to_list()]
+        return columns
 
     def _cells(self, frame: pl.DataFrame, name: str) -> Cells:
-        name = self._found.get(name, name)
-        return Cells(name, frame[name], frame[PLACE], self._report)
+        return Cells(self.found[name], frame[self.found[name]], frame[PLACE], self._report)
 
     def _single(self, frame: pl.DataFrame, name: str) -> Cells:
         cells = self._cells(frame, name)
@@ -142,7 +139,7 @@ def json_number(value: float | None) -> float | None:
     return None if value is None or value != value else plain_number(value)
 
 
-def _hashed(feature: str, cells: pl.Series) -> Keys:
+def hashed(feature: str, cells: pl.Series) -> Keys:
     joined = cells.fill_null("").str.join("\0").cast(pl.Binary).item()
     salt = salts([feature])
     keys = hash_joined(joined, len(cells), salt)

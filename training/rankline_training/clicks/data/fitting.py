@@ -1,4 +1,4 @@
-"""Choose how each numeric feature is scaled, from training rows."""
+"""Choose how each numeric feature and each label is scaled, from training rows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from rankline_contract.clicks.rows import Numeric, RowSchema
+from rankline_contract.clicks.rows import Label, Numeric, RowSchema
 from rankline_contract.clicks.scaling import LARGEST, signed_log
 
 _SAMPLE_ROWS = 100_000
@@ -41,6 +41,21 @@ def fitted(schema: RowSchema, blocks: Iterable[NDArray[np.float32]], rows: int) 
         for n, feature in enumerate(schema.numbers)
     ]
     return dataclasses.replace(schema, numbers=tuple(numbers))
+
+
+def fitted_labels(
+    labels: tuple[Label, ...], blocks: Iterable[NDArray[np.float32]]
+) -> tuple[Label, ...]:
+    sums, (low, high) = np.zeros((3, len(labels))), np.full((2, len(labels)), np.nan)
+    for block in (block.astype(np.float64) for block in blocks):
+        sums += [np.nansum(part, 0, np.float64) for part in (~np.isnan(block), block, block**2)]
+        low = np.fmin(low, np.fmin.reduce(block, axis=0, initial=np.nan))
+        high = np.fmax(high, np.fmax.reduce(block, axis=0, initial=np.nan))
+    means, squares = sums[1:] / sums[0].clip(1)
+    deviations = np.sqrt((squares - means**2).clip(0))
+    figures = np.nan_to_num([means, np.where(deviations > 0, deviations, 1), low, high]).T.tolist()
+    pairs = zip(labels, figures, strict=True)
+    return tuple(Label(label.name, label.is_number, label.given, *own) for label, own in pairs)
 
 
 def _robust(

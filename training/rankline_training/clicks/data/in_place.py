@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rankline_contract.clicks.rows import Numeric, RowSchema
+from rankline_contract.clicks.rows import Label, Numeric, RowSchema
 from rankline_contract.errors import ConfigError, DataError, StorageError
 from rankline_training.reading import Columns
 from rankline_training.reading.report import listed, quoted
@@ -47,7 +48,7 @@ def binary_schema(layout: BinaryLayout, columns: Columns, features: Features) ->
         ),
         tuple(name for name in layout.cardinalities if name not in ignored),
         transform="none",
-        label=layout.label,
+        labels=(Label(layout.label),),
         ignored=ignored,
     )
 
@@ -98,7 +99,10 @@ def prepare_in_place(
         counts[part] = [stop - start, files[source].count_positives(start, stop)]
         fix = "Give it more rows, or shuffle them."
         require_both_classes(str(layout.folder), part, stop - start, counts[part][1], fix)
-    _, numbers, codes = BinaryRows(files["train"], schema, 0, end, 0).raw(0, SAMPLE_ROWS)
+    if known is None:
+        rate = counts["train"][1] / counts["train"][0]
+        schema = replace(schema, labels=(Label(layout.label, mean=rate),))
+    _, numbers, codes = BinaryRows(files["train"], schema, 0, end).raw(0, SAMPLE_ROWS)
     held = numbers.clip(-_LARGEST_HALF, _LARGEST_HALF).tolist()
     digests = {part: found.digest() for part, found in files.items()}
     identity = json.dumps([digests, ranges, schema.columns], sort_keys=True)
@@ -130,5 +134,5 @@ def open_in_place(record: dict[str, Any], schema: RowSchema) -> list[BinaryRows]
     parts = []
     for part in PARTS:
         source, start, stop = binary["ranges"][part]
-        parts.append(BinaryRows(files[source], schema, start, stop, record["parts"][part][1]))
+        parts.append(BinaryRows(files[source], schema, start, stop))
     return parts

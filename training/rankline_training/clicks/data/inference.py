@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import difflib
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import polars as pl
 
 from rankline_contract.base import cells, grammar
 from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.clicks.second_stage import HISTORY_FEATURES
 from rankline_contract.errors import ConfigError, DataError
 from rankline_training.reading.attributes import list_delimiter
 from rankline_training.reading.columns import dates, times, values
+from rankline_training.reading.formats import impressions
 from rankline_training.reading.formats.grid import CRITEO
 from rankline_training.reading.logs.log import OpenLog
-from rankline_training.reading.names import atomic_type, bare, is_code, is_index, matching, suggests
+from rankline_training.reading.names import (
+    atomic_type,
+    bare,
+    is_code,
+    is_index,
+    matching,
+    spelling,
+    suggests,
+)
 from rankline_training.reading.report import listed, quoted
 
+from .leaks import OTHER_LABEL, is_other_label
 from .options import Features
 
 UNIQUE = "unique to each row"
@@ -27,6 +39,9 @@ FEWEST_TO_JUDGE = 20
 
 _FEW_VALUES = 100
 _ROWS_PER_VALUE = 10
+_POSITION = "(display|list|slot|ad|item|rank)?position|pos"
+_DUMP_TYPES = dict.fromkeys(impressions.BOOKKEEPING, "it only says which list the row is from")
+_DUMP_TYPES |= dict.fromkeys(HISTORY_FEATURES, "numeric")
 _MEASURE = re.compile(
     r"\b(age|count|cnt|num|n|total|sum|avg|mean|min|max|price|cost|amount|bid|income|score|rate"
     r"|ratio|pct|percent|length|len|duration|distance|weight|quantity|qty|seconds|minutes|hours"
@@ -53,18 +68,30 @@ class ColumnTypes:
     left_out: dict[str, str] = field(default_factory=dict)
     fixed: set[str] = field(default_factory=set)
     is_criteo: bool = False
+    position: str | None = None
 
 
-def infer(log: OpenLog, sample: pl.DataFrame, features: Features) -> ColumnTypes:
-    names = [name for name in log.first.names if name != log.roles["label"]]
-    chosen = choices(names, features, log.first.origin)
+def infer(
+    log: OpenLog, sample: pl.DataFrame, features: Features, joined: Mapping[str, pl.Series]
+) -> ColumnTypes:
+    """`joined` has samples of the side files' columns."""
+    columns = {name: sample[name] for name in log.first.names if name not in log.labels}
+    columns |= {name: column for name, column in joined.items() if name not in columns}
+    names, origin = list(columns), log.first.origin
+    chosen = choices(names, features, origin)
+    trusted = {column_meant(names, name, "known_before", origin) for name in features.known_before}
     plan = ColumnTypes(fixed=set(chosen))
-    if log.first.names == CRITEO and log.roles["label"] == CRITEO[0]:
+    if log.first.names == CRITEO and log.labels == CRITEO[:1]:
         chosen = {name: "numeric" if name[0] == "I" else "categorical" for name in names} | chosen
         plan = ColumnTypes(fixed=set(chosen), is_criteo=True)
-    for name in names:
-        column = sample[name]
-        kind = chosen.get(name) or _kind(log, name, column, features)
+    plan.position = _position(log, sample, features)
+    usual = {plan.position or "": "categorical"} | (_DUMP_TYPES if log.outcomes else {})
+    for name, column in columns.items():
+        kind = chosen.get(name) or usual.get(name) or _kind(log, name, column, features)
+        if name not in {*chosen, *trusted} and is_other_label(log, name, column):
+            kind = OTHER_LABEL
+        elif kind == "categorical" and name not in {*chosen, *sample.columns}:
+            kind = UNIQUE if _is_another_id(column) else kind
         if kind == "numeric":
             plan.numeric.append(name)
         elif kind == "categorical":
@@ -80,32 +107,69 @@ def choices(names: list[str], features: Features, origin: str) -> dict[str, str]
     """Column -> the type that the recipe gives it."""
     chosen: dict[str, str] = {}
     for wanted, kind in features.chosen():
-        found = matching(names, wanted)
-        if len(found) != 1:
-            close = found or difflib.get_close_matches(wanted, names, 1)
-            advice = f"Did you mean {quoted(close[0])}?" if close else f"It has {listed(names)}."
+        name = column_meant(names, wanted, kind, origin)
+        if chosen.setdefault(name, kind) != kind:
             raise ConfigError(
-                f"features.{kind} lists {quoted(wanted)}, which is not a feature of {origin}. "
-                + advice
-            )
-        if chosen.setdefault(found[0], kind) != kind:
-            raise ConfigError(
-                f"features.{chosen[found[0]]} and features.{kind} both list {quoted(found[0])}. "
+                f"features.{chosen[name]} and features.{kind} both list {quoted(name)}. "
                 "Keep it in one."
             )
     return chosen
 
 
-def find_columns(schema: RowSchema, names: list[str], origin: str) -> dict[str, str]:
-    """The model's column -> the file's, which may be spelled otherwise."""
-    others = [name for name in names if name not in (*schema.columns, *schema.ignored)]
-    found = {name: [name] if name in names else matching(others, name) for name in schema.columns}
+def column_meant(names: list[str], wanted: str, setting: str, origin: str) -> str:
+    if len(found := matching(names, wanted)) != 1:
+        close = found or difflib.get_close_matches(wanted, names, 1)
+        advice = f"Did you mean {quoted(close[0])}?" if close else f"It has {listed(names)}."
+        raise ConfigError(
+            f"features.{setting} lists {quoted(wanted)}, which is not a feature of {origin}. "
+            + advice
+        )
+    return found[0]
+
+
+def find_columns(
+    schema: RowSchema, names: list[str], origin: str, shared: Collection[str] = ()
+) -> dict[str, str]:
+    """The model's column -> the file's, which may be spelled otherwise, or lack a joined one."""
+    wanted = schema.with_ids.columns
+    others = [name for name in names if name not in (*wanted, *schema.ignored)]
+    found = {name: [name] if name in names else matching(others, name) for name in wanted}
+    optional = {*schema.user_columns, *schema.item_columns, schema.position, *shared}
+    found = {name: matches for name, matches in found.items() if matches or name not in optional}
     if absent := [name for name, matches in found.items() if len(matches) != 1]:
         raise DataError(
             f"The model needs the column(s) {listed(absent)}, and {origin} has {listed(names)}. "
             "Rename them, or add them with empty cells if their values are missing."
         )
     return {name: matches[0] for name, matches in found.items()}
+
+
+def _position(log: OpenLog, sample: pl.DataFrame, features: Features) -> str | None:
+    names = [name for name in log.first.names if name not in log.roles.values()]
+    if features.position is None:
+        named = (name for name in names if re.fullmatch(_POSITION, spelling(name)))
+        return next((name for name in named if first_place(sample[name]) is not None), None)
+    if features.position.lower() == "none":
+        return None
+    name = column_meant(names, features.position, "position", log.first.origin)
+    if first_place(sample[name]) is None:
+        raise DataError(f"features.position is {quoted(name)}, which must hold whole numbers.")
+    return name
+
+
+def first_place(column: pl.Series) -> int | None:
+    """None unless the column counts places."""
+    if column.dtype != pl.String:
+        return None
+    filled = values.codes(values.present(column)).drop_nulls().cast(pl.Int64, strict=False)
+    places = filled.filter(filled >= 0).sort()
+    return None if filled.null_count() or places.is_empty() else int(places[0])
+
+
+def _is_another_id(column: pl.Series) -> bool:
+    """In a side file, such as an e-mail address, which would only repeat the id."""
+    filled = values.present(column).drop_nulls()
+    return filled.n_unique() >= max(0.99 * len(column), FEWEST_TO_JUDGE)
 
 
 def is_event_time(log: OpenLog, sample: pl.DataFrame) -> bool:
@@ -132,11 +196,11 @@ def _kind(log: OpenLog, name: str, column: pl.Series, features: Features) -> str
     filled = values.present(column).drop_nulls()
     if declared or filled.is_empty():
         return "numeric" if declared == "float" else "categorical"
-    if is_index(name, log.first.names.index(name)) and filled.is_unique().all():
+    if is_index(name, [*log.first.names, name].index(name)) and filled.is_unique().all():
         return UNIQUE
     if _are_rounded_row_ids(name, filled):
         return UNIQUE
-    if dates.look_like_dates(filled) or (suggests(name, "time") and times.look_like_times(filled)):
+    if dates.look_like_dates(filled) or (suggests(name, "time") and _are_moments(filled)):
         return "dates, which later requests will not repeat"
     if _is_list(name, filled, features):
         return "vectors of numbers" if _are_vectors(values.split(filled.head(50), ",")) else "multi"
@@ -147,6 +211,10 @@ def _kind(log: OpenLog, name: str, column: pl.Series, features: Features) -> str
     if is_wordy and filled.n_unique() > max(len(filled) / 2, FEWEST_TO_JUDGE):
         return "free text"
     return "categorical"
+
+
+def _are_moments(filled: pl.Series) -> bool:
+    return times.look_like_times(filled) or times.look_like_compact_dates(filled)
 
 
 def _are_rounded_row_ids(name: str, filled: pl.Series) -> bool:

@@ -7,26 +7,31 @@ import dataclasses
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from filelock import FileLock
 
 from rankline_contract.base.files import make_private_folder, read_versioned_json, write_json
+from rankline_contract.clicks.items import ITEMS_FOLDER
 from rankline_contract.clicks.rows import RowSchema
-from rankline_contract.errors import DataError, StorageError
+from rankline_contract.errors import ConfigError, DataError, StorageError
+from rankline_releases.files.runs import USERS_FILE
 from rankline_training.reading import Columns, Source
 from rankline_training.reading.formats import locations
 from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.logs.remembered import NO_EARLIER_RUN, Earlier
 from rankline_training.reading.report import listed
 
-from .data import PARTS, LabelledData, RowSource, StoredRows
+from .data import PARTS, TEST_USERS, LabelledData, RowSource, StoredRows
 from .in_place import open_in_place, prepare_in_place
-from .options import Features, Holdout
+from .options import Features, Holdout, LabelOptions
 from .preparing import prepare
+from .side_files import SideSources
 from .split_binary import find_description
+from .survey import Asked
 
 if TYPE_CHECKING:
     from rankline_training.fit.progress import Progress
@@ -40,14 +45,15 @@ def is_labelled(source: Source, columns: Columns) -> bool:
 
     A pipe would lose its start, so it holds labelled rows only if the label is named.
     """
+    is_named = columns.named().get("label", "none").lower() != "none"
     if locations.is_pipe(source):
-        return (columns.label or "none").lower() != "none"
+        return is_named
     if find_description(source) is not None:
         return True
     # Reading it as events says what is wrong, unless the item file settles that.
     with contextlib.suppress(DataError):
         return "label" in OpenLog(source, columns).roles
-    return (columns.label or "none").lower() != "none"
+    return is_named
 
 
 def open_rows(
@@ -61,12 +67,14 @@ def open_rows(
     progress: Progress | None = None,
     earlier: Earlier = NO_EARLIER_RUN,
     learned: Sequence[int] = (),
+    labels: Mapping[str, LabelOptions] | None = None,
+    sides: SideSources | None = None,
 ) -> LabelledData:
     """Encode and split `source` into `work_folder`, unless that is done already.
 
     `schema`, an earlier run's, is kept as it is. `learned` has the `tail` of earlier runs' data.
     """
-    folder = Path(work_folder)
+    folder, asked = Path(work_folder), Asked(features, labels or {}, sides or SideSources(), schema)
     settings = [
         dataclasses.asdict(columns),
         earlier.reading,
@@ -75,9 +83,13 @@ def open_rows(
         holdout.model_dump(),
         seed,
         schema and schema.to_json(),
+        {name: options.model_dump() for name, options in asked.labels.items()},
     ]
     description = find_description(source)
-    stamp = None if description or columns.query else _stamp(source, settings)
+    has_sides = asked.sides.users is not None or asked.sides.items is not None
+    if description and (has_sides or asked.labels):
+        raise ConfigError("Split binary data has one label of 0 or 1, and takes no side files.")
+    stamp = None if description or columns.query or has_sides else _stamp(source, settings)
     try:
         make_private_folder(folder)
         with FileLock(folder / "rows.lock"):
@@ -93,9 +105,7 @@ def open_rows(
                 shutil.rmtree(scratch, ignore_errors=True)
                 make_private_folder(scratch)
                 try:
-                    record = prepare(
-                        log, features, holdout, seed, schema, folder, scratch, say, learned
-                    )
+                    record = prepare(log, asked, holdout, seed, folder, scratch, say, learned)
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
             record = {"format_version": FORMAT_VERSION, "stamp": stamp, **record}
@@ -117,12 +127,14 @@ def reopen_rows(work_folder: Path) -> LabelledData:
         if "binary" in record:
             parts = open_in_place(record, schema)
         else:
-            parts = [StoredRows(folder / f"{p}.rows", schema, *record["parts"][p]) for p in PARTS]
+            parts = [StoredRows(folder / f"{p}.rows", schema, record["parts"][p][0]) for p in PARTS]
         keys = "columns", "fingerprint", "sample", "notes", "skipped"
         details = {key: record[key] for key in keys}
     except (KeyError, TypeError) as error:
         raise StorageError(f"{folder / _RECORD} is damaged: {error!r}.") from error
     details |= {key: record.get(key) for key in ("reading", "tail")}
+    if (folder / TEST_USERS).exists():
+        details["test_users"] = np.fromfile(folder / TEST_USERS, "<u8")
     train, validation, test = parts
     return LabelledData(schema, train, validation, test, **details)
 
@@ -134,8 +146,9 @@ def _read_record(folder: Path) -> dict[str, Any]:
 def _clear(folder: Path) -> None:
     """Remove the record first, then the parts, and those that a killed process left half made."""
     (folder / _RECORD).unlink(missing_ok=True)
-    for part in PARTS:
-        for path in (folder / f"{part}.rows", *folder.glob(f".*.{part}.rows")):
+    shutil.rmtree(folder / ITEMS_FOLDER, ignore_errors=True)
+    for name in (*(f"{part}.rows" for part in PARTS), TEST_USERS, USERS_FILE):
+        for path in (folder / name, *folder.glob(f".*.{name}")):
             path.unlink(missing_ok=True)
 
 

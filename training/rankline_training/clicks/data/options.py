@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rankline_training.config.base import Count, Section
+from rankline_training.config.base import Count, Factor, Section
 
 
 def _names(value: Any) -> Any:
@@ -27,15 +27,25 @@ class Features(Section):
     categorical: Names = ()
     multi: Names = ()
     ignore: Names = ()
+    known_before: Names = ()
+    """The user vouches that these are known before the impression."""
+    position: str | None = None
     delimiter: Annotated[str, Field(min_length=1)] | None = None
     max_values: Annotated[int, Field(ge=1, le=1024)] = 20
-    min_count: Count = 5
+    min_count: Count | None = None
     hash_rows: Annotated[int, Field(ge=2, lt=2**31)] | None = None
 
     def chosen(self) -> list[tuple[str, str]]:
         """Each named column, with its type."""
         kinds = ("numeric", "categorical", "multi", "ignore")
         return [(name, kind) for kind in kinds for name in getattr(self, kind)]
+
+
+class LabelOptions(Section):
+    kind: Literal["binary", "number"] | None = None
+    given: str | None = None
+    weight: Factor = 1.0
+    """Of its loss."""
 
 
 class Holdout(Section):
@@ -56,3 +66,4 @@ class Inspection(Section):
     """The part of a recipe that `rankline inspect` takes."""
 
     features: Features = Features()
+    labels: dict[str, LabelOptions] = Field(default_factory=dict)

@@ -7,6 +7,8 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,26 @@ import polars as pl
 from numpy.typing import NDArray
 
 from rankline_contract.base.files import private_opener, replacing
-from rankline_contract.clicks.rows import RowSchema
+from rankline_contract.clicks.rows import Encoded, RowSchema
+from rankline_contract.clicks.subsets import Subset
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys, mix
 from rankline_training.reading.logs.log import OpenLog
 from rankline_training.reading.report import listed, quoted
 
 from . import tails
-from .data import PARTS, SAMPLE_ROWS, record_type, require_both_classes
-from .fitting import fitted
-from .options import Features, Holdout
-from .survey import Survey, survey
+from .data import PARTS, SAMPLE_ROWS, TEST_USERS, record_type, require_both_classes
+from .fitting import fitted, fitted_labels
+from .leaks import refuse_leaks
+from .options import Holdout
+from .survey import Asked, Survey, survey
 
 _SEGMENT_ROWS = 1 << 15
 _SECONDS_BETWEEN_REPORTS = 15
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+Parts = Iterator[tuple[NDArray[Any], NDArray[np.intp]]]
+"""Records, and the part of each."""
 
 
 class _Spool:
@@ -40,16 +47,15 @@ class _Spool:
         self._segments: dict[int, Path] = {}
         self.digest = hashlib.sha256()
 
-    def add(
-        self, start: int, labels: NDArray[np.float32], raw: NDArray[np.float32], keys: Keys
-    ) -> None:
+    def add(self, start: int, labels: NDArray[np.float32], rows: Encoded) -> None:
+        raw, keys = rows
         if not start:
             for path in self._segments.values():
                 path.unlink()
             self._segments, self.digest = {}, hashlib.sha256()
-        self._record = record_type(raw.shape[1], keys.shape[1])
+        self._record = record_type(raw.shape[1], keys.shape[1], labels.shape[1])
         records = np.empty(len(labels), self._record)
-        records["label"], records["keys"] = labels, keys
+        records["labels"], records["keys"] = labels, keys
         # NaNs have many bit patterns, and the fingerprint must not depend on which.
         records["numbers"] = np.where(np.isnan(raw), np.float32("nan"), raw)
         content = records.view(np.uint8).data
@@ -75,10 +81,9 @@ class _Spool:
 
 def prepare(
     log: OpenLog,
-    features: Features,
+    asked: Asked,
     holdout: Holdout,
     seed: int,
-    known: RowSchema | None,
     folder: Path,
     scratch: Path,
     say: Callable[[str], None],
@@ -89,61 +94,87 @@ def prepare(
     `learned` has the tails of the files that earlier runs read.
     """
     spool = _Spool(scratch, say)
-    found = survey(log, features, known, spool.add)
+    found = survey(log, asked, spool.add)
     _require_signal(found)
-    method = _method(found, holdout)
-    numeric, slots = _kept_columns(found.encoder.schema, found.schema)
+    refuse_leaks(found.leaks, found.log.first.origin, asked.features, asked.known is not None)
+    method, draft, schema = _method(found, holdout), found.encoder.schema, found.schema
+    kept = Subset(draft, schema)
+    # A side file may change from day to day, under the same rows.
+    own = Subset(draft, schema.only(found.encoder.found))
 
     def hashes(first: int) -> Iterator[Keys]:
-        return (tails.row_hashes(records, numeric, slots) for records in spool.records(first))
+        return (tails.row_hashes(rows, own.numbers, own.slots) for rows in spool.records(first))
 
     first = _first_new_row(found, tails.rows_through(learned, hashes(0)) if learned else 0)
     tail = tails.tail(np.concatenate(list(hashes(max(found.rows - tails.TAIL_ROWS, 0)))))
 
-    def split(delete: bool = False) -> Iterator[tuple[NDArray[Any], NDArray[np.intp]]]:
+    def split(delete: bool = False) -> Parts:
         assign = _Assignment(method, holdout, seed, found.rows - first)
-        return ((records, assign(records["label"])) for records in spool.records(first, delete))
+        return ((rows, assign(rows["labels"][:, 0] != 0)) for rows in spool.records(first, delete))
 
-    training = (records["numbers"][parts == 0][:, numeric] for records, parts in split())
-    schema = known or fitted(found.schema, training, found.rows)
-    counts, start = np.zeros((len(PARTS), 2), np.int64), first
-    is_training = [False] * int((found.spread_rows < first).sum())
-    with contextlib.ExitStack() as stack:
-        paths = [
-            stack.enter_context(replacing(folder / f"{part}.rows", private=True)) for part in PARTS
-        ]
-        files = [stack.enter_context(path.open("wb")) for path in paths]
-        for records, parts in split(delete=True):
-            final = np.empty(len(records), record_type(schema.number_count, len(slots)))
-            final["label"], final["keys"] = records["label"], records["keys"][:, slots]
-            final["numbers"] = schema.scale(records["numbers"][:, numeric])
-            for part, file in enumerate(files):
-                own = final.compress(parts == part)
-                file.write(own.view(np.uint8).data)
-                counts[part] += len(own), np.count_nonzero(own["label"])
-            inside = found.spread_rows[found.spread_rows >= start] - start
-            is_training += (parts[inside[inside < len(parts)]] == 0).tolist()
-            start += len(records)
-        fix = "Give more rows, or change holdout.validation and holdout.test"
-        fix += ", or set holdout.method=random." if method == "last" else "."
-        for name, (rows, positives) in zip(PARTS, counts.tolist(), strict=True):
-            require_both_classes(found.log.first.origin, name, rows, positives, fix)
+    if asked.known is None:
+        training = (records["numbers"][parts == 0][:, kept.numbers] for records, parts in split())
+        labels = fitted_labels(schema.labels, (rows["labels"][at == 0] for rows, at in split()))
+        schema = replace(fitted(schema, training, found.rows), labels=labels)
+    fix = "Give more rows, or change holdout.validation and holdout.test"
+    fix += ", or set holdout.method=random." if method == "last" else "."
+    sizes, is_training = _write_parts(split(delete=True), first, found, schema, folder, fix)
+    found.sides.write(folder, schema, found.item_columns.values(schema))
 
     split_by = [method, holdout.validation, holdout.test, seed if method == "random" else None]
     spool.digest.update(json.dumps([schema.columns, schema.slot_features, split_by]).encode())
     sample = found.spread.filter(pl.Series(is_training))
     sample = sample[np.linspace(0, sample.height - 1, min(sample.height, SAMPLE_ROWS), dtype=int)]
+    columns = found.encoder.values(sample, schema.with_ids.columns)
     return {
         "schema": schema.to_json(),
-        "parts": dict(zip(PARTS, counts.tolist(), strict=True)),
+        "parts": {part: [size] for part, size in zip(PARTS, sizes, strict=True)},
         "columns": found.log.roles,
         "reading": found.log.reading(),
         "tail": tail,
         "fingerprint": spool.digest.hexdigest(),
-        "sample": found.encoder.as_requests(sample, schema),
+        "sample": [dict(zip(columns, r, strict=True)) for r in zip(*columns.values(), strict=True)],
         "notes": [*_left_out(found), *found.log.report.notes],
         "skipped": found.log.report.skipped,
     }
+
+
+def _write_parts(
+    batches: Parts, start: int, found: Survey, schema: RowSchema, folder: Path, fix: str
+) -> tuple[list[int], list[bool]]:
+    """Returns their sizes, and whether each row of the survey's spread is a training row."""
+    draft, count = found.encoder.schema, len(schema.labels)
+    kept, sizes = Subset(draft, schema), [0] * len(PARTS)
+    known, ones = np.zeros((2, len(PARTS), count), np.int64)
+    is_training = [False] * int((found.spread_rows < start).sum())
+    with contextlib.ExitStack() as stack:
+        names = [f"{part}.rows" for part in PARTS] + [TEST_USERS] * bool(draft.user)
+        paths = [stack.enter_context(replacing(folder / name, private=True)) for name in names]
+        files = [stack.enter_context(path.open("wb")) for path in paths]
+        for records, parts in batches:
+            final = np.empty(len(records), record_type(schema.number_count, len(kept.slots), count))
+            final["labels"], final["keys"] = records["labels"], records["keys"][:, kept.slots]
+            final["numbers"] = schema.scale(records["numbers"][:, kept.numbers])
+            for part in range(len(PARTS)):
+                own = final.compress(parts == part)
+                files[part].write(own.view(np.uint8).data)
+                sizes[part] += len(own)
+                known[part] += (~np.isnan(own["labels"])).sum(0)
+                ones[part] += (np.abs(own["labels"]) > 0).sum(0)
+            if draft.user:
+                users = records["keys"][
+                    parts == PARTS.index("test"), draft.single.index(draft.user)
+                ]
+                files[-1].write(users.tobytes())
+            inside = found.spread_rows[found.spread_rows >= start] - start
+            is_training += (parts[inside[inside < len(parts)]] == 0).tolist()
+            start += len(records)
+        for (part, name), (place, label) in product(enumerate(PARTS), enumerate(schema.labels)):
+            origin = found.log.first.origin + f", for {quoted(label.name)}," * (count > 1)
+            rows, positives = int(known[part, place]), int(ones[part, place])
+            if not (label.is_number and positives):
+                require_both_classes(origin, name, rows, positives, fix)
+    return sizes, is_training
 
 
 def _first_new_row(found: Survey, known: int) -> int:
@@ -169,11 +200,7 @@ def _left_out(found: Survey) -> list[str]:
 
 def _require_signal(found: Survey) -> None:
     origin, label = found.log.first.origin, quoted(found.log.roles["label"])
-    if found.positives in (0, found.rows):
-        raise DataError(
-            f"Column {label} of {origin} is {int(found.positives > 0)} in every row, and a click "
-            "model needs both 0s and 1s. Check --label-column; 'none' reads the rows as events."
-        )
+    found.labels.require_variety()
     if not found.schema.columns:
         raise DataError(
             " ".join([f"{origin} has no usable feature beside {label}.", *_left_out(found)])
@@ -196,15 +223,6 @@ def _method(found: Survey, holdout: Holdout) -> str:
     return "random"
 
 
-def _kept_columns(draft: RowSchema, schema: RowSchema) -> tuple[list[int], list[int]]:
-    """The columns of the draft's raw numbers and keys that `schema` keeps."""
-    slots: list[int] = []
-    for index, name in enumerate(schema.categorical):
-        first = draft.slot_features.index(draft.categorical.index(name))
-        slots += range(first, first + schema.slot_features.count(index))
-    return [draft.numeric.index(name) for name in schema.numeric], slots
-
-
 class _Assignment:
     """The part of each row, as an index into PARTS. Give it the labels in file order."""
 
@@ -214,7 +232,7 @@ class _Assignment:
         self._seed = mix(np.array([seed % 2**64], np.uint64))
         self._seen = [0, 0]
 
-    def __call__(self, labels: NDArray[np.float32]) -> NDArray[np.intp]:
+    def __call__(self, labels: NDArray[np.bool_]) -> NDArray[np.intp]:
         shares = (sum(self._seen) + np.arange(len(labels)) + 0.5) / self._rows
         for label in (0, 1):
             rows = (labels == label).nonzero()[0]

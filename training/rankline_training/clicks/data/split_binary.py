@@ -197,13 +197,10 @@ class Files:
 class BinaryRows:
     """The rows of `files` from `start` up to `stop`."""
 
-    def __init__(
-        self, files: Files, schema: RowSchema, start: int, stop: int, positives: int
-    ) -> None:
+    def __init__(self, files: Files, schema: RowSchema, start: int, stop: int) -> None:
         self._files, self._schema, self._start, self._rows = files, schema, start, stop - start
         self._salts = salts(schema.single)
         self._limits = np.array([files.layout.cardinalities[name] for name in schema.single], "u8")
-        self.positives = positives
 
     def __len__(self) -> int:
         return self._rows
@@ -226,6 +223,5 @@ class BinaryRows:
 
     def read(self, start: int, stop: int) -> Block:
         labels, numbers, codes = self.raw(start, stop)
-        return Block(
-            labels, self._schema.scale(numbers), hash_codes(codes, self._salts), len(labels)
-        )
+        keys = hash_codes(codes, self._salts)
+        return Block(labels[:, None], self._schema.scale(numbers), keys, len(labels))

@@ -4,52 +4,75 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from rankline_contract.clicks.rows import Multi, Numeric, RowSchema
+from rankline_contract.base.cells import BadCell
+from rankline_contract.clicks.rows import Encoded, Multi, Numeric, RowSchema
 from rankline_contract.errors import DataError
 from rankline_contract.keys import Keys
 from rankline_training.reading.columns import times, values
-from rankline_training.reading.formats import typed
 from rankline_training.reading.formats.locations import is_pipe
 from rankline_training.reading.formats.table import join
 from rankline_training.reading.logs.log import OpenLog
-from rankline_training.reading.names import candidates, matching
+from rankline_training.reading.names import matching
 from rankline_training.reading.report import PLACE, Cells, listed, quoted
 
 from .counting import KeyCounts
-from .encoding import FrameEncoder
-from .inference import FEWEST_TO_JUDGE, UNIQUE, ColumnTypes, find_columns, infer, is_event_time
-from .options import Features
+from .encoding import FrameEncoder, hashed
+from .inference import (
+    FEWEST_TO_JUDGE,
+    UNIQUE,
+    ColumnTypes,
+    find_columns,
+    first_place,
+    infer,
+    is_event_time,
+)
+from .item_columns import ItemColumns
+from .labels import LabelReader
+from .leaks import Evidence
+from .options import Features, LabelOptions
+from .side_files import SideFiles, SideSources
 
 HEAD_ROWS = 20_000
 _SPREAD_ROWS = 4096
 _ALMOST_ALL = 0.99
 
-# Takes each batch's first row number, labels, raw numbers and keys. Row 0 starts a pass afresh.
-Sink = Callable[[int, NDArray[np.float32], NDArray[np.float32], Keys], None]
+# Takes each batch's first row number, labels and features. Row 0 starts a pass afresh.
+Sink = Callable[[int, NDArray[np.float32], Encoded], None]
 
 
-def survey(
-    log: OpenLog, features: Features, known: RowSchema | None = None, sink: Sink | None = None
-) -> Survey:
-    """Read `log` to its end. `known` is the schema of a warm start."""
-    first = Survey(log, features, known, sink)
-    if known is None and first.rows > HEAD_ROWS:
+@dataclasses.dataclass(frozen=True)
+class Asked:
+    """What is said of the rows, besides how to read the file."""
+
+    features: Features = dataclasses.field(default_factory=Features)
+    labels: Mapping[str, LabelOptions] = dataclasses.field(default_factory=dict)
+    sides: SideSources = dataclasses.field(default_factory=SideSources)
+    known: RowSchema | None = None
+    """The schema of a warm start."""
+
+
+def survey(log: OpenLog, asked: Asked, sink: Sink | None = None) -> Survey:
+    """Read `log` to its end."""
+    sides = SideFiles(log, asked.sides, asked.known)
+    first = Survey(log, asked, sides, sink)
+    if asked.known is None and first.rows > HEAD_ROWS:
         # The start of a sorted file can mislead: a column may be empty there, or hardly vary.
         later = first.spread.filter(pl.Series(first.spread_rows >= HEAD_ROWS))
-        plan = infer(log, join([first.head, later]), features)
+        plan = infer(log, join([first.head, later]), asked.features, sides.samples(HEAD_ROWS))
         if plan != first.plan:
             if is_pipe(log.source):
                 raise DataError(
                     f"The later rows of {log.first.origin} change the types of its columns, and a "
                     "pipe cannot be read again. Save it as a file."
                 )
-            return Survey(OpenLog(log.source, log.given, log.earlier), features, known, sink, plan)
+            return Survey(OpenLog(log.source, log.given, log.earlier), asked, sides, sink, plan)
     return first
 
 
@@ -62,33 +85,45 @@ class Survey:
     def __init__(
         self,
         log: OpenLog,
-        features: Features,
-        known: RowSchema | None,
+        asked: Asked,
+        sides: SideFiles,
         sink: Sink | None,
         plan: ColumnTypes | None = None,
     ) -> None:
-        self.log, self.rows, self.positives = log, 0, 0
-        frames = self._read_head(_labelled_frames(log))
+        self.log, self.sides, self.rows = log, sides, 0
+        features, known = asked.features, asked.known
+        self.labels = LabelReader(log, asked.labels, known)
+        frames = self._read_head(map(sides.with_known_users, self.labels.frames()))
         if known is None:
-            self.plan = plan or infer(log, self.head, features)
-            self.encoder = FrameEncoder(self._draft(features), log.report)
+            self.plan = plan or infer(log, self.head, features, sides.samples(HEAD_ROWS))
+            draft = self._draft(features)
+            found = {name: name for name in draft.columns if name in log.first.names}
         else:
-            self.plan = ColumnTypes(fixed=set(known.columns))
-            self.encoder = FrameEncoder(known, log.report, _same_columns(log, known, features))
-        self._contents = _Contents(self.encoder.schema, self.head, self.plan.fixed)
+            self.plan = ColumnTypes(fixed=set(known.with_ids.columns))
+            draft, found = known.with_ids, _same_columns(log, known, features)
+        self.encoder, joined = FrameEncoder(draft, log.report, found), sides.open(draft)
+        self.item_columns = ItemColumns(self.encoder, self.head, known)
+        self._contents, evidence = _Contents(draft, self.head, self.plan.fixed), Evidence()
         self.spread, self.spread_rows, self._step = self.head.clear(), np.zeros(0, np.int64), 1
-        for frame, raw, keys in map(self.encoder, frames):
+        for frame, rows in map(self.encoder, frames):
             if frame.is_empty():
                 continue
-            labels = frame[log.roles["label"]].to_numpy().astype(np.float32)
+            labels = self.labels.of(frame)
+            joined.join(rows)
             if sink:
-                sink(self.rows, labels, raw, keys)
-            self._contents.add(raw, keys)
+                sink(self.rows, labels, rows)
+            self._contents.add(*rows)
+            self.item_columns.add(frame)
+            evidence.add(labels, rows)
             self._keep_some(frame)
-            self.rows, self.positives = self.rows + len(labels), self.positives + int(labels.sum())
+            self.rows += len(labels)
         log.report.require_few_bad_rows()
-        self.left_out = self.plan.left_out | self._contents.useless()
+        self.labels.check()
+        sides.report(log, self.spread)
+        self.left_out = self._contents.useless() | self.plan.left_out
         self.schema = known or self._kept()
+        self.leaks = evidence.leaks(log, draft, self.schema, features.known_before)
+        """Why each of these features may be known only after the label."""
         self._add_notes(features)
 
     def _read_head(self, frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
@@ -103,13 +138,36 @@ class Survey:
         return itertools.chain(first, frames)
 
     def _draft(self, features: Features) -> RowSchema:
-        return RowSchema(
-            tuple(map(Numeric, self.plan.numeric)),
-            tuple(self.plan.single),
-            tuple(Multi(name, features.max_values, mark) for name, mark in self.plan.multi.items()),
-            "criteo" if self.plan.is_criteo else "robust",
-            self.log.roles["label"],
+        plan = self.plan
+        multi = (Multi(name, features.max_values, mark) for name, mark in plan.multi.items())
+        schema = RowSchema(
+            tuple(map(Numeric, plan.numeric)),
+            tuple(plan.single),
+            tuple(multi),
+            "criteo" if plan.is_criteo else "robust",
+            self.labels.labels,
+            user=self._id_column("user"),
+            item=self._id_column("item"),
         )
+        return dataclasses.replace(
+            schema.with_ids,
+            user_columns=self.sides.columns("user", schema),
+            item_columns=self.sides.columns("item", schema),
+            position=plan.position if plan.position in schema.columns else None,
+        )
+
+    def _id_column(self, role: str) -> str | None:
+        """One that is left out still joins a side file, and groups a user's rows."""
+        name, plan = self.log.roles.get(role), self.plan
+        if name is None or name in plan.single:
+            return name
+        if name in plan.left_out and self.head[name].dtype == pl.String:
+            with suppress(BadCell):
+                hashed(name, self.head[name])
+                return name
+        if role in self.sides.files:
+            raise DataError(f"--{role}s needs one id in each row of column {quoted(name)}.")
+        return None
 
     def _keep_some(self, frame: pl.DataFrame) -> None:
         while self.rows + frame.height > self._step * _SPREAD_ROWS:
@@ -124,20 +182,34 @@ class Survey:
 
     def _kept(self) -> RowSchema:
         draft, commas = self.encoder.schema, self.encoder.numbers
+
+        def kept(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(name for name in dict.fromkeys(names) if name not in self.left_out)
+
+        of_user = kept(draft.user_columns)
+        of_item = kept((*draft.item_columns, *self.item_columns.names))
+        position = draft.position if draft.position not in self.left_out else None
         return dataclasses.replace(
             draft,
             numbers=tuple(
                 Numeric(name, decimal_comma=bool(commas[name].decimal_comma))
-                for name in draft.numeric
-                if name not in self.left_out
+                for name in kept(draft.numeric)
             ),
-            single=tuple(name for name in draft.single if name not in self.left_out),
+            single=kept(draft.single),
             multi=tuple(
                 dataclasses.replace(feature, slots=max(self._contents.longest(feature.name), 1))
                 for feature in draft.multi
                 if feature.name not in self.left_out
             ),
-            ignored=tuple(name for name in self.log.first.names if name in self.left_out),
+            ignored=tuple(sorted(self.left_out, key=[*self.log.first.names, *self.left_out].index)),
+            user=draft.user if of_user or draft.user not in self.left_out else None,
+            item=draft.item if of_item or draft.item not in self.left_out else None,
+            user_columns=of_user,
+            item_columns=of_item,
+            position=position,
+            first_position=first_place(join([self.head, self.spread])[position]) or 0
+            if position
+            else 1,
         )
 
     def _add_notes(self, features: Features) -> None:
@@ -148,12 +220,9 @@ class Survey:
                     f"Lists in column {quoted(feature.name)} keep their last {feature.slots} "
                     "values. features.max_values changes that."
                 )
-        for name in candidates(list(self.schema.columns), "outcome"):
-            if name not in self.plan.fixed:
-                note(
-                    f"Column {quoted(name)} is a feature. If it is known only after the click, "
-                    "list it under features.ignore."
-                )
+        if position := self.schema.position:
+            first = self.schema.first_position
+            note(f"Column {quoted(position)} is the position. Serving holds it at {first}.")
 
     def is_in_time_order(self) -> bool:
         """Whether the rows are in the order of their times, give or take some late arrivals."""
@@ -187,7 +256,7 @@ class _Contents:
         self._tallies = {
             slot: KeyCounts(most=HEAD_ROWS)
             for slot, name in enumerate(schema.single)
-            if name not in fixed and _is_distinct(head[name])
+            if name not in fixed and name in head and _is_distinct(head[name])
         }
 
     def add(self, raw: NDArray[np.float32], keys: Keys) -> None:
@@ -221,34 +290,8 @@ def _is_distinct(column: pl.Series) -> bool:
     return filled.n_unique() >= 0.9 * len(filled) >= 0.5 * len(column)
 
 
-def _labelled_frames(log: OpenLog) -> Iterator[pl.DataFrame]:
-    """The rows that have a label, which is made 0 or 1."""
-    options, name = log.options, log.roles["label"]
-    filters = options.keep_events, options.positive_quantity, options.drop_missing_times
-    minimum = max(options.min_user_events or 1, options.min_item_events or 1)
-    if any(filters) or options.min_rating is not None or minimum > 1:
-        raise DataError(
-            f"{log.first.origin} holds labelled rows, and row filters apply to events. "
-            "Leave them out, or give --label-column none."
-        )
-    for frame in (piece for batch in log.batches() for piece in typed.slices(batch.frame)):
-        if late := [column for column in frame.columns if column not in log.first.frame]:
-            log.report.note(f"Left out: {listed(late)} (not in the first records).")
-        if frame.schema[name] == pl.List:
-            frame = frame.with_columns(pl.col(name).list.join(","))
-        frame = log.report.drop(frame, values.present(frame[name]).is_null(), "missing label")
-        labels = values.labels(frame[name])
-        Cells(name, frame[name], frame[PLACE], log.report).reject(
-            labels.is_null(),
-            "unreadable label",
-            "but a label is 0 or 1. Correct it, or give --label-column none.",
-        )
-        if labels.count():
-            yield frame.drop(late).with_columns(labels.alias(name)).filter(labels.is_not_null())
-
-
 def _same_columns(log: OpenLog, known: RowSchema, features: Features) -> dict[str, str]:
-    names = [name for name in log.first.names if name != log.roles["label"]]
+    names = [name for name in log.first.names if name not in log.labels]
     found = find_columns(known, names, log.first.origin)
     spare = [*known.ignored, *features.ignore]
     accounted = {*found.values(), *(name for other in spare for name in matching(names, other))}

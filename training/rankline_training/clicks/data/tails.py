@@ -22,7 +22,7 @@ def row_hashes(records: NDArray[Any], numeric: list[int], slots: list[int]) -> K
         *records["keys"][:, slots].T,
         *np.ascontiguousarray(records["numbers"][:, numeric].T).view(np.uint32),
     )
-    hashes = records["label"].astype(np.uint64)
+    hashes = (records["labels"][:, 0] != 0).astype(np.uint64)
     for column in columns:
         hashes = mix(hashes) ^ column
     return mix(hashes)

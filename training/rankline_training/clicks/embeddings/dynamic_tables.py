@@ -14,8 +14,5 @@ class DynamicTables(DynamicEmbedding):
             self.flush()
         return super().train(mode)
 
-    def set_rate(self, share: float) -> None:
-        """Their rules have rates of their own, which follow no schedule."""
-
     def update(self, batch: ClickBatch) -> None:
-        self.push(batch.labels, batch.total)
+        self.push(batch.labels[:, 0] != 0, batch.total)

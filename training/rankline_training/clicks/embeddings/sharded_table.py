@@ -7,6 +7,7 @@ NCCL both support. The split is even whatever the sizes of the features.
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class ShardedTable(nn.Module):
         self,
         rows: int,
         slot_features: Sequence[int],
+        labels: int,
         recipe: ClickRecipe,
         device: torch.device,
     ) -> None:
@@ -48,8 +50,9 @@ class ShardedTable(nn.Module):
         self.rows, self.features = rows, slot_features[-1] + 1
         self.slot_features = torch.tensor(slot_features, device=device)
         self.part, self.parts = ranks.rank(), ranks.count()
-        # A first-order weight is kept several times over, to fill a row.
-        self.widths = {"vectors": width, "weights": SHARDED_COLUMNS}
+        # The first-order weights are kept several times over, to fill a row.
+        self.labels, self.copies = labels, SHARDED_COLUMNS // math.gcd(labels, SHARDED_COLUMNS)
+        self.widths = {"vectors": width, "weights": labels * self.copies}
         self.keys = [f"{kind}_{part}" for kind in self.widths for part in range(self.parts)]
         self.sharded = self._shard(device)
         self.columns = self._own_columns()
@@ -65,27 +68,24 @@ class ShardedTable(nn.Module):
             pool(functional.embedding(places, values) * real, self.slot_features, self.features)
             for values in self._copies
         )
-        return weights[:, :, 0], vectors.flatten(1)
-
-    def set_rate(self, share: float) -> None:
-        """FBGEMM reads its rate in the forward pass."""
-        optimiser = self.sharded.fused_optimizer
-        for group in optimiser.param_groups:
-            group["lr"] = self.rate * share
-        optimiser.step()
+        return weights[:, :, : self.labels].mT.flatten(1), vectors.flatten(1)
 
     def update(self, batch: ClickBatch) -> None:
         # TorchRec takes the mean over ranks.
         gradients: list[Any] = [copy.grad for copy in self._copies]
         vectors, weights = (part * (batch.total * self.parts) for part in gradients)
-        torch.autograd.backward(self._fetched, [vectors, weights[:, :1].expand_as(weights)])
+        weights = weights[:, : self.labels].repeat(1, self.copies)
+        torch.autograd.backward(self._fetched, [vectors, weights])
 
     def save(self, folder: Path) -> None:
-        columns = self.columns | {"weights": self.columns["weights"][:, :1]}
+        columns = self.columns | {"weights": self.columns["weights"][:, : self.labels]}
         table_files.write_part(folder, columns, self.part, self.parts)
 
     def load(self, folder: Path) -> None:
-        table_files.read_part(folder, self.columns, self.rows, self.part, self.parts)
+        weights = self.columns["weights"]
+        columns = self.columns | {"weights": weights[:, : self.labels]}
+        table_files.read_part(folder, columns, self.rows, self.part, self.parts)
+        weights.copy_(columns["weights"].repeat(1, self.copies))
 
     def _fetch(self, rows: np.ndarray) -> tuple[list[Tensor], Tensor]:
         """The batch's distinct rows, each asked for once, and the place of each of `rows` there."""

@@ -31,27 +31,30 @@ def _from_all_ranks(*arrays: np.ndarray) -> list[np.ndarray]:
 
 
 class StaticTable(nn.Module):
-    """Each row has a vector and a first-order weight, learned by row-wise Adagrad.
+    """Each row has a vector and each label's first-order weight, learned by row-wise Adagrad.
 
     Gradients are summed over the batch's samples, so the rate means the same at any batch size.
+    It follows no schedule, or the ids that come late in an epoch would learn nothing.
     """
 
     def __init__(
         self,
         rows: int,
         slot_features: Sequence[int],
+        labels: int,
         recipe: ClickRecipe,
         device: torch.device,
     ) -> None:
         super().__init__()
-        width, self.rate = recipe.width, recipe.table_rate
+        width = recipe.width
         self.rows, self.features = rows, slot_features[-1] + 1
         self.slot_features = torch.tensor(slot_features, device=device)
         # NumPy asks Linux for huge pages, which make scattered rows quicker to reach.
         self.vectors, self.weights = (
-            torch.from_numpy(np.empty((rows, size), np.float32)).to(device) for size in (width, 1)
+            torch.from_numpy(np.empty((rows, size), np.float32)).to(device)
+            for size in (width, labels)
         )
-        self.adagrad = RowwiseAdagrad([self.vectors, self.weights], self.rate)
+        self.adagrad = RowwiseAdagrad([self.vectors, self.weights], recipe.table_rate)
         self.by_kernels = device.type != "cpu" or implementation(device) == "triton"
         table_files.fill_new(self.columns(), rows, 0, 1, recipe.seed, recipe.table_damping or 1)
 
@@ -64,14 +67,11 @@ class StaticTable(nn.Module):
         }
 
     def forward(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """First-order weights [batch, features] and vectors [batch, features · width]."""
+        """First-order weights [batch, labels · features] and vectors [batch, features · width]."""
         with torch.no_grad():
             found = self._kernel_look_up(rows) if self.by_kernels else self._loop_look_up(rows)
         self._found = [values.requires_grad_(self.training) for values in found]
-        return found[0].flatten(1), found[1].flatten(1)
-
-    def set_rate(self, share: float) -> None:
-        self.adagrad.lr = self.rate * share
+        return found[0].mT.flatten(1), found[1].flatten(1)
 
     def update(self, batch: ClickBatch) -> None:
         """Under torchrun each rank has the whole table, and applies every rank's gradients."""
@@ -115,7 +115,7 @@ class StaticTable(nn.Module):
             )
 
     def _loop_look_up(self, rows: np.ndarray) -> list[Tensor]:
-        first_order = np.zeros((len(rows), self.features, 1), np.float32)
+        first_order = np.zeros((len(rows), self.features, self.weights.shape[1]), np.float32)
         pooled = np.zeros((len(rows), self.features, self.vectors.shape[1]), np.float32)
         tables = self.vectors.numpy(), self.weights.numpy()
         table_loops.look_up(*tables, rows, self.slot_features.numpy(), pooled, first_order)

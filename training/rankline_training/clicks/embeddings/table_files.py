@@ -14,7 +14,7 @@ from rankline_contract.errors import StorageError
 from rankline_training.fit.checkpoint import write_tensors
 
 Columns = dict[str, Tensor]
-"""`vectors` [rows, width], `weights` [rows, 1], and Adagrad's sums of squares [rows] for each."""
+"""`vectors` [rows, width], `weights` [rows, labels], and Adagrad's sums [rows] for each."""
 
 _ROWS_AT_ONCE = 1 << 18
 _SPREAD = 0.05

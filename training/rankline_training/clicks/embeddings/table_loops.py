@@ -25,7 +25,8 @@ def look_up(
             prefetch(vectors, coming)
             prefetch(weights, coming)
             row, feature = np.int64(rows[sample, slot]), slot_features[slot]
-            first_order[sample, feature, 0] += weights[row, 0]
+            for label in range(weights.shape[1]):
+                first_order[sample, feature, label] += weights[row, label]
             add_run(pooled, (sample * features + feature) * width, vectors, row * width, width)
 
 
@@ -34,7 +35,8 @@ def sum_by_row(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The batch's distinct rows but the padding, and the sums of their two gradients."""
     places = np.full(2 << rows.size.bit_length(), -1, np.int32)
-    distinct, weight_sums = np.empty(rows.size, np.int32), np.zeros((rows.size, 1), np.float32)
+    distinct = np.empty(rows.size, np.int32)
+    weight_sums = np.zeros((rows.size, first_order.shape[2]), np.float32)
     vector_sums = np.empty((rows.size, pooled.shape[2]), np.float32)
     given = map(np.ascontiguousarray, (rows, slot_features, pooled, first_order))
     found = _sum_by_row(*given, places, distinct, vector_sums, weight_sums)
@@ -67,7 +69,8 @@ def _sum_by_row(
                     vector_sums[found, column] = 0
                 found += 1
             place = np.int64(places[probe])
-            weight_sums[place, 0] += first_order[sample, feature, 0]
+            for label in range(first_order.shape[2]):
+                weight_sums[place, label] += first_order[sample, feature, label]
             add_run(
                 vector_sums, place * width, pooled, (sample * features + feature) * width, width
             )

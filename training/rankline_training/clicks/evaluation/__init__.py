@@ -1,1 +1,1 @@
-"""A click model's metrics, baseline and report."""
+"""A click model's test, baseline and report."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from html import escape
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -9,16 +10,12 @@ from matplotlib.figure import Figure
 from rankline_training.runs.html import learning_curves, page, paragraph, picture, table
 from rankline_training.runs.record import RunRecord
 
-from .metrics import AUC
+from ..metrics import AUC, TITLES
 
 
 def render_click_report(record: RunRecord) -> str:
     data, evaluation, training = record.data, record.evaluation, record.training
     fits = {name: curve for name, curve in training.curves.items() if AUC in curve[-1]}
-    rows = (
-        [name, *(f"{value:.4f}" for value in figures.values())]
-        for name, figures in evaluation["metrics"].items()
-    )
     parts = [
         paragraph(
             f"{data.rows['train']:,} training rows and {data.table_rows:,} table rows, at "
@@ -26,17 +23,28 @@ def render_click_report(record: RunRecord) -> str:
             f"{record.recipe['device']}. The run took {training.seconds:.0f} s."
         ),
         *map(paragraph, evaluation["notes"] + data.notes),
-        f"<h2>Test: {evaluation['rows']:,} rows, {evaluation['click_rate']:.1%} clicked</h2>",
-        table(["", "AUC", "Log loss", "Calibration", "Calibration error"], rows),
+        f"<h2>Test: {evaluation['rows']:,} rows</h2>",
         paragraph(
-            "Calibration is predicted clicks over real ones. Its error is the mean gap between the "
-            "predicted and the real click rate, over the ten points below."
+            "Calibration is the predicted mean over the real one. Its error is the mean gap "
+            "between the two, over the ten points of the plot. GAUC is the mean AUC within users."
         ),
-        _calibration(evaluation["calibration"]),
+        *(part for pair in evaluation["labels"].items() for part in _label(*pair)),
         "<h2>Learning curves</h2>",
         learning_curves(fits, AUC),
     ]
     return page(parts, record.recipe)
+
+
+def _label(name: str, found: dict[str, Any]) -> list[str]:
+    keys = list(next(iter(found["metrics"].values())))
+    rows = (
+        [model, *(f"{own[key]:.4f}" for key in keys)] for model, own in found["metrics"].items()
+    )
+    return [
+        f"<h3>{escape(name)}, with a mean of {found['mean']:.4g}</h3>",
+        table(["", *map(TITLES.__getitem__, keys)], rows),
+        _calibration(found["calibration"]),
+    ]
 
 
 def _calibration(bins: list[dict[str, Any]]) -> str:
@@ -45,5 +53,5 @@ def _calibration(bins: list[dict[str, Any]]) -> str:
     predicted, observed = ([part[key] for part in bins] for key in ("predicted", "observed"))
     axes.axline((0, 0), slope=1, color="#c5ccd6")
     axes.plot(predicted, observed, marker="o")
-    axes.set(xlabel="predicted click rate", ylabel="real click rate")
-    return picture(figure, "Real against predicted click rate, in tenths of the test rows")
+    axes.set(xlabel="predicted mean", ylabel="real mean")
+    return picture(figure, "Real against predicted mean, in tenths of the test rows")

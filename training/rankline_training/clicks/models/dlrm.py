@@ -9,17 +9,15 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rankline_kernels import dot_interaction
 from rankline_kernels.ops.norm import dropout
 from rankline_training.config.base import WEIGHT_BYTES, Depth, Width
-from rankline_training.layers.standardise import Standardise
-from rankline_training.tables import DataNorm, TableConfig
 
 from ..config import ClickRecipe
+from .layers import NumberRamps, mlp
 from .network import ClickNetwork
-
-_RAMPS = 8
 
 
 class DlrmRecipe(ClickRecipe):
@@ -36,45 +34,6 @@ class DlrmRecipe(ClickRecipe):
             "bottom, top or width": WEIGHT_BYTES * sum(a * b for a, b in layers),
             "cross_layers or cross_rank": WEIGHT_BYTES * cross * (self.interaction == "cross"),
         }
-
-
-def _mlp(*sizes: int) -> nn.Sequential:
-    pairs = pairwise(sizes)
-    return nn.Sequential(*(part for pair in pairs for part in (nn.Linear(*pair), nn.ReLU(True))))
-
-
-class _NumberRamps(nn.Module):
-    """Describes each number by its standard score, and by where it lies among its quantiles.
-
-    A ramp rises from 0 to 1 between two quantiles (Gorishniy et al., 2022). A weighted sum of
-    them can bend, which an MLP takes many more rows to learn.
-    """
-
-    slopes: Tensor
-    offsets: Tensor
-    means: Tensor
-
-    def __init__(self, count: int, norm: nn.Module) -> None:
-        """`norm` follows the standard scores as they drift."""
-        super().__init__()
-        self.standardise, self.norm, self.size = Standardise(count), norm, count * (1 + _RAMPS)
-        for name in ("slopes", "offsets", "means"):
-            self.register_buffer(name, torch.zeros(count * _RAMPS))
-
-    def fit(self, sample: Tensor) -> None:
-        self.standardise.fit(sample)
-        edges = sample.quantile(torch.linspace(0, 1, _RAMPS + 1, device=sample.device), dim=0)
-        gaps = edges.diff(dim=0).flatten()
-        self.slopes.copy_(torch.where(gaps > 1e-2, 1 / gaps, 0))
-        self.offsets.copy_(-edges[:-1].flatten() * self.slopes)
-        self.means.copy_(self._ramps(sample).mean(0))
-
-    def forward(self, numbers: Tensor) -> Tensor:
-        scores = self.norm(self.standardise(numbers))
-        return torch.cat((scores, self._ramps(numbers).sub_(self.means)), 1)
-
-    def _ramps(self, numbers: Tensor) -> Tensor:
-        return torch.cat([numbers] * _RAMPS, 1).mul_(self.slopes).add_(self.offsets).clamp_(0, 1)
 
 
 class _Cross(nn.Module):
@@ -110,7 +69,10 @@ class _CommonWidth(nn.Module):
 
 
 class ClickDlrm(ClickNetwork):
-    """A logistic regression plus the deep part, which starts at zero and adds what it can."""
+    """A logistic regression plus the deep part, which starts at zero and adds what it can.
+
+    The labels share all but the last layer.
+    """
 
     Config = DlrmRecipe
 
@@ -126,25 +88,23 @@ class ClickDlrm(ClickNetwork):
         cross_rank: int,
         dropout: float,
         data_norm: dict[str, Any] | None,
+        labels: int = 1,
     ) -> None:
         super().__init__()
         self.width, self.count, self.dropout = width, len(widths) + 1, dropout
-        norm: nn.Module = nn.Identity()
-        if data_norm is not None:
-            norm = DataNorm(numbers, TableConfig.from_paddle(data_norm))
-        self.numbers = _NumberRamps(numbers, norm)
+        self.numbers = NumberRamps(numbers, data_norm)
         uniform = all(own == width for own in widths)
         self.common = nn.Identity() if uniform else _CommonWidth(widths, width)
-        self.bottom = _mlp(self.numbers.size, *bottom, width)
+        self.bottom = mlp(self.numbers.size, *bottom, width)
         self.cross, mixed = None, width + self.count * (self.count - 1) // 2
         if interaction == "cross":
             mixed = self.count * width
             self.cross = _Cross(mixed, cross_layers, cross_rank)
-        self.top = _mlp(mixed, *top)
-        self.deep = nn.Linear([mixed, *top][-1], 1, bias=False)
+        self.top = mlp(mixed, *top)
+        self.deep = nn.Linear([mixed, *top][-1], labels, bias=False)
         # The pairs also reach the logit directly, as in a factorisation machine.
-        self.direct = nn.Parameter(torch.zeros(mixed))
-        self.wide = nn.Linear(self.numbers.size, 1)
+        self.direct = nn.Parameter(torch.zeros(labels * mixed))
+        self.wide = nn.Linear(self.numbers.size, labels)
         nn.init.zeros_(self.wide.weight)
         with torch.no_grad():
             self.deep.weight.mul_(0.1)
@@ -159,8 +119,8 @@ class ClickDlrm(ClickNetwork):
             pairs = dot_interaction(joined.reshape(-1, self.count, self.width))
             mixed = torch.cat((summary, pairs), 1)
         mixed = dropout(mixed, self.dropout, self.training)
-        deep = self.deep(self.top(mixed)).flatten().float() + mixed @ self.direct
-        return deep + self.wide(numbers).flatten()
+        direct = functional.linear(mixed, self.direct.view(self.deep.out_features, -1))
+        return self.deep(self.top(mixed)).float() + direct + self.wide(numbers)
 
     def prepare(self, numbers: Tensor, click_rate: float) -> None:
         """Take the numbers' scale from the sample, and start by predicting the click rate."""

@@ -19,18 +19,18 @@ class DenseGraph(nn.Module):
         self.model = model
 
     def forward(self, numbers: Tensor, first_order: Tensor, vectors: Tensor) -> Tensor:
-        return self.model.calibrated(numbers, first_order, vectors).sigmoid()[:, None]
+        return self.model.label_heads.expected(self.model.calibrated(numbers, first_order, vectors))
 
 
 class StaticGraph(nn.Module):
-    """`table` holds each row's vector, then its first-order weight: one look-up finds both."""
+    """`table` holds each row's vector, then its first-order weights: one look-up finds all."""
 
     table: Tensor
     pooling: Tensor | None
 
-    def __init__(self, dense: nn.Module, table: Tensor, slots: Sequence[int]) -> None:
+    def __init__(self, dense: nn.Module, table: Tensor, slots: Sequence[int], width: int) -> None:
         super().__init__()
-        self.dense = dense
+        self.dense, self.width = dense, width
         self.register_buffer("table", table)
         pooling = functional.one_hot(torch.tensor(slots)).T.float().contiguous()
         self.register_buffer("pooling", pooling if len(pooling) < len(slots) else None)
@@ -40,4 +40,5 @@ class StaticGraph(nn.Module):
         found = functional.embedding(rows, self.table)
         if self.pooling is not None:
             found = self.pooling @ found
-        return self.dense(numbers, found[:, :, -1], found[:, :, :-1].flatten(1))
+        first_order = found[:, :, self.width :].transpose(1, 2).flatten(1)
+        return self.dense(numbers, first_order, found[:, :, : self.width].flatten(1))

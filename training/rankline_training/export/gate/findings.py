@@ -172,6 +172,14 @@ def own_tests(
     return Finding(name, f"{live.score:.4f}", f"{new.score:.4f}", fall)
 
 
+def ranker_tests(live: OwnTest, new: OwnTest) -> Finding:
+    name, lost = "The ranker's AUC in each run's own test", live.score - new.score
+    is_clear = lost > _CLEAR * math.hypot(live.error, new.error)
+    fall = f"{name} fell from {live.score:.4f} to {new.score:.4f}. Are the labels right?"
+    collapsed = is_clear and lost > (live.score - live.trivial) * (1 - UNLIKE_QUALITY)
+    return Finding(name, f"{live.score:.4f}", f"{new.score:.4f}", fall if collapsed else None)
+
+
 def agreement(share: float) -> Finding:
     fall = (
         f"Over the time and the users that both logs cover, the new one has only {share:.0%} of "

@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from rankline_contract.errors import NotPromotedError, StorageError
 from rankline_contract.manifest.live import LIVE, read_live
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.baselines import BASELINES
 from rankline_contract.recommender.history import read_erased
+from rankline_releases.copies.survey import RANKER_PROVENANCE_FILE
 from rankline_releases.repository import Repository
 from rankline_releases.triton_config import CONFIG_FILE
-from rankline_releases.verdict import Verdict, was_refused
+from rankline_releases.verdict import Finding, Verdict, was_refused
 from rankline_training.recommender.run import Run
 from rankline_training.runs.provenance import Provenance
 
 from .compare import compare
 from .figures import ITEMS, Figures, end_of, size_of, write_trail
+from .findings import ranker_tests
 from .rival import Rival
 from .trial import Trial
 
@@ -53,6 +56,7 @@ def judge(
     before = rival(numbers[0]).provenance
     is_same_run = before is not None and before.run_checksum == recorded.run_checksum
     findings, trail = compare(rival, numbers, now, None if is_same_run else trial)
+    findings += _rankers(repository.folder(numbers[0]), folder)
     if variant is not None and run is not None and run.record.recipe.get("serve") in BASELINES:
         # A control is meant to be worse.
         findings = [replace(finding, fall=None) for finding in findings]
@@ -61,6 +65,15 @@ def judge(
     verdict = Verdict(numbers[0], findings, list(faults))
     say(verdict.write(folder))
     return verdict.falls
+
+
+def _rankers(live: Path, new: Path) -> list[Finding]:
+    """Each is tested on what an earlier one chose to show, so only a collapse counts."""
+    with suppress(StorageError):
+        before, now = (Provenance.read_from(each, RANKER_PROVENANCE_FILE) for each in (live, new))
+        if before and before.test and now and now.test:
+            return [ranker_tests(before.test, now.test)]
+    return []
 
 
 def _measured(now: Figures, run: Run, trial: Trial) -> Figures:

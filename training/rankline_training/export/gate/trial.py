@@ -176,9 +176,10 @@ class Trial:
         }
         new = self.new.pipeline
         queries = [replace(case.query, exclude_seen=new.settings.exclude_seen) for case in cases]
-        lists = []
+        # A click model serves another goal than the next item, and has a test of its own.
+        first, lists = getattr(release.pipeline, "first", release.pipeline), []
         for start in range(0, len(queries), _CASES_AT_ONCE):
-            steps = release.pipeline.recommend(queries[start : start + _CASES_AT_ONCE])
+            steps = first.recommend(queries[start : start + _CASES_AT_ONCE])
             answers = drive(steps, lambda stage, inputs: models[stage](inputs))
             lists += [new.catalogue.look_up(answer.item_ids)[0] for answer in answers]
         return lists

@@ -23,6 +23,7 @@ _EPOCHS = (10**8, YEAR_2200)
 _LAST_DAY = (253_402_214_400 - DAY, 253_402_300_800 + DAY)
 _ZONED_PATTERN = re.compile(r"%[:#]*z|%[s+]|(?<!%)Z$|UTC|GMT")
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_COMPACT_DATE = r"^(19[7-9]|20[0-9])[0-9][01][0-9][0-3][0-9]+$"
 _SERIAL_DAYS = (20_000, 60_000)
 _SERIAL_1970 = 25_569
 # In 1927. A smaller number may be a year, or a count of days.
@@ -78,6 +79,11 @@ def look_like_times(values: pl.Series) -> bool:
         fit.sum() > len(fit) / 2 and dates.nearly_all(fit | _are_strays(numbers, unit))
         for unit, fit in fits.items()
     )
+
+
+def look_like_compact_dates(values: pl.Series) -> bool:
+    """Such as 20240131."""
+    return dates.nearly_all(values.head(1000).str.contains(_COMPACT_DATE))
 
 
 def written(values: pl.Series, time_of_day: pl.Series | None) -> pl.Series:
@@ -227,7 +233,7 @@ def _from_numbers(cells: Cells, numbers: pl.Series, unit: str | None) -> tuple[p
 def _compact_dates(cells: Cells) -> pl.Series | None:
     """20240131 and its longer forms, which would otherwise pass for epoch times."""
     digits = cells.values.str.strip_suffix(".0")
-    usual = digits.str.contains(r"^(19[7-9]|20[0-9])[0-9][01][0-9][0-3][0-9]+$")
+    usual = digits.str.contains(_COMPACT_DATE)
     if usual.sum() <= len(digits) / 2 or not (
         pattern := _COMPACT.get(len(digits.filter(usual)[0]))
     ):

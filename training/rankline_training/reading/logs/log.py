@@ -14,7 +14,7 @@ from rankline_contract.errors import ConfigError, DataError
 
 from ..columns import times
 from ..exports import LOGS, Export, recognise
-from ..formats import dumps, records
+from ..formats import dumps, impressions, records
 from ..formats.grid import Hints, TextBatch
 from ..formats.locations import is_database, is_pipe
 from ..formats.table import Source, batches
@@ -75,6 +75,10 @@ class OpenLog:
         if self.export:
             self.report.export = self.export.name
             known = _roles_of(self.export, self.first, options)
+        self.outcomes = impressions.outcomes_in(self.first.names)
+        """The labels of a dump of impressions."""
+        if self.outcomes:
+            known = impressions.ROLES | {"label": self.outcomes[0]}
         used = suited(remembered, names, self.first, given, known)
         unused = {*FILE_SETTINGS, "query"} - set(settings)
         used = {name: value for name, value in used.items() if name not in unused}
@@ -94,6 +98,10 @@ class OpenLog:
     @property
     def _kind(self) -> str:
         return DUMP if self.is_dump else LOG
+
+    @property
+    def labels(self) -> list[str]:
+        return [name for role, name in self.roles.items() if role.startswith("label")]
 
     def reading(self) -> dict[str, Any]:
         """What a run remembers of this, as `Earlier.reading`."""

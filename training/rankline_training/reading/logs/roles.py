@@ -73,6 +73,8 @@ def assign(
     if len(times) > 1 and "time_of_day" not in roles:
         # `time` beside `date` may be a duration.
         times = [name for name in times if not _is_duration(batch, name)] or times
+    if "label" in roles:
+        times = sorted(times, key=lambda name: _orders_rows(batch, name))[-1:]
     infer("time", times)
     if "label" in roles:
         return roles
@@ -133,22 +135,25 @@ def _holds_lists(batch: TextBatch, name: str) -> bool:
 def _chosen(batch: TextBatch, options: Columns) -> tuple[dict[str, str], set[str]]:
     roles: dict[str, str] = {}
     declined = set()
-    for role, wanted in options.named().items():
-        found = meant_by(batch.names, wanted)
+    further = {f"label {number}": name for number, name in enumerate(options.labels[1:], 2)}
+    for role, wanted in (options.named() | further).items():
+        found, option = meant_by(batch.names, wanted), f"--{role.split()[0]}-column"
         if not found and role in _OPTIONAL and wanted.lower() == "none":
             declined.add(role)
             continue
         if len(found) != 1:
             raise DataError(
-                f"--{role}-column {quoted(wanted)} matches {len(found) or 'none'} of the "
+                f"{option} {quoted(wanted)} matches {len(found) or 'none'} of the "
                 f"columns of {batch.origin}: {listed(batch.names)}. Give a name or a number."
             )
         if other := next((other for other, name in roles.items() if name == found[0]), None):
             raise DataError(
-                f"--{other}-column and --{role}-column both name {quoted(found[0])}. "
+                f"--{other.split()[0]}-column and {option} both name {quoted(found[0])}. "
                 "Give each role its own column."
             )
         roles[role] = found[0]
+    if further and "label" in declined:
+        raise DataError("--label-column none cannot go with other labels.")
     return roles, declined
 
 
@@ -182,6 +187,15 @@ def _is_binary(batch: TextBatch, name: str) -> bool:
 def _is_clock(batch: TextBatch, name: str) -> bool:
     cells = sample(batch, name).str.strip_prefix("1899-12-31 ")
     return len(cells) > 0 and cells.str.contains(r"^[0-9]{1,2}:[0-9]{2}").all()
+
+
+def _orders_rows(batch: TextBatch, name: str) -> tuple[bool, int]:
+    """Whether a column of times mostly rises, and how fine it is."""
+    texts = sample(batch, name)
+    numbers = texts.cast(pl.Float64, strict=False)
+    ranks = (texts if numbers.null_count() else numbers).rank("min").cast(pl.Int64)
+    falls = int((ranks.diff() < 0).sum())
+    return len(texts) - 10 * falls > batch.frame.height / 2, texts.n_unique()
 
 
 def _is_duration(batch: TextBatch, name: str) -> bool:

@@ -49,9 +49,6 @@ class DynamicIds:
                 self.copy.add_(self.kept)
             self.tables.flush()
 
-    def set_rate(self, share: float) -> None:
-        """The tables' rules follow no schedule."""
-
     def update(self, batch: Any) -> None:
         """Each use of an item counts as a clicked show."""
         self.tables.push(1.0, len(batch.all_targets))
