@@ -13,9 +13,7 @@ import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from typing import Any
 
 import numpy as np

@@ -13,6 +13,7 @@ import rankline
 from rankline_contract.manifest import release
 from rankline_contract.recommender import history
 from rankline_releases.files import runs
+from rankline_releases.repository import Repository
 from rankline_server.engines.engine import LocalEngine
 from rankline_server.http.lists import query_of
 from rankline_server.http.schemas import ListRequest
@@ -116,3 +117,32 @@ def test_a_stored_click_model_scores_exports_and_trains_on(stored_clicks, click_
     assert rankline.evaluate(run)["metrics"]["dlrm"]["auc"] > 0.7
     rankline.export(run, folder / "repository")
     assert scores() != pytest.approx(then["scores"], abs=1e-5)
+
+
+def test_a_stored_second_stage_answers_and_its_log_and_dump_are_read(command, tmp_path):
+    folder = unpacked(HERE / "ranker-release6-users1-items1.tar.xz", tmp_path)
+    repository, (case,) = folder / "repository", cases_of(folder)
+    for _ in range(2):
+        reply = rankline.load(repository).recommend(**case["request"])
+        assert reply.ids == case["ids"]
+        assert [item.score for item in reply.items] == pytest.approx(case["scores"], abs=1e-5)
+        rankline.export(folder / "run", repository, ranker=folder / "ranker", quiet=True)
+    options = "--shown-log", folder / "shown.jsonl", "--store", "none", "--out", folder / "new.csv"
+    assert command("impressions", "dump", "--repository", repository, *options).returncode == 0
+    assert (folder / "new.csv").read_text() == (folder / "dump.csv").read_text()
+    assert '"label": "click"' in command("inspect", folder / "dump.csv", "--json").stdout
+
+
+def test_a_rollback_to_a_stored_click_release_serves_under_the_newer_config(serve, tmp_path):
+    folder = unpacked(HERE / "click-run2-release3.tar.xz", tmp_path) / "dlrm"
+    rankline.export(folder / "run", folder / "repository", quiet=True)
+    Repository.at(folder / "repository").roll_back()
+    assert "label_names" in (folder / "repository/score/config.pbtxt").read_text()
+    cells = np.full((1, len(rankline.load(folder / "repository").columns)), b"", object)
+    rows = triton.InferInput("rows", list(cells.shape), "BYTES").set_data_from_numpy(cells)
+    with (
+        serve(folder / "repository", "--engine", "triton") as server,
+        triton.InferenceServerClient(server.grpc_url) as client,
+    ):
+        found = client.infer("score", [rows]).as_numpy("scores")[0]
+    assert found == pytest.approx(rankline.load(folder / "repository").score([{}]).scores, abs=1e-5)

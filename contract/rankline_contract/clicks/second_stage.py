@@ -52,7 +52,7 @@ def history_features(
 class ClickPipeline(Pipeline):
     def __init__(self, first: Pipeline, scorer: Scorer, objective: dict[str, Any]) -> None:
         super().__init__(first.settings, first.catalogue)
-        self.first, self.scorer, self._objective = first, scorer, objective
+        self.first, self.scorer = first, scorer
         schema = scorer.readable
         names = {*scorer.sides.of_item.schema.columns, schema.item}
         self._of_item = Subset(schema, schema.only({name for name in names if name}))
@@ -61,9 +61,6 @@ class ClickPipeline(Pipeline):
         self._amount_caches: dict[str, ItemFeatures] = {}
         self._terms = self.terms(objective)
         self._default = self.goal()
-
-    def models_alone(self) -> Pipeline:
-        return ClickPipeline(self.first.models_alone(), self.scorer, self._objective)
 
     def goal(
         self,

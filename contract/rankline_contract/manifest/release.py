@@ -121,11 +121,14 @@ class Release:
             )
         return cls(repository, live.entry_model, live.number)
 
-    def warm_up(self) -> Steps[Any]:
+    def warm_up(self) -> Steps[None]:
         """A made-up request that calls every tensor model."""
-        if self.kind == CLICK:
-            return self.scorer.score([self.scorer.encode_rows([{}])])
-        return self.pipeline.models_alone().recommend([Query(History(np.zeros(2, np.int32)))])
+        if self.kind != CLICK:
+            yield from self.pipeline.models_alone().recommend(
+                [Query(History(np.zeros(2, np.int32)))]
+            )
+        if self.manifest.scoring:
+            yield from self.scorer.score([self.scorer.encode_rows([{}])])
 
     def follow_offer(self, own_availability: bool = False) -> Offer:
         """From now on, recommend only what the repository offers."""

@@ -9,6 +9,7 @@ import pytest
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest import release as release_module
 from rankline_contract.manifest.release import Release
+from rankline_contract.recommender.query import Query
 from rankline_server.common.options import WorkerSetup
 from rankline_server.common.worker_protocol import ControlSocket, DesiredState, WorkerState
 from rankline_server.engines.engine import TritonEngine
@@ -46,7 +47,8 @@ def test_a_release_is_held_until_drained_and_verified_only_if_it_changed(new_sit
             report = await order(DesiredState(second, "2"), lambda _: releases.current.name == "2")
             await asyncio.sleep(0.05)
             assert sorted(report.held) == ["1", "2"]
-            assert old.engine.run_now(old.release.warm_up())[0].source == "model"
+            steps = old.pipeline.recommend([Query(old.snapshot.at(0))])
+            assert old.engine.run_now(steps)[0].source == "model"
         await order(DesiredState(second, "2"), lambda report: report.held == ["2"])
 
         with site.damaged("r1_rank/1/model.onnx", lambda content: content[:-1]):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from rankline_contract.base.tensor_calls import RANK, Result, Steps
+from rankline_contract.base.tensor_calls import RANK, SCORE, Result, Steps
 from rankline_contract.errors import ServingError
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.baselines import POPULAR
@@ -40,7 +40,7 @@ class Stopwatch:
         try:
             call = next(steps)
             while True:
-                is_ranking = call[0] == RANK
+                is_ranking = call[0] in (RANK, SCORE)
                 self.lap("features" if is_ranking else "history")
                 outputs = yield call
                 self.lap("rank" if is_ranking else "retrieve")
@@ -89,8 +89,8 @@ async def answer(
         "engine": loaded.engine.name,
         "source": ranked.source,
         "fault": fault,
-        "baseline": settings.baseline,
-        "has_ranker": settings.has_ranker,
+        "baseline": None if loaded.release.manifest.ranker else settings.baseline,
+        "has_ranker": _has_second_stage(loaded.release),
         "ranked": [item | {"retrieved_at": places.get(item["id"])} for item in listed(ranked)],
         "retrieved": None if retrieved is None else listed(retrieved),
         "retrieval_depth": len(places),
@@ -100,12 +100,16 @@ async def answer(
     }
 
 
+def _has_second_stage(release: Release) -> bool:
+    return release.pipeline.settings.has_ranker or release.manifest.ranker is not None
+
+
 def _retrieval(
     release: Release, query: Query, ranked: Answer
 ) -> Steps[tuple[Answer, dict[str, int]]]:
     """The first stage's list, and each item's place in one as long as the ranker's."""
     pipeline = release.pipeline
-    if not pipeline.settings.has_ranker or ranked.source != FROM_MODEL:
+    if not _has_second_stage(release) or ranked.source != FROM_MODEL:
         return ranked, {}
     # An index searches further for a longer list, so the short one is not always its start.
     (short,) = yield from pipeline.retrieve([query])

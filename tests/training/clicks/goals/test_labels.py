@@ -36,7 +36,7 @@ def test_a_release_predicts_every_label_as_training_does(
     rows = feed.log[-300:]
     expected = offline(goal_runs[recipe], feed.joined(rows).to_dicts())
     found = rankline.load(tmp_path).score(rows.drop("length").to_dicts())
-    assert np.array(list(found.labels.values())).T == pytest.approx(expected, abs=1e-5, rel=1e-5)
+    assert pytest.approx(expected, abs=1e-5, rel=1e-5) == np.array(list(found.labels.values())).T
     assert list(found.scores) == found.labels["click"]
     click, _, purchase, revenue = expected.T
     assert (purchase <= click).all() and (revenue >= 0).all()

@@ -9,6 +9,8 @@ import tritonclient.grpc as triton
 import rankline
 from rankline_client import ItemChange
 from rankline_contract.clicks.users import read_users
+from rankline_contract.manifest.release import Release
+from rankline_server.engines.engine import LocalEngine
 
 CONTEXT = {"tab": "home"}
 
@@ -68,6 +70,14 @@ def test_one_release_retrieves_and_ranks_through_triton(
         result = grpc.infer("recommend", list(map(text, inputs, inputs.values())))
         assert result.as_numpy("scores")[0] == scores(reply)
         assert grpc.infer("recommend", [text("history", "i3")]).as_numpy("item_ids").size == 10
+
+
+def test_the_warm_up_calls_every_model_that_triton_is_probed_on(ranked):
+    release, called = Release.live(ranked["onnx"]), set()
+    engine = LocalEngine(release)
+    engine.on_stage = lambda stage, _: called.add(stage)
+    engine.run_now(release.warm_up())
+    assert called == set(release.manifest.tensor_models) == {"retrieve", "rank", "score"}
 
 
 def test_the_objective_moves_the_lists(feed, ranked, predicted):

@@ -106,7 +106,7 @@ def test_a_request_needs_only_ids_and_follows_changes_and_erasures(
         assert over_grpc().as_numpy("label_names")[0, 1] == b"like"
         body = {"columns": {"item_id": ["i0", "i1"]}, "user_id": "u3", "context": {"tab": "search"}}
         reply = httpx.post(f"{server.url}/v1/score", json=body).json()
-        assert np.array(list(reply["labels"].values())).T == expected(rows[:2])
+        assert expected(rows[:2]) == np.array(list(reply["labels"].values())).T
         for bad, cause in (
             ({"rows": [], "context": {"tabs": 1}}, "context has the unknown column 'tabs'"),
             ({"rows": [], "context": {"price": "low"}}, "context: column 'price'"),

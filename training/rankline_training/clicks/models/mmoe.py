@@ -18,6 +18,9 @@ from ..config import ClickRecipe
 from .layers import NumberRamps, mlp
 from .network import ClickNetwork
 
+# New vectors are far smaller than standardised numbers, and an MLP would hardly notice them.
+_VECTOR_SCALE = 6.0
+
 
 class MmoeRecipe(ClickRecipe):
     experts: Depth = 4
@@ -58,7 +61,9 @@ class Mmoe(ClickNetwork):
 
     def forward(self, numbers: Tensor, vectors: Tensor) -> Tensor:
         numbers = self.numbers(numbers)
-        joined = dropout(torch.cat((numbers, vectors), 1), self.dropout, self.training)
+        joined = dropout(
+            torch.cat((numbers, vectors * _VECTOR_SCALE), 1), self.dropout, self.training
+        )
         opinions = torch.stack([expert(joined) for expert in self.experts], 1)
         gates = self.gates(joined).reshape(-1, len(self.towers), len(self.experts)).softmax(2)
         mixed = zip(self.towers, (gates.to(opinions.dtype) @ opinions).unbind(1), strict=True)
