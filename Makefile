@@ -40,8 +40,8 @@ serve: .venv/installed
 load-test: .venv/installed-dev
 	$(BIN)/python -m benchmarks.load_test $(ARGS)
 
-benchmark: .venv/installed-dev build/rectools/installed
-	$(BIN)/python -m benchmarks.serving "$$DATA" $(ARGS)
+benchmark: .venv/installed-dev build/bentoml/installed build/released/installed
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile
 # Triton's wheel needs glibc 2.35, and no marker in pyproject.toml can ask for that.
@@ -64,6 +64,16 @@ $(BIN)/python:
 build/rectools/installed:
 	$(PYTHON) -m venv build/rectools
 	build/rectools/bin/python $(INSTALL) $(shell grep '^torch==' constraints.txt) 'rectools[torch]==0.19.*'
+	touch $@
+
+build/bentoml/installed:
+	$(PYTHON) -m venv build/bentoml
+	build/bentoml/bin/python $(INSTALL) -c constraints.txt 'bentoml==1.4.*' 'numpy<2' onnxruntime uvloop httptools
+	touch $@
+
+# The first release, which the serving benchmark runs in this environment.
+build/released/installed:
+	mkdir -p $(@D) && git archive 24e68d0 | tar -x -C $(@D)
 	touch $@
 
 # Tests run these servers for real, and check the Compose files. They skip without the programs.

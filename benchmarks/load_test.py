@@ -1,67 +1,83 @@
-"""`make load-test`: fails on an error, a wrong answer or a gross slowdown, never on a time.
+"""`make load-test`: fails on an error, a wrong answer, or a route that has lost a quarter.
 
 A quickly trained release is loaded on both engines. Answers under load must equal those given one
-at a time, and throughput is compared with bare FastAPI handlers measured in the same run.
+at a time. Throughput is a share of a bare handler's, measured in turns with it.
 """
 
 from __future__ import annotations
 
+import itertools
+import statistics
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import rankline
 from rankline.commands.demo import DATA
-from rankline_client.bench import HttpTarget, Measurement, Method, answers, read_bodies, sweep
+from rankline_client.bench import HttpTarget, Method, answers, sweep
 from rankline_training.reading import read_events
 
-from .servers import HEADERS, baseline_server, rankline_server
+from . import callers
+from .servers import HEADERS, fastapi_server, rankline_server
+from .serving import shuffled_users
 
-# The least share of the bare retrieval handler's throughput. Ranking is a second model call.
-_LEAST_SHARE = {"retrieve": 0.4, "recommend": 0.15}
-_METHOD = Method(warmup_ms=300, measurement_interval_ms=700, max_trials=3)
+# Each route's share as it was last measured. Raise one when its route has become faster.
+_SHARES = {
+    "/v1/retrieve, local": 1.0,
+    "/v1/recommend, local": 1.0,
+    "/v1/recommend, triton": 1.0,
+    "gRPC recommend": 1.0,
+}
+_LEAST_KEPT = 0.75
+# A busy machine slows any one round, so a route that seems slow gets more.
+_ROUNDS, _ATTEMPTS = 3, 4
+_METHOD = Method(warmup_ms=150, measurement_interval_ms=250, max_trials=2)
 _QUICK = {"retrieval.epochs": 1, "ranker.epochs": 1, "ranker.keep": "always", "refit": False}
 
 
-def _load(target: HttpTarget) -> Measurement:
-    return sweep(target, concurrency=[16], method=_METHOD, expected=answers(target))[0]
+def _throughput(target: HttpTarget, expected: Any = None) -> float:
+    (result,) = sweep(target, concurrency=[callers.CALLERS], method=_METHOD, expected=expected)
+    if result.errors or result.fallbacks or result.wrong:
+        raise SystemExit(f"Not every answer of {target.name} was right: {result.to_json()}")
+    return result.throughput
 
 
-def _problems(result: Measurement, share: float, least: float) -> list[str]:
-    counts = {"errors": result.errors, "fallbacks": result.fallbacks, "wrong answers": result.wrong}
-    found = [f"{count} {name}" for name, count in counts.items() if count]
-    return found + ([f"below {least:.2f} of the bare handler"] if share < least else [])
+def _holds(name: str, trial: Callable[[], float], bare: HttpTarget) -> bool:
+    least = _SHARES[name] * _LEAST_KEPT
+    for _ in range(_ATTEMPTS):
+        share = statistics.median(trial() / _throughput(bare) for _ in range(_ROUNDS))
+        print(f"{name}: {share:.2f} of the bare handler, where the least is {least:.2f}")
+        if share >= least:
+            return True
+    return False
 
 
 def main() -> None:
-    failed = False
+    held = []
     with tempfile.TemporaryDirectory() as scratch:
         repository = Path(scratch, "repository")
         log = read_events(DATA / "events.csv.xz").frame.head(80_000)
-        rankline.export(
-            rankline.train(log, Path(scratch, "run"), settings=_QUICK, quiet=True), repository
-        )
-        bodies = read_bodies(repository)[:300]
-        for engine, kind in (("local", "onnx"), ("triton", "grpc")):
-            with (
-                rankline_server(repository, engine) as ours,
-                baseline_server(
-                    kind=kind, repository=repository, triton_url=ours.triton_url
-                ) as bare,
-            ):
-                plain = [
-                    {"history": [event["item_id"] for event in body["history"]]} for body in bodies
-                ]
-                baseline = _load(HttpTarget(f"{bare.url}/v1/retrieve", plain, headers=HEADERS))
-                for route, least in _LEAST_SHARE.items():
-                    result = _load(HttpTarget(f"{ours.url}/v1/{route}", bodies, headers=HEADERS))
-                    share = result.throughput / baseline.throughput
-                    problems = _problems(result, share, least) + _problems(baseline, 1, 0)
-                    failed |= bool(problems)
-                    print(
-                        f"/v1/{route}, {engine}: {result.throughput:,.0f} a second, {share:.2f} "
-                        f"of the bare handler: {', '.join(problems) or 'ok'}"
-                    )
-    raise SystemExit(failed)
+        settings = _QUICK | {"serve": "models"}
+        run = rankline.train(log, Path(scratch, "run"), settings=settings, quiet=True)
+        rankline.export(run, repository, quiet=True)
+        users = shuffled_users(repository)[:300]
+        bodies = [{"user_id": user} for user in users]
+        histories = itertools.cycle(callers.history_tensors(repository, users))
+        with fastapi_server(repository) as plain:
+            bare = HttpTarget(f"{plain.url}/bare", bodies)
+            for engine in ("local", "triton"):
+                with rankline_server(repository, engine) as ours:
+                    for route in ("/v1/retrieve", "/v1/recommend"):
+                        target = HttpTarget(ours.url + route, bodies, headers=HEADERS)
+                        _throughput(target, answers(target))
+                        if (name := f"{route}, {engine}") in _SHARES:
+                            held.append(_holds(name, partial(_throughput, target), bare))
+                    if ours.triton_url:
+                        calling = partial(callers.grpc_rate, ours.triton_url, histories, 0.6)
+                        held.append(_holds("gRPC recommend", calling, bare))
+    raise SystemExit(not all(held))
 
 
 if __name__ == "__main__":

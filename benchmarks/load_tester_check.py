@@ -154,6 +154,7 @@ def serving(repository: Path, log: Path) -> Iterator[tuple[str, str]]:
     """Start the gateway and Triton, and yield their addresses."""
     port, grpc_port = free_port(), free_port()
     options = ["--engine", "triton", "--port", str(port), "--triton-grpc-port", str(grpc_port)]
+    options += ["--workers", "1", "--user-cache", "0"]
     command = [*RANKLINE, "serve", "--repository", str(repository), *options]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:

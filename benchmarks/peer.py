@@ -24,10 +24,8 @@ def rectools(**job: Any) -> Iterator[subprocess.Popen[str]]:
         raise SystemExit("RecTools is not installed. Run `make build/rectools/installed`.")
     script = Path(__file__).with_name("rectools_peer.py")
     command = [str(_PYTHON), "-W", "ignore", str(script), json.dumps(job, default=str)]
-    environment = os.environ | (_KEEP_FREED_MEMORY if job["task"] == "train" else {})
-    with subprocess.Popen(
-        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
+    environment = os.environ | _KEEP_FREED_MEMORY
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as peer:
         try:
             yield peer
         finally:

@@ -20,15 +20,13 @@ from rectools.dataset.context import get_context
 from rectools.models import HSTUModel
 from rectools.models.nn.item_net import IdEmbeddingsItemNet
 
-_MOST_USERS = 200
-
 
 def quiet_trainer(**options: Any) -> Trainer:
     silent = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     return Trainer(accelerator="cpu", **dict.fromkeys(silent, False), **options)
 
 
-def build(timed: bool, steps: int = -1, **settings: Any) -> HSTUModel:
+def build(timed: bool, **settings: Any) -> HSTUModel:
     """Meta's ML-1M settings, at the width of Rankline's default."""
     return HSTUModel(
         n_blocks=2,
@@ -40,7 +38,7 @@ def build(timed: bool, steps: int = -1, **settings: Any) -> HSTUModel:
         similarity_module_kwargs={"distance": "cosine"},
         lightning_module_kwargs={"logits_t": 0.05},
         get_trainer_func=quiet_trainer,
-        get_trainer_func_kwargs={"max_steps": steps, "max_epochs": 1},
+        get_trainer_func_kwargs={"max_epochs": 1},
         **settings,
     )
 
@@ -49,23 +47,6 @@ def frame(users: np.ndarray, items: np.ndarray, clock: np.ndarray) -> pd.DataFra
     # Nanoseconds break ties, so that the peer keeps the order that Rankline has.
     moments = pd.to_datetime(clock * 10**9 + np.arange(len(clock)))
     return pd.DataFrame({"user_id": users, "item_id": items, "weight": 1.0, "datetime": moments})
-
-
-def serve(log: Any, job: dict[str, Any]) -> None:
-    """One user a call. Each gets a dataset of their own, built off the clock: its fastest use."""
-    events = frame(log["users"], log["items"], log["clock"])
-    model = build(timed=False, steps=1, batch_size=8).fit(Dataset.construct(events))
-    users = log["sample"][:_MOST_USERS]
-    datasets = [Dataset.construct(events[events.user_id == user]) for user in users]
-    print(json.dumps("ready"), flush=True)
-    for line in sys.stdin:
-        torch.set_num_threads(int(line))
-        calls, started = 0, time.perf_counter()
-        while (spent := time.perf_counter() - started) < job["seconds"]:
-            place = calls % len(users)
-            assert len(model.recommend([users[place]], datasets[place], 10, True)) == 10
-            calls += 1
-        print(json.dumps(calls / spent), flush=True)
 
 
 def train(log: Any, job: dict[str, Any]) -> None:
@@ -93,4 +74,4 @@ def train(log: Any, job: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
-    {"serve": serve, "train": train}[request["task"]](np.load(request["log"]), request)
+    train(np.load(request["log"]), request)

@@ -1,202 +1,267 @@
-"""`make benchmark DATA=ratings.dat`: Rankline's serving beside its peers, in one run.
+"""`make benchmark`: serving, beside the first release and what a team would pick instead.
 
-Every server takes each of its set-ups in turn, round after round, so that a drifting machine
-affects all alike. A figure is the median over the rounds, at the server's best set-up.
+The servers take turns, round after round, so that a drifting machine affects all alike.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import httpx
 import numpy as np
 
-import rankline
-from rankline_client.bench import HttpTarget, Measurement, Method, answers, plot, read_bodies, sweep
+from rankline.commands.demo import DATA
+from rankline_client.bench import HttpTarget, Measurement, Method, sweep
 from rankline_contract.base.files import write_json
-from rankline_training.recommender.run import Run
+from rankline_contract.manifest.release import Release
+from rankline_server.common.cores import usable_cores
 
-from .peer import next_result, rectools
+from . import callers, click_data
 from .request_profile import profile
-from .servers import HEADERS, Server, baseline_server, rankline_server
-
-CORES = len(os.sched_getaffinity(0))
-LOCAL, TRITON, RANKED = "/v1/retrieve, local", "/v1/retrieve, Triton", "/v1/recommend, Triton"
-RANKED_LOCAL = "/v1/recommend, local"
-EAGER, ONNX, GRPC, RECTOOLS = (
-    "eager PyTorch route",
-    "bare ONNX handler",
-    "bare gRPC handler",
-    "RecTools",
+from .servers import (
+    AS_RELEASED,
+    HEADERS,
+    Server,
+    bentoml_server,
+    fastapi_server,
+    rankline_server,
 )
-RATIOS = [(LOCAL, RECTOOLS), (LOCAL, EAGER), (LOCAL, ONNX)]
-RATIOS += [(TRITON, RECTOOLS), (TRITON, GRPC), (RANKED, RECTOOLS)]
 
-# Speed does not depend on how well the model has learned, so training is cut short.
-_RECIPE = {
-    "retrieval": {"width": 64, "blocks": 2, "max_length": 200, "time_bias": False, "minutes": 0.5},
-    "ranker": {"keep": "always", "max_users": 1000, "epochs": 2},
-    "exclude_seen": True,
-}
-_SATURATING = 32
-_CURVE = [1, 2, 4, 8, 32]
-_QUICK = Method(warmup_ms=200, measurement_interval_ms=400, max_trials=3)
-_STEADY = Method(warmup_ms=500, measurement_interval_ms=3000, max_trials=3)
+CORES = usable_cores()
+OURS, RELEASED, FASTAPI, BENTOML = "Rankline", "24e68d0", "FastAPI", "BentoML"
+_ROWS = 4_096
+_QUICK = Method(warmup_ms=300, measurement_interval_ms=400, max_trials=3)
+_STEADY = Method(warmup_ms=300, measurement_interval_ms=1_000, max_trials=3)
 
-Entry = tuple[str, str]
+Trials = dict[tuple[str, str], Callable[[], float]]
+"""By the work and the server."""
 
 
-def start_servers(stack: ExitStack, run: Path, repository: Path) -> dict[Entry, Server]:
-    """By name and set-up. Idle servers take no CPU, so all stay up."""
-    servers = {}
-    for workers, threads in dict.fromkeys([(1, 1), (CORES, 1), (1, CORES)]):
-        setup, options = f"{workers} x {threads}", {"repository": repository, "run": run}
-        kinds = {EAGER: "eager", ONNX: "onnx"}
-        if threads == 1:
-            for engine, names in (("local", (LOCAL, RANKED_LOCAL)), ("triton", (TRITON, RANKED))):
-                server = stack.enter_context(rankline_server(repository, engine, workers))
-                servers |= {(name, setup): server for name in names}
-            kinds[GRPC], options["triton_url"] = "grpc", server.triton_url
-        for name, kind in kinds.items():
-            started = baseline_server(workers, threads, kind=kind, **options)
-            servers[name, setup] = stack.enter_context(started)
-    return servers
+def releases(folder: Path, *training: Any, ours: tuple[str, ...] = ()) -> dict[str, Path]:
+    """Each version trains and exports its own model. A later run finds them in `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, variables, own in ((OURS, {}, ours), (RELEASED, AS_RELEASED, ())):
+        train = "train", *training, *own, "--out", f"{name}-run"
+        for command in (train, ("export", f"{name}-run", "--repository", name)):
+            if not (folder / command[-1]).exists():
+                arguments = [sys.executable, "-m", "rankline", *map(str, command)]
+                subprocess.run(arguments, cwd=folder, env=os.environ | variables, check=True)
+    return {name: folder / name for name in (OURS, RELEASED)}
 
 
-def target(name: str, server: Server, bodies: list[dict[str, Any]]) -> HttpTarget:
-    route = "recommend" if name in (RANKED, RANKED_LOCAL) else "retrieve"
-    return HttpTarget(
-        f"{server.url}/v1/{route}", bodies, headers=HEADERS, triton_url=server.triton_url
-    )
+def start(stack: ExitStack, repositories: dict[str, Path], *options: Any) -> dict[str, Server]:
+    """With the local engine, a worker for each core, and an empty store."""
+    own, stores = repositories[OURS], Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    starting = {
+        OURS: rankline_server(own, "local", CORES, "--store", stores / "ours", *options),
+        RELEASED: rankline_server(
+            repositories[RELEASED], "local", CORES, "--store", stores / "released", released=True
+        ),
+        FASTAPI: fastapi_server(own, CORES),
+        BENTOML: bentoml_server(own, CORES),
+    }
+    return {name: stack.enter_context(server) for name, server in starting.items()}
 
 
-def checked(results: list[Measurement]) -> list[Measurement]:
-    for result in results:
-        if result.errors or result.fallbacks or result.wrong:
-            raise SystemExit(f"Not every answer was right: {result.to_json()}")
-    return results
+def load(url: str, bodies: list[Any], method: Method = _QUICK, **level: Any) -> Measurement:
+    # A request that names nobody gets what is popular, with no model.
+    target = HttpTarget(url, bodies, headers=HEADERS, sources=["model" if bodies[0] else "popular"])
+    (result,) = sweep(target, method=method, **level)
+    if result.errors or result.fallbacks:
+        raise SystemExit(f"Not every request to {url} was answered: {result.to_json()}")
+    return result
 
 
-def check_equal_answers(servers: dict[Entry, Server], bodies: list[dict[str, Any]]) -> None:
-    """The baselines cannot exclude seen items, so for this check Rankline does not either."""
-    bodies = [body | {"exclude_seen": False} for body in bodies[:100]]
-    for reference, others in ((LOCAL, (TRITON, EAGER, ONNX, GRPC)), (RANKED_LOCAL, (RANKED,))):
-        expected = answers(target(reference, servers[reference, "1 x 1"], bodies))
-        for name in others:
-            loaded = target(name, servers[name, "1 x 1"], bodies)
-            checked(sweep(loaded, concurrency=[8], method=_QUICK, expected=expected))
+def throughput(url: str, bodies: list[Any]) -> float:
+    return load(url, bodies, concurrency=[callers.CALLERS]).throughput
 
 
-def start_rectools(stack: ExitStack, run: Path, folder: Path) -> dict[Entry, Callable[[], float]]:
-    history = Run.open(run).snapshot().arrays
-    lengths = np.diff(history["offsets"])
-    np.savez(
-        folder / "log.npz",
-        users=np.repeat(np.arange(len(lengths)), lengths),
-        items=history["items"],
-        clock=np.arange(lengths.sum()),
-        # The users that export chose for requests.json.
-        sample=np.random.default_rng(0).permutation(len(lengths)),
-    )
-    job = {"task": "serve", "log": folder / "log.npz", "seconds": 3}
-    peers = [stack.enter_context(rectools(**job)) for _ in range(CORES)]
-    for peer in peers:
-        next_result(peer)
-
-    def measure(workers: int, threads: int) -> float:
-        for peer in peers[:workers]:
-            print(threads, file=peer.stdin, flush=True)
-        return sum(next_result(peer) for peer in peers[:workers])
-
-    setups = ((CORES, 1), (1, CORES))
-    return {(RECTOOLS, f"{w} x {t}"): partial(measure, w, t) for w, t in setups}
+def latency(url: str, bodies: list[Any]) -> float:
+    return load(url, bodies, concurrency=[1]).p50_ms
 
 
-def compare(run: Path, folder: Path, rounds: int, picture: Path) -> dict[str, Any]:
-    repository = folder / "repository"
-    rankline.export(run, repository)
-    bodies = [{"history": _ids(body["history"]), "k": 10} for body in read_bodies(repository)]
+def tail(url: str, bodies: list[Any]) -> float:
+    """p99 over p50, at half of the throughput that the server has just had."""
+    half = load(url, bodies, _STEADY, rates=[throughput(url, bodies) / 2])
+    return half.p99_ms / half.p50_ms
 
-    def load(entry: Entry, method: Method = _QUICK, **levels: Any) -> list[Measurement]:
-        return checked(sweep(target(entry[0], servers[entry], bodies), method=method, **levels))
 
-    def capacity(entry: Entry) -> float:
-        return load(entry, concurrency=[_SATURATING])[0].throughput
+def in_turns(trials: Trials, rounds: int) -> dict[str, dict[str, list[float]]]:
+    found: dict[str, dict[str, list[float]]] = {}
+    for _ in range(rounds):
+        for (work, server), trial in trials.items():
+            found.setdefault(work, {}).setdefault(server, []).append(round(trial(), 3))
+    return found
+
+
+def asking(server: str, user: str) -> dict[str, Any]:
+    return {"users": [user]} if server == BENTOML else {"user_id": user}
+
+
+def shuffled_users(repository: Path) -> list[str]:
+    users = list(Release.live(repository).open_snapshot().user_ids())
+    np.random.default_rng(0).shuffle(users)
+    return users
+
+
+def check_equal_lists(servers: dict[str, Server], users: list[str]) -> None:
+    """The peers have the same weights."""
+    with httpx.Client(headers=HEADERS) as http:
+        for user in users[:50]:
+            lists = []
+            for name in (OURS, FASTAPI, BENTOML):
+                reply = http.post(f"{servers[name].url}/v1/recommend", json=asking(name, user))
+                items = (reply.json()[0] if name == BENTOML else reply.json())["items"]
+                lists.append([item["id"] for item in items])
+            assert lists[0] == lists[1] == lists[2], lists
+
+
+def retail(folder: Path, rounds: int) -> dict[str, Any]:
+    files = "--items", DATA / "items.csv.xz", "--users", DATA / "users.csv.xz"
+    repositories = releases(folder, DATA / "events.csv.xz", *files)
+    users = shuffled_users(repositories[OURS])
+    bodies = [asking(OURS, user) for user in users]
+    histories = itertools.cycle(callers.history_tensors(repositories[OURS], users))
+    trials: Trials = {}
+
+    def add(work: str, name: str, url: str) -> None:
+        own = [asking(name, user) for user in users]
+        for figure, trial in (("a second", throughput), ("p50 ms", latency), ("tail", tail)):
+            trials[f"{work}, {figure}", name] = partial(trial, url, own)
 
     with ExitStack() as stack:
-        servers = start_servers(stack, run, repository)
-        check_equal_answers(servers, bodies)
-        trials = {entry: partial(capacity, entry) for entry in servers}
-        trials |= start_rectools(stack, run, folder)
-        rates = defaultdict(list)
-        for _ in range(rounds):
-            for entry, trial in trials.items():
-                rates[entry].append(trial())
-        medians = {entry: statistics.median(values) for entry, values in rates.items()}
-        best = {entry[0]: entry for entry in sorted(medians, key=medians.__getitem__)}
-        curves = {n: load(e, concurrency=_CURVE) for n, e in best.items() if e in servers}
-        (half,) = load(best[RANKED], _STEADY, rates=[medians[best[RANKED]] / 2])
-        plot(curves, picture, title=f"Serving on {CORES} cores, shared with the load generator")
-        rows = {}
-        for name, entry in reversed(best.items()):
-            rows[name] = {"setup": entry[1], "throughput": medians[entry], "rounds": rates[entry]}
-            if name in curves:
-                server = servers[entry]
-                rows[name] |= {"one_at_a_time": curves[name][0].to_json()}
-                rows[name] |= {"megabytes": server.megabytes(), "start": server.start_seconds}
-    return {
-        "servers": rows,
-        "ratios": {f"{a} / {b}": medians[best[a]] / medians[best[b]] for a, b in RATIOS},
-        "half_capacity": half.to_json(),
-        "microseconds": profile(repository, bodies),
-        "all_setups": {", ".join(entry): median for entry, median in medians.items()},
+        check_equal_lists(servers := start(stack, repositories), users)
+        for name, server in servers.items():
+            add("recommend", name, f"{server.url}/v1/recommend")
+        url = f"{servers[OURS].url}/v1/retrieve"
+        trials["retrieve, a second", OURS] = partial(throughput, url, bodies)
+        trials["no model, a second", OURS] = partial(throughput, url, [{}])
+        megabytes = {name: round(server.megabytes()) for name, server in servers.items()}
+        found = in_turns(trials, rounds)
+    trials.clear()
+    with ExitStack() as stack:
+        # The first release does best with one worker.
+        for name, workers in (
+            (OURS, CORES),
+            (RELEASED, 1),
+            (f"{RELEASED}, a worker a core", CORES),
+        ):
+            repository = repositories[OURS if name == OURS else RELEASED]
+            started = rankline_server(repository, "triton", workers, released=name != OURS)
+            server = stack.enter_context(started)
+            add("recommend through Triton", name, f"{server.url}/v1/recommend")
+            if name in repositories:
+                calling = partial(callers.grpc_rate, server.triton_url, histories, 1.5)
+                trials["gRPC recommend, a second", name] = calling
+        found |= in_turns(trials, rounds)
+    steps = {
+        f"{route}, {batch} at a time": profile(repositories[OURS], bodies[:512], route, batch)
+        for route in ("recommend", "retrieve")
+        for batch in (1, 16)
     }
+    return {"rounds": found, "microseconds": steps, "megabytes": megabytes}
 
 
-def _ids(history: list[Any]) -> list[str]:
-    return [event if isinstance(event, str) else event["item_id"] for event in history]
+def clicks(folder: Path, rounds: int) -> dict[str, Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    click_data.write_tsv(log := folder / "log.tsv", 200_000)
+    repositories = releases(folder, log)
+    schema = Release.live(repositories[OURS]).scorer.schema
+    names, numeric = schema.columns, len(schema.numeric)
+    cells = np.array([line.split("\t")[1:] for line in log.read_text().split("\n")[:_ROWS]])
+    columns = {
+        name: [(int(cell) if place < numeric else cell) if cell else None for cell in column]
+        for place, (name, column) in enumerate(zip(names, cells.T.tolist(), strict=True))
+    }
+    rows = [dict(zip(names, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    texts = np.array(cells.T[numeric:].tolist(), "S")
+    typed = {
+        "columns": np.array([names], object),
+        "numbers": np.array([[columns[name] for name in schema.numeric]], np.float64),
+        "texts": texts[None, :, :, None].view(np.uint8),
+    }
+    as_text = {"rows": cells.astype("S").astype(object)}
+    with ExitStack() as stack:
+        trials: Trials = {}
+        for name, server in start(stack, repositories).items():
+            url, body = f"{server.url}/v1/score", {"columns": columns}
+            if name in repositories:
+                label = name if name == RELEASED else f"{OURS}, by rows"
+                trials["score over HTTP, ms", label] = partial(latency, url, [{"rows": rows}])
+            if name != RELEASED:
+                trials["score over HTTP, ms", name] = partial(latency, url, [body])
+        for name, repository in repositories.items():
+            started = rankline_server(repository, "triton", released=name == RELEASED)
+            call = partial(callers.grpc_milliseconds, stack.enter_context(started).triton_url)
+            trials["score over gRPC, ms", name] = partial(call, typed if name == OURS else as_text)
+            if name == OURS:
+                trials["score over gRPC, ms", f"{OURS}, by rows"] = partial(call, as_text)
+        found = in_turns(trials, rounds)
+    steps = profile(repositories[OURS], [{"columns": columns}] * 4, "score", 1)
+    return {"rounds": found, "microseconds": {"score": steps}}
+
+
+def movielens(folder: Path, rounds: int, log: Path) -> dict[str, Any]:
+    # Speed does not depend on how well the model has learned, so training is cut short.
+    recipe = "--recipe", "hstu-large", "--set", "retrieval.max_steps=20"
+    repositories = releases(folder, log, *recipe, ours=("--set", "serve=models"))
+    users, own = shuffled_users(repositories[OURS]), repositories[OURS]
+    items = list(Release.live(own).pipeline.catalogue.ids)
+    with ExitStack() as stack:
+        check_equal_lists(servers := start(stack, repositories, "--user-cache", 32), users)
+        store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store")
+        plain = rankline_server(own, "local", CORES, "--store", store)
+        servers[f"{OURS}, no cache"] = stack.enter_context(plain)
+        trials: Trials = {
+            ("hstu-large with events, a second", name): partial(
+                callers.visit_rate, s.url, callers.visits(users, items), partial(asking, name), 2
+            )
+            for name, s in servers.items()
+        }
+        found = in_turns(trials, rounds)
+    steps = profile(own, [asking(OURS, user) for user in users[:256]], "recommend", 1)
+    return {"rounds": found, "microseconds": {"hstu-large": steps}}
 
 
 def show(results: dict[str, Any]) -> None:
-    for name, row in results["servers"].items():
-        line = f"{name:24}{row['throughput']:7,.0f} a second ({row['setup']})"
-        if "one_at_a_time" in row:
-            line += f", alone p50 {row['one_at_a_time']['p50_ms']:.2f} ms"
-            line += f", {row['megabytes']:.0f} MB, up in {row['start']:.1f} s"
-        print(line)
-    for name, ratio in results["ratios"].items():
-        print(f"{name:48}{ratio:6.2f}x")
-    half = results["half_capacity"]
-    print(
-        f"{RANKED} at {half['request_rate']:.0f} a second: p50 {half['p50_ms']:.2f} ms, "
-        f"p99 {half['p99_ms']:.2f} ms, {half['p99_ms'] / half['p50_ms']:.2f}x"
-    )
-    print("Microseconds a request:", json.dumps(results["microseconds"], indent=1))
+    """A ratio is the median of those in each round."""
+    for work, servers in results.pop("rounds").items():
+        print(work)
+        for name, values in servers.items():
+            ratio = statistics.median(np.divide(servers[OURS], values))
+            figures = (
+                f"{statistics.median(values):9,.2f} ({min(values):,.2f} to {max(values):,.2f})"
+            )
+            print(f"  {name:26}{figures:38}Rankline's is {ratio:.2f} times that")
+    print(json.dumps(results), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="an event log, or a run that this recipe trained earlier")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--out", type=Path, default=Path("build/serving.json"))
+    parser.add_argument("--movielens", type=Path, help="ML-1M's user and movie ids, in time order")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--folder", type=Path, default=Path("build/serving"))
     options = parser.parse_args()
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(options.data)
-        if not (run / "run.json").exists():
-            run = rankline.train(options.data, Path(scratch, "run"), settings=_RECIPE)
-        results = compare(run, Path(scratch), options.rounds, options.out.with_suffix(".png"))
-    write_json(options.out, results)
-    show(results)
+    parts: dict[str, Any] = {"retail": retail, "clicks": clicks}
+    if options.movielens:
+        parts["movielens"] = partial(movielens, log=options.movielens.absolute())
+    results = {}
+    for name, part in parts.items():
+        results[name] = part(options.folder.absolute() / name, options.rounds)
+        show(dict(results[name]))
+    write_json(options.folder / "serving.json", results)
 
 
 if __name__ == "__main__":

@@ -211,7 +211,17 @@ def serve(tmp_path_factory):
         log = tmp_path_factory.mktemp("serve") / "log"
         arguments = ["--repository", repository, "--port", "0", "--triton-grpc-port", "0"]
         # On a busy machine, a slow answer is no fault. A test's own options come later, and win.
-        arguments += ["--max-wait", 60, "--deadline", 60, "--triton-timeout", 30, *options]
+        arguments += [
+            "--workers",
+            1,
+            "--max-wait",
+            60,
+            "--deadline",
+            60,
+            "--triton-timeout",
+            30,
+            *options,
+        ]
         with log.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, "-m", "rankline", "serve", *map(str, arguments)],

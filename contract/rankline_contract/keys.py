@@ -88,20 +88,41 @@ def hash_cells(values: Sequence[Any], salt: Keys) -> Keys:
     """Keys [rows, len(salt)] of raw values, given row by row. Raises BadCell."""
     if not len(values):
         return np.zeros((0, len(salt)), np.uint64)
+    keys = hash_joined(joined_cells(values), len(values), salt)
+    assert keys is not None
+    return keys
+
+
+def joined_cells(values: Any) -> bytes:
+    """One raw value or more, as UTF-8 with NULs between them. Raises BadCell.
+
+    The reader drops the NULs of a text file, so a value's own count for nothing here either.
+    """
+    if isinstance(values, np.ndarray) and values.dtype.kind == "S":
+        cells = np.zeros((len(values), values.itemsize + 1), np.uint8)
+        cells[:, :-1] = np.ascontiguousarray(values)[:, None].view(np.uint8)
+        kept = cells != 0
+        kept[:-1, -1] = True
+        return cells[kept].tobytes()
     try:
-        texts = [v if type(v) is str else "" if v is None else as_text(v) for v in values]
+        joined = "\0".join(values)
+    except TypeError:
+        joined = "\0".join(values := _as_texts(values))
+    if joined.count("\0") >= len(values):
+        joined = "\0".join([text.replace("\0", "") for text in values])
+    return joined.encode("utf-8", "surrogatepass")
+
+
+def _as_texts(values: Sequence[Any]) -> list[str]:
+    try:
+        return [v if type(v) is str else "" if v is None else as_text(v) for v in values]
     except BadCell:
         for index, value in enumerate(values):
             try:
                 as_text(value)
             except BadCell as error:
                 raise BadCell(str(error), index) from None
-    joined = "\0".join(texts).encode("utf-8", "surrogatepass")
-    keys = hash_joined(joined, len(texts), salt)
-    if keys is None:
-        # The reader drops the NULs of a text file, so they count for nothing here either.
-        return hash_cells([text.replace("\0", "") for text in texts], salt)
-    return keys
+        raise
 
 
 def hash_joined(joined: bytes, count: int, salt: Keys) -> Keys | None:

@@ -76,7 +76,7 @@ def export(
     format: str = "onnx",
     name: str | None = None,
     promote: bool = True,
-    instances: int = 1,
+    instances: int | None = None,
     threads: int = 1,
     device: str = "cpu",
     index: str = "auto",

@@ -26,7 +26,10 @@ def export(
         str | None, typer.Option(metavar="NAME", help="Promote it to this variant, not to live.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="A prefix for the Triton models.")] = None,
-    instances: Annotated[int, typer.Option(help="Copies of each tensor model in Triton.")] = 1,
+    instances: Annotated[
+        int | None,
+        typer.Option(help="Copies of each tensor model in Triton. By default `serve` chooses."),
+    ] = None,
     threads: Annotated[int, typer.Option(help="Threads of each copy.")] = 1,
     device: Annotated[str, typer.Option(help="Where Triton runs them: cpu or gpu.")] = "cpu",
     items: Annotated[

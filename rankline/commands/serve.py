@@ -60,7 +60,18 @@ def serve(
         str, typer.Option(help="Triton's address, whatever --host is. gRPC takes no API key.")
     ] = "127.0.0.1",
     triton_grpc_port: Annotated[int, typer.Option(help="Triton's port; 0 for any.")] = 8001,
-    workers: Annotated[int, typer.Option(min=1, help="Gateway processes.")] = 1,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="Gateway processes. By default one for each core, up to 8."),
+    ] = None,
+    user_cache: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="MB",
+            help="For retrieval's output on unchanged histories, in each worker.",
+        ),
+    ] = 32,
     store: Annotated[
         str | None,
         typer.Option(
@@ -122,6 +133,7 @@ def serve(
                 client_seconds=client_timeout,
                 idle_seconds=idle_timeout,
                 max_connections=max_connections,
+                user_cache_bytes=user_cache << 20,
                 log=log.value,
                 slow_seconds=slow,
                 impression_log=shown_log,

@@ -14,9 +14,11 @@ from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import CLICK, RECOMMENDER
 
 CONFIG_FILE = "config.pbtxt"
+BY_CORES = "instances_by_cores"
+"""A parameter that lets `serve` choose the instances, for a Triton that it starts."""
 
-# By kind of release and name: the type, and the size of the axis after the batch.
-_ENTRY_INPUTS = {
+# By kind of release and name: the type, and the sizes of the axes after the batch.
+_ENTRY_INPUTS: dict[str, dict[str, tuple[Any, ...]]] = {
     RECOMMENDER: {
         "history": (schema.TYPE_STRING, -1),
         "times": (schema.TYPE_INT64, -1),
@@ -30,7 +32,13 @@ _ENTRY_INPUTS = {
         "objective": (schema.TYPE_STRING, 1),
     },
     # Releases share this config, and may differ in their columns.
-    CLICK: {"rows": (schema.TYPE_STRING, -1), "columns": (schema.TYPE_STRING, -1)},
+    CLICK: {
+        "rows": (schema.TYPE_STRING, -1),
+        "columns": (schema.TYPE_STRING, -1),
+        "numbers": (schema.TYPE_FP64, -1, -1),
+        "texts": (schema.TYPE_UINT8, -1, -1, -1),
+        "context": (schema.TYPE_STRING, 1),
+    },
 }
 _ENTRY_OUTPUTS = {
     RECOMMENDER: {
@@ -48,17 +56,19 @@ _ENTRY_OUTPUTS = {
 }
 
 
-def batching_model(name: str, backend: str, instances: int, scoring: bool) -> Any:
+def batching_model(name: str, backend: str, instances: int | None, scoring: bool) -> Any:
     rows = MAX_ROWS if scoring else MAX_BATCH
     config = schema.ModelConfig(name=name, backend=backend, max_batch_size=rows)
     # With no queue delay, a batch is whatever arrived while the last one ran.
     config.dynamic_batching.SetInParent()
-    config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=instances)
+    config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=instances or 1)
+    if instances is None:
+        config.parameters[BY_CORES].string_value = "true"
     return config
 
 
 def entry_config(name: str, kind: str, live: int) -> str:
-    return _serving(batching_model(name, "python", 1, kind == CLICK), kind, live)
+    return _serving(batching_model(name, "python", None, kind == CLICK), kind, live)
 
 
 def with_live_version(path: Path, kind: str, live: int) -> str | None:
@@ -76,15 +86,13 @@ def _serving(config: Any, kind: str, live: int) -> str:
     """A stored config gains the tensors that newer releases have."""
     config.version_policy.specific.versions[:] = [live]
     declared = {tensor.name for tensor in (*config.input, *config.output)}
-    for place, (key, (data_type, size)) in enumerate(_ENTRY_INPUTS[kind].items()):
+    for key, (data_type, *dims) in _ENTRY_INPUTS[kind].items():
         if key not in declared:
             config.input.add(
-                name=key,
-                data_type=data_type,
-                dims=[size],
-                allow_ragged_batch=size == -1,
-                optional=place > 0,
+                name=key, data_type=data_type, dims=dims, allow_ragged_batch=-1 in dims
             )
+    for tensor in config.input:
+        tensor.optional = tensor.name != "history"
     for key, (data_type, size) in _ENTRY_OUTPUTS[kind].items():
         if key not in declared:
             config.output.add(name=key, data_type=data_type, dims=[size])

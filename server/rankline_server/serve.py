@@ -23,6 +23,7 @@ from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.history import read_erased
 
 from .common.background import Say, first_of
+from .common.cores import default_workers
 from .common.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE, GatewayOptions, WorkerSetup
 from .common.ports import LOOPBACK, free_port, is_loopback, listen, reachable, require_free
 from .engines.triton.errors import UnavailableError
@@ -54,7 +55,8 @@ class Options:
     triton_grpc_host: str = LOOPBACK
     """It does not follow `host`, since API keys do not cover gRPC."""
     triton_grpc_port: int = 8001
-    workers: int = 1
+    workers: int | None = 1
+    """None goes by the machine's cores."""
     gateway: GatewayOptions = field(default_factory=GatewayOptions)
 
 
@@ -157,7 +159,8 @@ class Supervisor:
         self._stop.add_done_callback(
             lambda _: loop.is_closed() or loop.call_soon_threadsafe(stopping.set)
         )
-        pool = WorkerPool(setup, listener, options.workers, self._say)
+        workers = options.workers or default_workers()
+        pool = WorkerPool(setup, listener, workers, self._say)
         hosting = triton = None
         async with AsyncExitStack() as undo:
             if self.owns_triton:

@@ -20,6 +20,8 @@ _ADJACENT_WEIGHT = 0.1
 _DAMPING_AT = 4
 # A share of the average item's events, which keeps one chance meeting from looking like a bond.
 _PRIOR_EVENTS = 0.05
+# Up to so many indices for each one that is sought, a table of them all beats sorting or searching.
+_DENSE = 16
 
 
 class Related(NamedTuple):
@@ -45,12 +47,16 @@ class Related(NamedTuple):
 
     def features(self, candidates: np.ndarray) -> np.ndarray:
         """[PAIR_FEATURES, candidates], for distinct candidates in index order."""
-        events, size = self.weights.shape[1], len(candidates)
-        slots = candidates.searchsorted(self.items)
-        found = (candidates.take(slots, mode="clip") == self.items).nonzero()[0]
-        table = np.zeros((events, len(RELATIONS), size), np.float32)
-        table[self.sources[found], :, slots[found]] = self.strengths.take(found, axis=0)
-        return (self.weights @ table.reshape(events, -1)).reshape(-1, size)
+        size = len(candidates)
+        found, slots = find(candidates, self.items)
+        # Each entry's strengths move as one 16-byte value, which is far quicker than four.
+        table = np.zeros((self.weights.shape[1], size * len(RELATIONS)), np.float32)
+        strengths = self.strengths.take(found, axis=0).astype(np.float32)
+        places = self.sources.take(found) * size + slots
+        table.view(np.complex128).put(places, strengths.view(np.complex128))
+        # Three products with a vector take half the time of one with so thin a matrix.
+        sums = (self.weights[:, None] @ table).reshape(-1, size, len(RELATIONS))
+        return sums.transpose(0, 2, 1).reshape(-1, size)
 
 
 class Pairs:
@@ -79,7 +85,9 @@ class Pairs:
         weights = self._weights.take(ago, axis=1)
         weights /= weights.sum(1, keepdims=True)
         strengths = self._strengths.take(entries, axis=0)
-        return Related(self._items.take(entries), strengths, sources, weights, items)
+        return Related(
+            self._items.take(entries).astype(np.intp), strengths, sources, weights, items
+        )
 
     def companions(
         self, items: np.ndarray, popularity: Callable[[np.ndarray], np.ndarray]
@@ -114,8 +122,24 @@ def entries_of(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     return (starts + lengths - lengths.cumsum()).repeat(lengths) + np.arange(len(owners)), owners
 
 
+def find(distinct: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of `items` are among the sorted `distinct` ones, and the place of each there."""
+    if (end := int(distinct[-1]) + 2) < _DENSE**2 * len(items):
+        table = np.zeros(end, np.int16)
+        table[distinct] = np.arange(1, len(distinct) + 1)
+        places = table.take(items, mode="clip")
+        found = (places > 0).nonzero()[0]
+        return found, places.take(found).astype(np.intp) - 1
+    places = distinct.searchsorted(items)
+    found = (distinct.take(places, mode="clip") == items).nonzero()[0]
+    return found, places.take(found)
+
+
 def summed(items: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct items in index order, and the sum of each one's terms."""
+    if len(items) and items.max() < _DENSE * len(items):
+        distinct = (np.bincount(items) > 0).nonzero()[0]
+        return distinct.astype(np.int32), np.bincount(items, terms)[distinct].astype(terms.dtype)
     # Sorting with the places in the low bits is several times quicker than argsort.
     packed = np.sort(items.astype(np.int64) << 32 | np.arange(len(items)))
     items = packed >> 32

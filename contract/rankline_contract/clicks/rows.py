@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +17,14 @@ from numpy.typing import NDArray
 from ..base import cells
 from ..base.cells import BadCell, shown
 from ..errors import RequestError, StorageError
-from ..keys import HASH_VERSION, Keys, hash_cells, hash_joined, hash_values, salts
+from ..keys import HASH_VERSION, Keys, hash_cells, hash_joined, hash_values, joined_cells, salts
 from .scaling import Numeric, Scaler, Transform
 from .vocabulary import Vocabulary
 
 __all__ = ["Encoded", "Label", "Multi", "Numeric", "RowSchema", "Vocabulary"]
 
 FORMAT_VERSION = 2
+_CELLS_A_CALL = 8_192
 
 
 class Encoded(NamedTuple):
@@ -190,16 +190,41 @@ class RowSchema:
             lists += values[first_list:]
         return self._encode(len(rows), numbers, singles, lists)
 
-    def encode_columns(self, columns: Mapping[str, Sequence[Any]]) -> Encoded:
-        """The same rows, as each column's values."""
+    def encode_columns(self, columns: Mapping[str, Any]) -> Encoded:
+        """The same rows, as each column's values: a list, or an array of floats or of UTF-8."""
         self.check(columns, "columns")
         count = max(map(len, columns.values()), default=0)
         if short := [name for name, values in columns.items() if len(values) < count]:
             raise RequestError(f"Column {shown(short[0])} has fewer values than the others.")
-        groups = self.numeric, self.single, self.categorical[len(self.single) :]
-        missing = [None] * count
-        by_row = (zip(*(columns.get(n, missing) for n in names), strict=True) for names in groups)
-        return self._encode(count, *(list(chain.from_iterable(rows)) for rows in by_row))
+        numbers = np.full((len(self.numbers), count), np.nan)
+        keys = np.zeros((len(self.slot_features), count), np.uint64)
+        for place, feature in enumerate(self.numbers):
+            if feature.name in columns:
+                numbers[place] = _raw_numbers(_readable(columns[feature.name]), [feature])
+        if count and (given := [p for p, name in enumerate(self.single) if name in columns]):
+            keys[given] = self._hashed(given, columns, count)
+        for place, multi in enumerate(self.multi, len(self.single)):
+            if multi.name in columns:
+                first = self.slot_features.index(place)
+                keys[first : first + multi.slots] = _listed(multi, _readable(columns[multi.name])).T
+        return Encoded(numbers.T, keys.T)
+
+    def _hashed(self, places: list[int], columns: Mapping[str, Any], count: int) -> Any:
+        """Several columns share a call, as long as their arrays stay in the CPU's cache."""
+        step, found = max(_CELLS_A_CALL // count, 1), []
+        for start in range(0, len(places), step):
+            some = places[start : start + step]
+            names, parts = [self.single[place] for place in some], []
+            try:
+                for name in names:
+                    parts.append(joined_cells(columns[name]))
+                salt = self._salts[some].repeat(count)
+                found.append(hash_joined(b"\0".join(parts), len(salt), salt))
+            except BadCell as error:
+                column, row = divmod(error.index + len(parts) % len(names) * count, count)
+                values = _readable(columns[names[column]])
+                raise _refusal(BadCell(str(error), row), values, [names[column]]) from None
+        return np.concatenate(found, axis=1).reshape(len(places), count)
 
     def encode_context(self, context: Mapping[str, Any]) -> Encoded:
         """One row of values that others share."""
@@ -281,43 +306,51 @@ class RowSchema:
     def _encode(
         self, count: int, numbers: list[Any], singles: list[Any], lists: list[Any]
     ) -> Encoded:
-        raw = self._raw_numbers(numbers).reshape(count, len(self.numbers))
+        raw = _raw_numbers(numbers, self.numbers).reshape(count, len(self.numbers))
         try:
             keys = hash_cells(singles, self._salts) if self.single else np.zeros((count, 0), "u8")
         except BadCell as error:
             raise _refusal(error, singles, self.single) from None
         return Encoded(raw, self._add(keys, lists))
 
-    def _raw_numbers(self, values: list[Any]) -> NDArray[np.float64]:
-        if not self._has_commas:
-            try:
-                raw = np.array(values, np.float64)
-                if raw.ndim == 1:
-                    return raw
-            except (ValueError, TypeError, OverflowError):
-                pass
-        raw = np.empty(len(values), np.float64)
-        for index, value in enumerate(values):
-            try:
-                raw[index] = cells.number(
-                    value, self.numbers[index % len(self.numbers)].decimal_comma
-                )
-            except BadCell as error:
-                raise _refusal(BadCell(str(error), index), values, self.numeric) from None
-        return raw
-
     def _add(self, keys: Keys, lists: list[Any]) -> Keys:
         """`keys`, followed by those of the multi-valued features."""
         if not self.multi:
             return keys
-        parts = [keys]
-        for position, feature in enumerate(self.multi):
-            values = lists[position :: len(self.multi)]
-            try:
-                parts.append(feature.encode(values))
-            except BadCell as error:
-                raise _refusal(error, values, [feature.name]) from None
-        return np.concatenate(parts, axis=1)
+        step = len(self.multi)
+        parts = [_listed(feature, lists[at::step]) for at, feature in enumerate(self.multi)]
+        return np.concatenate([keys, *parts], axis=1)
+
+
+def _raw_numbers(values: Any, features: Sequence[Numeric]) -> NDArray[np.float64]:
+    """The values go row by row."""
+    if isinstance(values, np.ndarray) or not any(feature.decimal_comma for feature in features):
+        try:
+            raw = np.array(values, np.float64)
+            if raw.ndim == 1:
+                return raw
+        except (ValueError, TypeError, OverflowError):
+            pass
+    raw = np.empty(len(values), np.float64)
+    for index, value in enumerate(values):
+        try:
+            raw[index] = cells.number(value, features[index % len(features)].decimal_comma)
+        except BadCell as error:
+            names = [feature.name for feature in features]
+            raise _refusal(BadCell(str(error), index), values, names) from None
+    return raw
+
+
+def _listed(feature: Multi, values: Sequence[Any]) -> Keys:
+    try:
+        return feature.encode(values)
+    except BadCell as error:
+        raise _refusal(error, values, [feature.name]) from None
+
+
+def _readable(values: Any) -> Any:
+    is_bytes = isinstance(values, np.ndarray) and values.dtype.kind == "S"
+    return [value.decode() for value in values.tolist()] if is_bytes else values
 
 
 def _refusal(error: BadCell, values: Sequence[Any], names: Sequence[str]) -> RequestError:

@@ -15,6 +15,7 @@ from ..errors import RequestError, ScoreError
 from ..keys import Keys, mix
 from ..served_tables import ServedTables
 from .items import ItemTable
+from .raw_tensors import read_columns, read_context, read_rows
 from .rows import Encoded, RowSchema, Vocabulary
 from .sides import Sides
 from .subsets import Subset
@@ -22,6 +23,8 @@ from .users import UserRows
 
 # Rows in one request, and so the `max_batch_size` of a click release's models.
 MAX_ROWS = 8_192
+# More would not stay in the CPU's cache between a model's layers.
+_ROWS_A_CALL = 1_024
 VOCABULARY_FILE = "vocabulary.safetensors"
 TABLES_FOLDER = "tables"
 STATIC_INPUTS, DYNAMIC_INPUTS = ["numbers", "rows"], ["numbers", "first_order", "vectors"]
@@ -90,7 +93,7 @@ class Scorer:
 
     def encode_rows(
         self,
-        rows: Sequence[Mapping[str, Any]] | Mapping[str, Sequence[Any]],
+        rows: Sequence[Mapping[str, Any]] | Mapping[str, Any],
         context: Mapping[str, Any] | None = None,
         user_id: Any = None,
     ) -> Encoded:
@@ -112,20 +115,11 @@ class Scorer:
         return rows
 
     def encode_tensors(self, inputs: Arrays) -> Encoded:
-        """The `rows` of the Triton model `score`: in the schema's order, or that of `columns`."""
-        cells, schema = inputs["rows"], self.readable
-        if "columns" in inputs:
-            names = inputs["columns"]
-            if names.shape != cells.shape or (names != names[0]).any():
-                raise RequestError("columns must have the shape of rows, and one order throughout.")
-            given = [name.decode(errors="replace") for name in names[0].tolist()]
-            if len(set(given)) < len(given):
-                raise RequestError("columns names a column twice.")
-            schema.check(given, "columns")
-            places = {name: place for place, name in enumerate(given)}
-            missing = np.full((len(cells), 1), b"", object)
-            cells = np.hstack((cells, missing))[:, [places.get(n, -1) for n in schema.columns]]
-        return schema.encode_text(cells)
+        """The inputs of the Triton model `score`."""
+        if "numbers" in inputs or "texts" in inputs:
+            return self.encode_rows(read_columns(inputs), read_context(inputs))
+        cells = read_rows(inputs, self.readable)
+        return self.in_context(self.readable.encode_text(cells), read_context(inputs))
 
     def score(self, requests: Sequence[Encoded]) -> Steps[list[np.ndarray]]:
         """Each request's predictions. All of them share the tensor calls."""
@@ -141,8 +135,8 @@ class Scorer:
     def predict(self, rows: Encoded) -> Steps[np.ndarray]:
         """For rows that are complete."""
         parts = [np.empty((0, len(self.schema.labels)), np.float32)]
-        for start in range(0, len(rows.keys), MAX_ROWS):
-            some = Encoded(*(array[start : start + MAX_ROWS] for array in rows))
+        for start in range(0, len(rows.keys), _ROWS_A_CALL):
+            some = Encoded(*(array[start : start + _ROWS_A_CALL] for array in rows))
             parts.append((yield SCORE, self.inputs(some))["scores"])
         scores = np.concatenate(parts)
         if not np.isfinite(scores).all():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,41 +37,53 @@ def request_time(history: History, time: int | None, gaps: Gaps | None) -> int |
     return None if time - last > gaps.longest else max(time, last + gaps.shortest)
 
 
+class EncodedHistory(NamedTuple):
+    events: np.ndarray
+    """[events, 5]"""
+    wanted: int
+
+
+def encode_history(query: Query, settings: Settings, least: int = 0) -> EncodedHistory:
+    """It asks for the query's k items, or `least` if that is more.
+
+    A history without times has all its times at zero, as some had in training.
+    """
+    history, latest = query.history, slice(-settings.max_length, None)
+    items = history.items[latest]
+    events = np.zeros((len(items), EVENT_FIELDS), np.int64)
+    events[:, ITEM] = items
+    now = request_time(history, query.time, settings.gaps)
+    if now is not None and history.times is not None:
+        times = events[:, TIME] = history.times[latest]
+        following = times.searchsorted(times, "right") if settings.baskets else slice(1, None)
+        events[:, NEXT_TIME] = np.concatenate((times, (now,)))[following]
+    if history.types is not None:
+        events[:, TYPE] = history.types[latest]
+    filtered_later = len(query.exclude) + len(history.disliked)
+    if settings.excludes_seen(query):
+        if (types := settings.event_types) is not None:
+            events[:, HIDE] = np.take(types.seen, events[:, TYPE])
+        else:
+            events[:, HIDE] = 1 if history.browsed is None else ~history.browsed[latest]
+        filtered_later += len(history.items) - len(items)
+    return EncodedHistory(events, max(query.k, least) + min(filtered_later, _SPARE_ITEMS))
+
+
+def padded(histories: Sequence[EncodedHistory], width: int | None = None) -> Arrays:
+    """`events` [rows, width, 5], padded on the right, and `sizes` [rows, 2]."""
+    width = width or max([len(history.events) for history in histories])
+    events = np.zeros((len(histories), width, EVENT_FIELDS), np.int64)
+    events[:, :, ITEM] = PADDING
+    for row, history in enumerate(histories):
+        events[row, : len(history.events)] = history.events
+    sizes = [(width, history.wanted) for history in histories]
+    return {"events": events, "sizes": np.array(sizes, np.int64)}
+
+
 def encode(
     queries: Sequence[Query], settings: Settings, least: int = 0, width: int | None = None
 ) -> Arrays:
-    """`events` [rows, width, 5], padded on the right, and `sizes` [rows, 2].
-
-    Each row asks for its query's k items, or `least` if that is more. A history without times has
-    all its times at zero, as some had in training.
-    """
-    width = width or min(max([len(query.history.items) for query in queries]), settings.max_length)
-    events = np.zeros((len(queries), width, EVENT_FIELDS), np.int64)
-    sizes = []
-    for place, query in enumerate(queries):
-        history = query.history
-        items = history.items[-width:]
-        row = events[place, : len(items)]
-        row[:, ITEM] = items
-        if len(items) < width:
-            events[place, len(items) :, ITEM] = PADDING
-        now = request_time(history, query.time, settings.gaps)
-        if now is not None and history.times is not None:
-            times = row[:, TIME] = history.times[-width:]
-            following = times.searchsorted(times, "right") if settings.baskets else slice(1, None)
-            row[:, NEXT_TIME] = np.concatenate((times, (now,)))[following]
-        if history.types is not None:
-            row[:, TYPE] = history.types[-width:]
-        filtered_later = len(query.exclude) + len(history.disliked)
-        if settings.excludes_seen(query):
-            types = settings.event_types
-            if types is not None:
-                row[:, HIDE] = np.take(types.seen, row[:, TYPE])
-            else:
-                row[:, HIDE] = 1 if history.browsed is None else ~history.browsed[-width:]
-            filtered_later += len(history.items) - len(items)
-        sizes.append((width, max(query.k, least) + min(filtered_later, _SPARE_ITEMS)))
-    return {"events": events, "sizes": np.array(sizes, np.int64)}
+    return padded([encode_history(query, settings, least) for query in queries], width)
 
 
 def user_attributes(queries: Sequence[Query], settings: Settings) -> np.ndarray:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ..catalogue.items import Catalogue
-from ..catalogue.pairs import PAIR_FEATURES
+from ..catalogue.pairs import PAIR_FEATURES, find
 from ..catalogue.trends import ANY_ITEM, ARRIVAL, POPULARITY_FEATURES, REPEAT_RATE, Trends
 from .encoding import request_time
 from .query import Query
@@ -92,7 +92,8 @@ def candidate_features(
         features[: len(_SIMILARITY)] = _similarity(items, retrieved, candidates, catalogue)
         features[_IS_RETRIEVED] = 1
     if retrieved.related is not None and (text := catalogue.text_vectors) is not None:
-        likeness = text[items[-_LATEST_EVENTS:]] @ catalogue.vectors_of(candidates, text).T
+        latest = text.take(items[-_LATEST_EVENTS:], axis=0)
+        likeness = (catalogue.vectors_of(candidates, text) @ latest.T).T.copy()
         features[_TEXT_AT:_HABIT_AT] = likeness[-1], _mean(likeness), likeness.max(0)
     return features[: settings.features].T
 
@@ -101,8 +102,10 @@ def _similarity(
     items: np.ndarray, retrieved: Retrieved, candidates: np.ndarray, catalogue: Catalogue
 ) -> np.ndarray:
     past = catalogue.vectors.take(items[-_SIMILAR_EVENTS:], axis=0)
-    tastes = np.array((retrieved.user_vector, _mean(past), _mean(past[-_LATEST_EVENTS:])))
-    return tastes @ catalogue.vectors_of(candidates).T
+    mean = _mean(past)
+    latest = _mean(past[-_LATEST_EVENTS:]) if len(past) > _LATEST_EVENTS else mean
+    tastes = np.array((retrieved.user_vector, mean, latest))
+    return (catalogue.vectors_of(candidates) @ tastes.T).T
 
 
 def _following(
@@ -119,7 +122,7 @@ def _following(
 
 def _mean(rows: np.ndarray) -> np.ndarray:
     """A product is several times quicker than a sum down the columns."""
-    return _ONES[: len(rows)] @ rows / len(rows)
+    return _ONES[: len(rows)].dot(rows) / len(rows)
 
 
 def _past(
@@ -128,9 +131,7 @@ def _past(
     """Fills in the user's `record` with each candidate, and `habit`. Returns the user's figures."""
     items, times, gaps = query.history.items, query.history.times, settings.gaps
     size = len(candidates)
-    slots = candidates.searchsorted(items)
-    events = (candidates.take(slots, mode="clip") == items).nonzero()[0]
-    slots = slots[events]
+    events, slots = find(candidates, items)
     events_ago = len(items) - events
 
     # Events are in order, so among writes to one slot the latest stands.

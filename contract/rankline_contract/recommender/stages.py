@@ -14,7 +14,7 @@ from ..catalogue.eligibility import Eligible
 from ..catalogue.items import NO_ITEMS, Catalogue
 from ..catalogue.trends import Trends
 from ..errors import ScoreError
-from .encoding import encode, user_attributes
+from .encoding import EncodedHistory, encode, encode_history, padded, user_attributes
 from .features import IS_NEW, PAIRS_AT, candidate_features
 from .query import Query
 from .selection import (
@@ -25,6 +25,7 @@ from .selection import (
     with_room,
 )
 from .settings import Settings
+from .user_cache import UserCache, key_of
 
 _EVENTS_WORTH_A_CALL = 128
 # Where fewer items are eligible, scoring just those is quicker than a shortlist that holds enough.
@@ -32,34 +33,45 @@ _LEAST_SHORTLISTED_SHARE = 0.25
 
 
 def shortlists(
-    queries: Sequence[Query], settings: Settings, least: int = 0
+    queries: Sequence[Query], settings: Settings, least: int = 0, cache: UserCache | None = None
 ) -> Steps[list[Retrieved | None]]:
     """Retrieval's output for each query, `least` items or more; None where the history is empty."""
     found: list[Retrieved | None] = [None] * len(queries)
     stage = settings.first_stage
-    for rows in _by_length([min(len(q.history.items), settings.max_length) for q in queries]):
-        batch = [queries[row] for row in rows]
-        inputs = encode(batch, settings, least)
-        if "user_attributes" in settings.inputs[stage]:
-            inputs["user_attributes"] = user_attributes(batch, settings)
+    reads_user = "user_attributes" in settings.inputs[stage]
+    # Requests that wait together are often for one page, and share a row too.
+    asked: dict[bytes | int, tuple[EncodedHistory, list[int]]] = {}
+    for row, query in enumerate(queries):
+        if len(query.history.items):
+            encoded, key = encode_history(query, settings, least), None
+            if cache is not None:
+                user = user_attributes([query], settings).tobytes() if reads_user else b""
+                found[row] = cache.get(key := key_of(encoded, user))
+            if found[row] is None:
+                asked.setdefault(key or row, (encoded, []))[1].append(row)
+    keys = list(asked)
+    for group in _by_length([len(encoded.events) for encoded, _ in asked.values()]):
+        batch = [asked[keys[place]] for place in group]
+        inputs = padded([encoded for encoded, _ in batch])
+        if reads_user:
+            inputs["user_attributes"] = user_attributes([queries[r[0]] for _, r in batch], settings)
         outputs = yield stage, inputs
-        items, scores = outputs.get("items"), finite(outputs.get("scores", NO_SCORES))
-        vectors = finite(outputs["user_vector"])
-        for place, row in enumerate(rows):
-            if items is None:
-                found[row] = Retrieved(NO_ITEMS, NO_SCORES, vectors[place])
-            else:
-                found[row] = Retrieved(items[place], scores[place], vectors[place])
+        items = outputs.get("items", [NO_ITEMS] * len(batch))
+        scores = finite(outputs["scores"]) if "scores" in outputs else [NO_SCORES] * len(batch)
+        answers = zip(items, scores, finite(outputs["user_vector"]), strict=True)
+        for place, (encoded, rows), answer in zip(group, batch, answers, strict=True):
+            for row in rows:
+                found[row] = Retrieved(*answer)
+            if cache is not None and isinstance(kept_as := keys[place], bytes):
+                cache.put(kept_as, Retrieved(*answer), encoded.wanted)
     return found
 
 
 def _by_length(lengths: Sequence[int]) -> list[list[int]]:
-    """Group the rows that are not empty, so that padding never costs more than another call."""
+    """Group the rows, so that padding never costs more than another call."""
     groups: list[list[int]] = []
     padding = 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if not lengths[row]:
-            break
         padding += lengths[groups[-1][0]] - lengths[row] if groups else 0
         if not groups or padding > _EVENTS_WORTH_A_CALL or len(groups[-1]) == MAX_BATCH:
             groups.append([])
@@ -72,6 +84,7 @@ class Stages:
     def __init__(self, settings: Settings, catalogue: Catalogue) -> None:
         self.settings = settings
         self.catalogue = catalogue
+        self.cache: UserCache | None = None
 
     def first_stage(
         self, queries: Sequence[Query], least: int = 0
@@ -87,8 +100,9 @@ class Stages:
     def _retrieved(self, queries: Sequence[Query], least: int) -> Steps[list[Retrieved | None]]:
         settings = self.settings
         if self.catalogue.unlearned is None:
-            return (yield from shortlists(queries, settings, least))
-        found = yield from shortlists(list(map(self._learned_part, queries)), settings, least)
+            return (yield from shortlists(queries, settings, least, self.cache))
+        learned = list(map(self._learned_part, queries))
+        found = yield from shortlists(learned, settings, least, self.cache)
         if (
             not settings.has_ranker
             or settings.features <= IS_NEW
@@ -114,16 +128,15 @@ class Stages:
         """Candidates padded into rows of one width, which lets Triton batch any two requests."""
         settings, catalogue = self.settings, self.catalogue
         rows = -(-len(items) // settings.candidates)
-        features = np.zeros((rows * settings.candidates, settings.features), np.float32)
-        features[: len(items)] = candidate_features(query, retrieved, items, catalogue, settings)
-        padded = np.zeros(rows * settings.candidates, np.int32)
-        padded[: len(items)] = items
+        features = candidate_features(query, retrieved, items, catalogue, settings)
+        if room := rows * settings.candidates - len(items):
+            features, items = np.pad(features, ((0, room), (0, 0))), np.pad(items, (0, room))
         if catalogue.unlearned is not None:
             # The ranker has no row for them. The feature `is_new` tells them from the first item.
-            padded[catalogue.unlearned.take(padded)] = 0
+            items = items * ~catalogue.unlearned.take(items)
         inputs = {
-            "features": features.reshape(rows, settings.candidates, -1),
-            "items": padded.reshape(rows, -1),
+            "features": np.ascontiguousarray(features).reshape(rows, settings.candidates, -1),
+            "items": items.astype(np.int32).reshape(rows, -1),
             "user_attributes": user_attributes([query] * rows, settings),
         }
         if "events" in settings.inputs[RANK]:

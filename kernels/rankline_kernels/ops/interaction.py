@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from ..checks import product_dtype
-from ..dispatch import eager_on_cpu, uses_triton
+from ..dispatch import eager_on_cpu, exporting, uses_triton
+
+# ONNX Runtime makes a call for each product of a batch, which costs more than so few pairs do.
+_FEW = 4
 
 
 def dot_interaction(features: Tensor) -> Tensor:
@@ -26,7 +29,13 @@ def dot_interaction(features: Tensor) -> Tensor:
             products = _Pairs.apply(features.float())
         return products.to(product_dtype(features))
     # A constant list, because ONNX has no operator for the indices of a triangle.
-    below = torch.tensor(_below(int(features.shape[1])), dtype=torch.int64, device=features.device)
+    count, size = map(int, features.shape[1:])
+    below = torch.tensor(_below(count), dtype=torch.int64, device=features.device)
+    if exporting() and 1 < count <= _FEW:
+        products = features.index_select(1, below // count) * features.index_select(
+            1, below % count
+        )
+        return (products.flatten(0, 1) @ features.new_ones(size, 1)).reshape(-1, len(below))
     return (features @ features.transpose(1, 2)).flatten(1).index_select(1, below)
 
 

@@ -37,6 +37,8 @@ class GatewayOptions:
     idle_seconds: float = 75.0
     """A connection with no request is closed after this long."""
     max_connections: int = 4096
+    user_cache_bytes: int = 32 << 20
+    """For each release."""
     log: str = "problems"
     """Which requests are logged: "none", "problems" or "all"."""
     slow_seconds: float = 1.0

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import (
+    RANK,
     TENSOR_OUTPUTS,
     Result,
     Steps,
@@ -25,13 +26,15 @@ from rankline_contract.recommender.encoding import WANTED
 from rankline_contract.recommender.stages import join
 
 from ..common.options import TRITON_SECONDS
-from .runners import Session, open_onnx, open_torchscript
+from .runners import Session, open_onnx, open_torchscript, small_models
 from .triton.errors import TooLargeError, UnavailableError
 
 # A trial waits long, so that few pile up in a frozen Triton and the first answer ends the outage.
 _TRIAL_SECONDS = 10.0
 _TRIAL_PAUSE = 0.1
 _SHORT_TURN_SECONDS = 0.0002
+# Such a ranker takes less time to run than its features take to send.
+_OWN_RANKER_BYTES = 1 << 20
 
 StageTimer = Callable[[str, float], None]
 
@@ -115,6 +118,8 @@ class TritonEngine:
         self.on_stage: StageTimer | None = None
         self._client = TensorClient(url)
         self._release, self._models = release, release.manifest.tensor_models
+        is_pointwise = "events" not in release.manifest.inputs.get(RANK, ["events"])
+        self._own = small_models(release, [RANK] if is_pointwise else [], _OWN_RANKER_BYTES)
         self._seconds = seconds
         self._fault = ""
         self._refused_bytes = math.inf
@@ -133,7 +138,7 @@ class TritonEngine:
         await self._client.close()
 
     async def _call(self, stage: str, inputs: Arrays) -> Arrays:
-        if not self.healthy:
+        if not self.healthy and stage not in self._own:
             raise ServingError(self._fault)
         started = perf_counter()
         try:
@@ -147,6 +152,8 @@ class TritonEngine:
 
     async def _infer(self, stage: str, inputs: Arrays, seconds: float) -> Arrays:
         """A batch that is too large for a proxy goes in halves."""
+        if stage in self._own:
+            return self._own[stage](inputs)
         rows, size = len(next(iter(inputs.values()))), sum(a.nbytes for a in inputs.values())
         if rows == 1 or size < self._refused_bytes:
             try:

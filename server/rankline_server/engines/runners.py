@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.errors import ServingError, StorageError
+from rankline_contract.manifest.release import Release
 
 Session = Callable[[Arrays], Arrays]
 
@@ -36,6 +37,18 @@ def open_onnx(path: Path, threads: int) -> Session:
     """Open an ONNX file. With `threads` 0 it uses every core."""
     graph = load_onnx(path, threads)
     return onnx_session(graph, [output.name for output in graph.get_outputs()])
+
+
+def small_models(release: Release, stages: Iterable[str], most_bytes: int) -> dict[str, Session]:
+    """Those of the stages that are ONNX, and no larger with their external weights."""
+    if release.manifest.model_format != "onnx":
+        return {}
+    paths = {stage: release.model_file(stage) for stage in stages}
+    return {
+        stage: open_onnx(path, 1)
+        for stage, path in paths.items()
+        if sum(file.stat().st_size for file in path.parent.iterdir()) <= most_bytes
+    }
 
 
 def open_torchscript(

@@ -138,7 +138,7 @@ class Runtime:
             self._meters[release.name] = meter
         if self.impressions is not None:
             meter.series("shown_lines_dropped")
-        loaded.take_traffic(meter, self.reads)
+        loaded.take_traffic(meter, self.reads, self.options.user_cache_bytes)
         return loaded
 
     async def _keep_counting(self) -> None:
@@ -151,6 +151,7 @@ class Runtime:
         gauge("workers").set(1)
         while True:
             self.connections.sweep()
+            self.releases.for_each(LoadedRelease.forget_erased)
             gauge("connections").set(len(self.connections.open))
             gauge("workers_unable_to_write").set(self._cannot_write)
             waiting = self.heavy_reads.waiting + self.heavy_writes.waiting

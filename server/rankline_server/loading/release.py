@@ -15,6 +15,7 @@ from rankline_contract.clicks.items import ItemTable
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import RECOMMENDER, Release
 from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
+from rankline_contract.recommender.user_cache import UserCache
 from rankline_releases.files.watching import Watch
 
 from ..engines.batcher import RequestBatcher
@@ -50,7 +51,7 @@ class LoadedRelease:
         self.name, self.kind = release.name, release.kind
         self.exported = iso_seconds(release.manifest.created)
         self.changes = changes or Changes(None)
-        self.changes_applied = self._requests = 0
+        self.changes_applied = self._requests = self._erasures = 0
         self.counts: LiveCounts | None = None
         self._erased_file = self._read_erased() if reads_erasures or not changes else None
         if release.manifest.scoring:
@@ -71,7 +72,7 @@ class LoadedRelease:
                 self.catalogue.by_key  # noqa: B018
         self.refresh()
 
-    def take_traffic(self, meter: Meter, shedder: LoadShedder) -> None:
+    def take_traffic(self, meter: Meter, shedder: LoadShedder, cache_bytes: int = 0) -> None:
         self.meter, self.engine.on_stage = meter, meter.time_stage
 
         def batcher(run: Callable[[list[Any]], Awaitable[Sequence[Any]]]) -> RequestBatcher:
@@ -88,6 +89,7 @@ class LoadedRelease:
         if self.kind != RECOMMENDER:
             self.batchers = {"score": batcher(partial(on_engine, self.release.scorer.score))}
             return
+        self.pipeline.cache = UserCache(cache_bytes) if cache_bytes else None
         operations = self.pipeline.recommend, self.pipeline.retrieve, self.pipeline.rank
         self.batchers = {each.__name__: batcher(partial(on_engine, each)) for each in operations}
         for by_item in (self.pipeline.similar, self.pipeline.together):
@@ -116,6 +118,13 @@ class LoadedRelease:
     def poll_counts(self) -> None:
         if self.counts is not None:
             self.counts.poll()
+
+    def forget_erased(self) -> None:
+        """The cache cannot tell whose an entry is. A batch under way writes to the old one."""
+        if self._erasures != self.changes.erasures:
+            self._erasures = self.changes.erasures
+            if self.kind == RECOMMENDER and (cache := self.pipeline.cache) is not None:
+                self.pipeline.cache = UserCache(cache.most_bytes)
 
     def logged_history(self, user_id: str | int | None) -> History:
         if user_id is None:

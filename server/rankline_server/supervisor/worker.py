@@ -57,7 +57,7 @@ def _serve(setup: WorkerSetup, listener: socket.socket, supervisor: socket.socke
     config.load()
     if setup.triton_url:
         import_module("rankline_server.engines.triton.client")
-    else:
+    if setup.model_format == "onnx" or not setup.triton_url:
         import_runtime(setup.model_format)
     # A full collection over the imported libraries would stall requests for milliseconds. No
     # release is loaded yet: what is frozen is never collected.

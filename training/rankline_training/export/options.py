@@ -13,7 +13,7 @@ _MOST_CLUSTERS = 256
 @dataclass(frozen=True)
 class ExportOptions:
     model_format: str = "onnx"
-    instances: int = 1
+    instances: int | None = None
     threads: int = 1
     device: str = "cpu"
     index: str = "auto"
@@ -32,7 +32,7 @@ class ExportOptions:
         if self.model_format not in MODEL_FILES:
             formats = " or ".join(MODEL_FILES)
             raise ConfigError(f"The format is {formats}, not {self.model_format!r}.")
-        if min(self.instances, self.threads) < 1:
+        if self.threads < 1 or (self.instances is not None and self.instances < 1):
             raise ConfigError("instances and threads must be at least 1.")
         if self.device not in ("cpu", "gpu"):
             raise ConfigError(f"The device is cpu or gpu, not {self.device!r}.")

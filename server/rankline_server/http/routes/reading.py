@@ -154,17 +154,22 @@ async def _query_of_get(call: ApiCall) -> tuple[Query, list[str]]:
 
 
 def _read_rows(call: ApiCall) -> ScoreRequest:
-    """Validation would copy every row, so for them it runs only to explain what is wrong."""
+    """Validation would copy every value, so for them it runs only to explain what is wrong."""
     if call.is_heavy:
         check_shape(ScoreRequest, call.content, _MOST_CELL_LISTS)
     try:
         content = from_json(call.content, cache_strings="keys")
-        rows = content["rows"]
-        if len(content) <= _SCORE_FIELDS and type(rows) is list and set(map(type, rows)) <= {dict}:
+        rows = content.get("rows") if len(content) <= _SCORE_FIELDS else None
+        if type(rows) is list and set(map(type, rows)) <= {dict}:
             request = ScoreRequest.model_validate(content | {"rows": []})
             request.rows = rows
             return request
-    except (ValueError, KeyError, TypeError):
+        columns = content["columns"]
+        if len(content) <= _SCORE_FIELDS and set(map(type, columns.values())) <= {list}:
+            request = ScoreRequest.model_validate(content | {"columns": {}})
+            request.columns = columns
+            return request
+    except (ValueError, KeyError, TypeError, AttributeError):
         pass
     return parse(ScoreRequest, call.content)
 

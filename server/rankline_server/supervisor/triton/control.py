@@ -167,8 +167,8 @@ def read_config(folder: Path) -> Any:
 def blank_inputs(config: Any) -> Arrays:
     """The smallest request that the config admits: one row of zeros and empty strings."""
     inputs = {}
-    for tensor in config.input:
-        if not tensor.optional:
+    for place, tensor in enumerate(config.input):
+        if not (tensor.optional and place):
             kind = model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_")
             shape = [1] * bool(config.max_batch_size) + [max(size, 1) for size in tensor.dims]
             blank, dtype = (b"", object) if kind == "STRING" else (0, triton_to_np_dtype(kind))

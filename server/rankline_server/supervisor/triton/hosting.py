@@ -18,7 +18,9 @@ from rankline_contract.base.tensor_calls import drive_async
 from rankline_contract.errors import RanklineError, ServingError, StorageError
 from rankline_contract.manifest.release import Release
 from rankline_releases.files.watching import release_stamp
+from rankline_releases.triton_config import BY_CORES
 from rankline_server.common.background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
+from rankline_server.common.cores import default_instances
 from rankline_server.engines.triton.client import TensorClient
 from rankline_server.engines.triton.errors import ControlClosedError, UnavailableError
 
@@ -26,8 +28,6 @@ from . import ENTRY_BACKEND, FATAL_PARAMETER, KEY_VARIABLE, SOCKET_VARIABLE
 from .control import Control, blank_inputs, read_config
 from .process import TritonProcess
 
-# A release whose own code lacks this would recommend withdrawn and unavailable items.
-_FOLLOWS_THE_OFFER = "/offer.py"
 _TEND_SECONDS = 0.5
 # Unloading waits, since other gateways may use the same Triton and switch a little later.
 _LINGER_SECONDS = {True: 2.0, False: 30.0}
@@ -110,8 +110,8 @@ class Hosting:
             # Of a damaged config, Triton would say only that it failed to poll the model.
             for model in manifest.tensor_models.values():
                 read_config(release.repository / model)
-            if not any(path.endswith(_FOLLOWS_THE_OFFER) for path in manifest.checksums):
-                config.backend = ENTRY_BACKEND
+            config.backend = ENTRY_BACKEND
+            _fit_to_cores(config)
         async with self._lock:
             self._unneeded_since |= dict.fromkeys(manifest.tensor_models.values())
         if release.name in self._kept:
@@ -243,7 +243,7 @@ class Hosting:
     async def _load(self, folder: Path) -> None:
         model = folder.name
         try:
-            await self.control.load(model, _safe_config(folder))
+            await self.control.load(model, _own_config(folder, self.owned))
         except ControlClosedError as error:
             if not await self.control.is_ready(model):
                 raise UnavailableError(
@@ -288,12 +288,19 @@ class Hosting:
         self._note(triton_up=self.restored)
 
 
-def _safe_config(folder: Path) -> Any:
-    """What to load in place of a stored config that would abort Triton. None for any other."""
+def _own_config(folder: Path, owned: bool) -> Any:
+    """What to load in place of the stored config. None where that will do."""
     # Triton may have a copy of its own, and reports a damaged one itself.
     with suppress(StorageError):
-        config = read_config(folder)
-        if FATAL_PARAMETER in config.parameters:
-            del config.parameters[FATAL_PARAMETER]
-            return config
+        config, stored = read_config(folder), read_config(folder)
+        config.parameters.pop(FATAL_PARAMETER, None)
+        if owned:
+            _fit_to_cores(config)
+        return config if config != stored else None
     return None
+
+
+def _fit_to_cores(config: Any) -> None:
+    """Unless the export, or an edit, has chosen a number."""
+    if BY_CORES in config.parameters and [group.count for group in config.instance_group] == [1]:
+        config.instance_group[0].count = default_instances()

@@ -24,7 +24,7 @@ _ALTERNATIVES = "Or serve with `--engine local`, or with `--triton-url` and NVID
 _BACKENDS = {
     "onnxruntime": ("rankline_server.supervisor.triton.backends.onnx_backend", "OnnxBackend"),
     "pytorch": ("rankline_server.supervisor.triton.backends.torch_backend", "TorchBackend"),
-    ENTRY_BACKEND: ("rankline_contract.entry_model", "TritonPythonModel"),
+    ENTRY_BACKEND: ("rankline_server.supervisor.triton.backends.entry_backend", "EntryBackend"),
 }
 _BACKEND_MODEL = """\
 import sys
