@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from rankline_contract.base.tensor_calls import MAX_BATCH
-from rankline_contract.clicks.scoring import MAX_ROWS
+from rankline_contract.clicks.rows import MAX_ROWS
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import CLICK, RECOMMENDER
 

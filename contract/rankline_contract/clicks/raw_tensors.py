@@ -10,7 +10,7 @@ import numpy as np
 from ..base.arrays import Arrays
 from ..base.cells import shown
 from ..errors import RequestError
-from .rows import RowSchema
+from .rows import RowSchema, check_count
 
 
 def read_rows(inputs: Arrays, schema: RowSchema) -> np.ndarray:
@@ -28,19 +28,25 @@ def read_rows(inputs: Arrays, schema: RowSchema) -> np.ndarray:
     return np.hstack((cells, missing))[:, [places.get(name, -1) for name in schema.columns]]
 
 
-def read_columns(inputs: Arrays) -> dict[str, np.ndarray]:
+def read_columns(inputs: Arrays, schema: RowSchema) -> dict[str, np.ndarray]:
     """`numbers` [1, columns, rows] and `texts` [1, columns, rows, bytes], named in that order."""
     if "rows" in inputs or "columns" not in inputs or len(inputs["columns"]) != 1:
         raise RequestError("numbers and texts need columns, no rows, and a first axis of 1.")
-    values = list(inputs["numbers"][0]) if "numbers" in inputs else []
-    names = _names(inputs["columns"])
-    if "texts" in inputs:
-        texts = np.pad(inputs["texts"][0], ((0, 0), (0, 0), (0, 1)))
-        values += list(texts.view(f"S{texts.shape[2]}")[:, :, 0])
-    if len(values) != len(names):
-        raise RequestError(
-            f"columns has {len(names):,} names, but numbers and texts have {len(values):,} columns."
-        )
+    names, values = _names(inputs["columns"]), []
+    schema.check(names, "columns")
+    given = [inputs[name][0] for name in ("numbers", "texts") if name in inputs]
+    # By the shapes alone, since a tensor with an empty axis may claim any size for the others.
+    if (count := sum(map(len, given))) != len(names):
+        raise RequestError(f"columns has {len(names):,} names, for {count:,} columns of values.")
+    for tensor in filter(len, given):
+        check_count(tensor.shape[1])
+        if not tensor.shape[1]:
+            raise RequestError("numbers and texts need at least one row.")
+        if tensor.ndim == 3:
+            # A closing zero keeps each value's bytes apart from the next one's.
+            tensor = np.pad(tensor, ((0, 0), (0, 0), (0, 1)))
+            tensor = tensor.view(f"S{tensor.shape[2]}")[:, :, 0]
+        values += list(tensor)
     columns = dict(zip(names, values, strict=True))
     for name, column in columns.items():
         try:

@@ -24,6 +24,8 @@ from .vocabulary import Vocabulary
 __all__ = ["Encoded", "Label", "Multi", "Numeric", "RowSchema", "Vocabulary"]
 
 FORMAT_VERSION = 2
+# Rows in one request, and so the `max_batch_size` of a click release's models.
+MAX_ROWS = 8_192
 _CELLS_A_CALL = 8_192
 
 
@@ -211,7 +213,8 @@ class RowSchema:
 
     def _hashed(self, places: list[int], columns: Mapping[str, Any], count: int) -> Any:
         """Several columns share a call, as long as their arrays stay in the CPU's cache."""
-        step, found = max(_CELLS_A_CALL // count, 1), []
+        step = max(_CELLS_A_CALL // count, 1)
+        found: list[Any] = []
         for start in range(0, len(places), step):
             some = places[start : start + step]
             names, parts = [self.single[place] for place in some], []
@@ -320,6 +323,11 @@ class RowSchema:
         step = len(self.multi)
         parts = [_listed(feature, lists[at::step]) for at, feature in enumerate(self.multi)]
         return np.concatenate([keys, *parts], axis=1)
+
+
+def check_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise RequestError(f"A request may hold at most {MAX_ROWS:,} rows, not {rows:,}.")
 
 
 def _raw_numbers(values: Any, features: Sequence[Numeric]) -> NDArray[np.float64]:

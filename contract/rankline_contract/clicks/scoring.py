@@ -11,18 +11,16 @@ import numpy as np
 
 from ..base.arrays import Arrays, map_arrays
 from ..base.tensor_calls import SCORE, Steps
-from ..errors import RequestError, ScoreError
+from ..errors import ScoreError
 from ..keys import Keys, mix
 from ..served_tables import ServedTables
 from .items import ItemTable
 from .raw_tensors import read_columns, read_context, read_rows
-from .rows import Encoded, RowSchema, Vocabulary
+from .rows import Encoded, RowSchema, Vocabulary, check_count
 from .sides import Sides
 from .subsets import Subset
 from .users import UserRows
 
-# Rows in one request, and so the `max_batch_size` of a click release's models.
-MAX_ROWS = 8_192
 # More would not stay in the CPU's cache between a model's layers.
 _ROWS_A_CALL = 1_024
 VOCABULARY_FILE = "vocabulary.safetensors"
@@ -99,8 +97,7 @@ class Scorer:
     ) -> Encoded:
         """A request's rows, or its columns."""
         count = max(map(len, rows.values()), default=0) if isinstance(rows, Mapping) else len(rows)
-        if count > MAX_ROWS:
-            raise RequestError(f"A request may hold at most {MAX_ROWS:,} rows, not {count:,}.")
+        check_count(count)
         if isinstance(rows, Mapping):
             return self.in_context(self.readable.encode_columns(rows), context, user_id)
         return self.in_context(self.readable.encode_rows(rows), context, user_id)
@@ -117,7 +114,7 @@ class Scorer:
     def encode_tensors(self, inputs: Arrays) -> Encoded:
         """The inputs of the Triton model `score`."""
         if "numbers" in inputs or "texts" in inputs:
-            return self.encode_rows(read_columns(inputs), read_context(inputs))
+            return self.encode_rows(read_columns(inputs, self.readable), read_context(inputs))
         cells = read_rows(inputs, self.readable)
         return self.in_context(self.readable.encode_text(cells), read_context(inputs))
 

@@ -16,7 +16,7 @@ from pydantic_core import PydanticCustomError
 from typing_extensions import NotRequired, TypedDict
 
 from rankline_contract.catalogue.conditions import MAX_ATTRIBUTES, as_list
-from rankline_contract.clicks.scoring import MAX_ROWS
+from rankline_contract.clicks.rows import MAX_ROWS
 from rankline_contract.recommender.cursors import MAX_CURSOR_LENGTH, MOST_SHOWN
 from rankline_contract.recommender.query import DEFAULT_K, MAX_K, MAX_LIST
 

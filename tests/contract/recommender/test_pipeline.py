@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import rankline_contract
 from rankline_contract.base.tensor_calls import drive
 from rankline_contract.catalogue.items import Catalogue
+from rankline_contract.catalogue.pairs import find, summed
 from rankline_contract.errors import RequestError
 from rankline_contract.recommender.encoding import encode, request_time
 from rankline_contract.recommender.features import FEATURES
@@ -22,6 +24,7 @@ from rankline_contract.recommender.query import Query
 from rankline_contract.recommender.selection import best_first
 from rankline_contract.recommender.settings import EventTypes, Gaps, Settings
 from rankline_contract.recommender.stages import shortlists
+from rankline_contract.recommender.user_cache import UserCache
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 SIZE = 40
@@ -170,3 +173,45 @@ def test_the_contract_imports_only_what_triton_has_and_is_valid_on_python_3_10()
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     assert imported - sys.stdlib_module_names == {"numpy", "faiss", "triton_python_backend_utils"}
+
+
+@seeded
+@given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([1, 2_000, 1 << 20]))
+def test_the_user_cache_changes_no_list_and_keeps_its_bound(batch, most_bytes):
+    cached, encoded = Pipeline(SETTINGS, CATALOGUE), []
+    cached.cache = UserCache(most_bytes)
+
+    def counted(stage, inputs):
+        encoded.extend(inputs.get("events", ()))
+        return models(stage, inputs)
+
+    first = batch[0]
+    others = [
+        replace(first, time=(first.time or 0) + 50),
+        replace(first, exclude_seen=not first.exclude_seen),
+        replace(first, k=first.k + 9),
+    ]
+    for asked in (batch * 2, others, batch):
+        encoded.clear()
+        found, expected = (
+            drive(cached.recommend(asked), counted),
+            drive(PIPELINE.recommend(asked), models),
+        )
+        assert [answer.item_ids for answer in found] == [answer.item_ids for answer in expected]
+        assert len(encoded) <= len({id(query) for query in asked})
+        assert cached.cache.bytes <= most_bytes
+    assert not encoded or most_bytes < 1 << 20
+
+
+@pytest.mark.parametrize("catalogue", [50, 5_000, 5_000_000])
+def test_finding_and_summing_agree_for_any_size_of_catalogue(catalogue):
+    random = np.random.default_rng(0)
+    some = random.integers(catalogue, size=60)
+    distinct, items = np.unique(some[:30]), random.choice(some, 200)
+    found, places = find(distinct, items)
+    assert found.tolist() == np.isin(items, distinct).nonzero()[0].tolist()
+    assert distinct[places].tolist() == items[found].tolist()
+    terms = (random.random(200) * (items % 3 > 0)).astype(np.float32)
+    keys, sums = summed(items, terms)
+    assert keys.tolist() == np.unique(items).tolist()
+    assert sums == pytest.approx([terms[items == key].sum() for key in keys])

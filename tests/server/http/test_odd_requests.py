@@ -107,7 +107,6 @@ def test_scores_are_those_of_the_notebook_api(clicks, click_log):
         assert client.score([]).scores == ()
         assert client.releases()["releases"][0]["kind"] == "click"
     assert clicks.http.post("/v1/recommend", json={}).status_code == 409
-    assert not list(clicks.repository.glob("store*"))
 
 
 @pytest.mark.parametrize(

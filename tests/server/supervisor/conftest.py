@@ -253,7 +253,8 @@ def run_site(new_site, serve):
         with contextlib.ExitStack() as stack:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("PYTHONPATH", str(site.root.parent), prepend=os.pathsep)
-                site.server = stack.enter_context(serve(site.root, *options))
+                # Every request is to reach the models, so that it shows their faults.
+                site.server = stack.enter_context(serve(site.root, "--user-cache", 0, *options))
             site.grpc_url = site.server.grpc_url
             yield site
         assert "Traceback" not in site.log()

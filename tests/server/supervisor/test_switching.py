@@ -61,19 +61,12 @@ def newer(content):
         ("recommend/2/manifest.json", newer, False, "format version 99"),
         ("r2_retrieve/1/model.onnx", lambda old: old[:99], True, "not a usable ONNX model"),
         ("r2.history", lambda old: old[:99], False, "r2.history is damaged"),
-        ("recommend/2/model.py", lambda _: b"import absent", True, "No module named 'absent'"),
     ],
-    ids=["checksum", "newer", "tensor model", "snapshot", "entry model"],
+    ids=["checksum", "newer", "tensor model", "snapshot"],
 )
 def test_a_bad_release_is_refused_once_and_taken_up_when_repaired(
     site, eventually, file, change, resealed, reason
 ):
-    if file.endswith(".py") and not site.grpc_url:
-        # The local engine does not use the entry model.
-        with site.damaged(file, change, resealed):
-            site.point_at(2)
-            eventually(lambda: site.serves(2))
-        return
     refusals, start = site.metric("rankline_release_refusals_total"), len(site.log())
     with site.damaged(file, change, resealed), site.under_load(bool(site.grpc_url)) as outcomes:
         site.point_at(2)

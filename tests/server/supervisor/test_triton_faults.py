@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 TRITON, STUB = r"^\S*/tritonserver ", r"triton_python_backend_stub \S*/{}/1/"
-# While the file exists, loading release 2's tensor model ends Triton.
+# Loading release 2's tensor model ends Triton while `fatal` exists, and its entry model `cursed`.
 CURSE = """
 import contextlib, pathlib, sys
 
@@ -13,7 +13,9 @@ if "serve" in sys.orig_argv:
     from rankline_server.supervisor.triton.control import Control
 
     async def load(self, model, config=None, load=Control.load):
-        if model == "r2_retrieve" and pathlib.Path(__file__).with_name("fatal").exists():
+        is_entry = model == "recommend" and 2 in config.version_policy.specific.versions
+        file = pathlib.Path(__file__).with_name("cursed" if is_entry else "fatal")
+        if (is_entry or model == "r2_retrieve") and file.exists():
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     if process.name() == "tritonserver":
@@ -67,25 +69,21 @@ def test_a_variants_models_are_watched_and_dropped_if_they_crash_triton(site, ev
     assert site.routes() == {"live": "1", "canary": None}
 
 
-def test_a_release_that_crashes_triton_is_refused_and_cannot_block_a_rollback(
-    site, eventually, tmp_path
-):
-    cursed = tmp_path / "cursed"
-    curse = f"\nimport os\nif os.path.exists({str(cursed)!r}):\n    os.kill(os.getppid(), 9)\n"
-    with site.damaged("recommend/2/model.py", lambda old: old + curse.encode(), resealed=True):
-        cursed.touch()
-        site.promote(2)
-        eventually(lambda: "Triton keeps failing" in site.log() and site.serves(1))
+def test_a_release_that_crashes_triton_is_refused_and_cannot_block_a_rollback(site, eventually):
+    cursed = site.root.with_name("cursed")
+    cursed.touch()
+    site.promote(2)
+    eventually(lambda: "Triton keeps failing" in site.log() and site.serves(1))
 
-        cursed.unlink()
-        site.promote(2)
-        eventually(lambda: site.serves(2))
-        cursed.touch()
-        site.processes(TRITON)[0].kill()
-        eventually(lambda: not site.metric("rankline_triton_up"))
-        site.promote(1)
-        eventually(lambda: "Refused release 1" in site.log() or site.serves(1))
-        assert "Refused release 1" not in site.log()
+    cursed.unlink()
+    site.promote(2)
+    eventually(lambda: site.serves(2))
+    cursed.touch()
+    site.processes(TRITON)[0].kill()
+    eventually(lambda: not site.metric("rankline_triton_up"))
+    site.promote(1)
+    eventually(lambda: "Refused release 1" in site.log() or site.serves(1))
+    assert "Refused release 1" not in site.log()
 
 
 def test_a_new_release_ends_an_outage_that_the_old_one_cannot(site, eventually):

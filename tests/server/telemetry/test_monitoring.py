@@ -23,7 +23,7 @@ from rankline_server.telemetry.metrics import METRICS, Meter, exposition
 
 
 def test_counts_are_exact_across_workers_and_outlive_them(gateway, eventually):
-    with gateway("--workers", "2") as started:
+    with gateway("--workers", "2", "--user-cache", "0") as started:
         eventually(lambda: started.metric("workers") == 2)
         for worker in started.workers():
             # The other one has to answer.

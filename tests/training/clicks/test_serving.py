@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 import tritonclient.grpc as triton
 from polars.testing import assert_frame_equal
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import rankline
 
@@ -20,9 +20,10 @@ def rows(click_log):
     return click_log(300, seed=5).drop("click", "impression").to_dicts() + ODD_ROWS
 
 
-def tensor(name, cells):
-    array = np.array(cells, object)
-    return triton.InferInput(name, list(array.shape), "BYTES").set_data_from_numpy(array)
+def tensor(name, cells, kind=object):
+    array = np.array(cells, kind)
+    datatype = np_to_triton_dtype(array.dtype)
+    return triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array)
 
 
 @pytest.mark.parametrize("model_format", ["onnx", "torchscript"])
@@ -69,7 +70,20 @@ def test_http_grpc_and_bench_through_triton(
             tensor("rows", cells(columns[::-1])),
             tensor("columns", [columns[::-1]] * len(real)),
         ]
-        for inputs in ([tensor("rows", cells(columns))], named):
+        words = [name for name in columns if name != "price"]
+        texts = np.array(cells(words), "S").T[None, :, :, None].copy().view(np.uint8)
+        typed = [
+            tensor("columns", [["price", *words]]),
+            tensor("numbers", [[[row["price"] for row in real]]], np.float64),
+            tensor("texts", texts, np.uint8),
+        ]
+        shared = grpc.infer(
+            "score",
+            [tensor("columns", [["price"]]), typed[1], tensor("context", [['{"site": "s3"}']])],
+        )
+        alike = offline(click_runs[recipe], [{"price": row["price"], "site": "s3"} for row in real])
+        assert shared.as_numpy("scores")[:, 0] == pytest.approx(alike, abs=1e-5)
+        for inputs in ([tensor("rows", cells(columns))], named, typed):
             result = grpc.infer("score", inputs)
             assert result.as_numpy("scores")[:, 0] == pytest.approx(expected[: len(real)], abs=1e-5)
             assert result.as_numpy("release")[0, 0] == b"1"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from time import perf_counter
@@ -58,7 +59,9 @@ async def answer(
     erased: Erased | None,
 ) -> dict[str, Any]:
     """Without `erased`, it tells nothing of the customer that the read routes would not."""
-    pipeline = loaded.pipeline
+    # Without the user cache, so that every stage is run and timed.
+    pipeline = copy.copy(loaded.pipeline)
+    pipeline.cache = None
     catalogue, settings = pipeline.catalogue, pipeline.settings
     watch.restart()
     query = query_of(loaded, request, stored)

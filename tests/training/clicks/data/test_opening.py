@@ -112,7 +112,7 @@ def test_holdout(opened, whole, impressions):
     assert first.fingerprint == again.fingerprint != other.fingerprint
     assert (
         abs(len(first.test) - 40) < 6
-        and abs(first.test.positives - shuffled["click"].sum() / 10) < 4
+        and abs(first.test.read(0, len(first.test)).labels.sum() - shuffled["click"].sum() / 10) < 4
     )
     shorter = opened(shuffled[:300], seed=1, schema=first.schema)
     assert keys(first.test).startswith(keys(shorter.test))

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from rankline_contract.clicks.raw_tensors import read_columns
 from rankline_contract.clicks.rows import Label, Multi, Numeric, RowSchema
 from rankline_contract.errors import RequestError, StorageError
 from rankline_contract.keys import hash_values
@@ -24,6 +25,11 @@ SCHEMA = RowSchema(
 
 def cells(*rows):
     return np.array([[cell.encode() for cell in row] for row in rows], object)
+
+
+def packed(*columns):
+    texts = [[cell if isinstance(cell, bytes) else cell.encode() for cell in c] for c in columns]
+    return np.array(texts, "S")[None, :, :, None].view(np.uint8)
 
 
 def same(left, right):
@@ -66,6 +72,10 @@ def test_a_value_is_encoded_alike_by_every_route(tmp_path, rows):
     as_strings = [dict(zip(SCHEMA.columns, row, strict=True)) for row in texts]
     assert same(SCHEMA.encode_rows(as_strings), expected)
     assert same(SCHEMA.encode_columns({n: [row[n] for row in rows] for n in rows[0]}), expected)
+    typed = {"columns": cells(SCHEMA.columns), "texts": packed(*zip(*texts, strict=True))}
+    assert same(SCHEMA.encode_columns(read_columns(typed, SCHEMA)), expected)
+    typed |= {"numbers": expected.numbers.T[None], "texts": typed["texts"][:, 1:]}
+    assert same(SCHEMA.encode_columns(read_columns(typed, SCHEMA)), expected)
     assert same(SCHEMA.encode_rows(rows[-1:]), [array[-1:] for array in expected])
 
     frame = pl.DataFrame(rows, schema_overrides={"tags": pl.List(pl.String)}).with_columns(click=1)
@@ -144,3 +154,33 @@ def test_the_first_format_keeps_opening_and_a_newer_one_is_refused():
     for change in ({"format_version": 3}, {"hash_version": 2}, {"multi": [{}]}):
         with pytest.raises(StorageError, match=r"Upgrade|damaged"):
             RowSchema.from_json(stored | change)
+
+
+@pytest.mark.parametrize("count", [1, 3_000])
+def test_many_columns_are_hashed_as_rows_are_and_a_bad_value_is_placed(count):
+    schema = RowSchema(single=tuple("abcde"))
+    columns = {n: [[None, f"{n}\0{i}", i, " x "][i % 4] for i in range(count)] for n in "edba"}
+    rows = [{name: values[row] for name, values in columns.items()} for row in range(count)]
+    assert np.array_equal(schema.encode_columns(columns).keys, schema.encode_rows(rows).keys)
+    for bad in ([1], "1.5E+20"):
+        columns["e"][-1] = bad
+        with pytest.raises(RequestError, match=f"Row {count - 1}: column 'e' holds"):
+            schema.encode_columns(columns)
+
+
+@pytest.mark.parametrize(
+    ("names", "tensors", "message"),
+    [
+        (["sku"], {"texts": packed([b"ok", b"\xc3", b"\xa9"])}, "Row 1: column 'sku' is not UTF-8"),
+        (["price"], {"texts": packed(["1", "dear"])}, "Row 1: column 'price' holds 'dear'"),
+        (["prize"], {"numbers": np.ones((1, 1, 2))}, "Did you mean 'price'"),
+        (["price"], {"numbers": np.ones((1, 10**9, 0))}, "1 names, for 1,000,000,000 columns"),
+        (["sku"], {"texts": np.ones((1, 1, 10**9, 0), np.uint8)}, "at most 8,192 rows"),
+        (["sku"], {"texts": np.ones((1, 1, 0, 10**9), np.uint8)}, "at least one row"),
+        (["price", "sku"], {"numbers": np.ones((1, 1, 2)), "texts": packed(["a"])}, "fewer values"),
+        (["price"], {"numbers": np.ones((1, 1, 2)), "rows": cells(["1"])}, "no rows"),
+    ],
+)
+def test_typed_columns_that_cannot_be_read_are_explained(names, tensors, message):
+    with pytest.raises(RequestError, match=message):
+        SCHEMA.encode_columns(read_columns({"columns": cells(names), **tensors}, SCHEMA))
