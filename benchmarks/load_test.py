@@ -25,10 +25,10 @@ from .serving import shuffled_users
 
 # Each route's share as it was last measured. Raise one when its route has become faster.
 _SHARES = {
-    "/v1/retrieve, local": 1.0,
-    "/v1/recommend, local": 1.0,
-    "/v1/recommend, triton": 1.0,
-    "gRPC recommend": 1.0,
+    "/v1/retrieve, local": 1.4,
+    "/v1/recommend, local": 0.65,
+    "/v1/recommend, triton": 0.57,
+    "gRPC recommend": 0.53,
 }
 _LEAST_KEPT = 0.75
 # A busy machine slows any one round, so a route that seems slow gets more.

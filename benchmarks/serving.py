@@ -152,7 +152,6 @@ def retail(folder: Path, rounds: int) -> dict[str, Any]:
         found = in_turns(trials, rounds)
     trials.clear()
     with ExitStack() as stack:
-        # The first release does best with one worker.
         for name, workers in (
             (OURS, CORES),
             (RELEASED, 1),
