@@ -138,18 +138,12 @@ def serving(folder: Path) -> None:
         rankline.export(run, repository, quiet=True)
         for engine in ("local", "triton"):
             with rankline_server(repository, engine) as server:
-                urls = {engine: server.url} | (
-                    {"gRPC": f"grpc://{server.triton_url}"} if server.triton_url else {}
-                )
-                for name, url in urls.items():
-                    print(
-                        f"{recipe:13}{name:7}",
-                        *(_bench(repository, url, size) for size in (1, 256, 4096)),
-                    )
+                figures = [_bench(repository, server.url, size) for size in (1, 256)]
+                print(f"{recipe:13}{engine:7}", *figures)
 
 
 def _bench(repository: Path, url: str, size: int) -> str:
-    windows = "--warmup", 300, "-p", 500 if size < 1000 else 1000, "-r", 4
+    windows = "--warmup", 300, "-p", 500, "-r", 4
     key = f"Authorization: {HEADERS['Authorization']}"
     options = ["--repository", repository, "-u", url, "-b", size, "-H", key, *windows, "--json"]
     command = [sys.executable, "-m", "rankline", "bench", *map(str, options)]
