@@ -232,7 +232,7 @@ def test_a_click_release_says_what_to_call(visit, serve, tmp_path):
 
 
 def test_with_no_keys_on_a_triton_that_dies(visit, start):
-    with start("--engine", "triton") as gateway:
+    with start("--engine", "triton", "--user-cache", 0) as gateway:
         page = visit(gateway)
         enter(page, "#customer", "u1")
         assert listed(page, 2) == answered(gateway, variant="b", user_id="u1")
