@@ -134,6 +134,6 @@ def test_one_odd_row_that_stays_moves_no_scale(years):
 @pytest.mark.parametrize("stray", ["zero", "year 1", "2099"])
 def test_a_click_log_with_a_stray_date_is_still_split_by_time(tmp_path, stray):
     rows = log_of([STRAYS[stray], *MONTHS]).with_columns(click=pl.col("user") % 2)
-    data = open_rows(rows, Columns(), Features(), Holdout(), 0, tmp_path)
+    data = open_rows(rows, Columns(), Features(known_before=["user"]), Holdout(), 0, tmp_path)
     assert "time" not in data.schema.columns
     assert any("the last ones are held out" in note for note in data.notes)

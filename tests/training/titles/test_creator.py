@@ -16,7 +16,6 @@ from rankline_client import ItemChange
 from rankline_contract.errors import ConfigError, DataError
 from rankline_contract.manifest.release import Release
 from rankline_contract.recommender import titles
-from rankline_releases.files import runs
 from rankline_training.export import titles as exporting
 from rankline_training.fit.checkpoint import Checkpoint
 from rankline_training.text.hub import ModelFiles
@@ -138,9 +137,7 @@ def test_a_title_that_the_text_does_not_bear_out_is_not_served(
 
 
 def test_stored_titles_keep_opening(shop_run, tmp_path):
-    with tarfile.open(
-        HERE / f"run{runs.FORMAT_VERSION}-titles{titles.FORMAT_VERSION}.tar.xz"
-    ) as archive:
+    with tarfile.open(HERE / f"run4-titles{titles.FORMAT_VERSION}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     rankline.export(
         shop_run, tmp_path / "again", titles=tmp_path / "run", title_clusters=2, quiet=True

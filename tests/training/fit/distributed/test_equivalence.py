@@ -38,7 +38,7 @@ def test_evaluation_does_not_depend_on_the_ranks(found, ranks):
         assert found[ranks][f"{users} users"].tolist() == found[1][f"{users} users"].tolist()
         assert found[ranks][f"{users} users"][-1] == users
     for rows in (2, 101):
-        assert found[ranks][f"{rows} rows"].shape == (2, rows)
+        assert found[ranks][f"{rows} rows"].shape == (2, rows, 1)
         np.testing.assert_allclose(
             found[ranks][f"{rows} rows"], found[1][f"{rows} rows"], atol=1e-6
         )
