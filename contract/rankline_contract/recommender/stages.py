@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,39 +33,58 @@ _EVENTS_WORTH_A_CALL = 128
 _LEAST_SHORTLISTED_SHARE = 0.25
 
 
+class _Uncached(NamedTuple):
+    """A history for the model to encode, and the places of the queries that have it."""
+
+    history: EncodedHistory
+    key: bytes
+    places: list[int]
+
+
 def shortlists(
     queries: Sequence[Query], settings: Settings, least: int = 0, cache: UserCache | None = None
 ) -> Steps[list[Retrieved | None]]:
     """Retrieval's output for each query, `least` items or more; None where the history is empty."""
-    found: list[Retrieved | None] = [None] * len(queries)
+    found, uncached = _look_up(queries, settings, least, cache)
     stage = settings.first_stage
-    reads_user = "user_attributes" in settings.inputs[stage]
-    # Requests that wait together are often for one page, and share a row too.
-    asked: dict[bytes | int, tuple[EncodedHistory, list[int]]] = {}
-    for row, query in enumerate(queries):
-        if len(query.history.items):
-            encoded, key = encode_history(query, settings, least), None
-            if cache is not None:
-                user = user_attributes([query], settings).tobytes() if reads_user else b""
-                found[row] = cache.get(key := key_of(encoded, user))
-            if found[row] is None:
-                asked.setdefault(key or row, (encoded, []))[1].append(row)
-    keys = list(asked)
-    for group in _by_length([len(encoded.events) for encoded, _ in asked.values()]):
-        batch = [asked[keys[place]] for place in group]
-        inputs = padded([encoded for encoded, _ in batch])
-        if reads_user:
-            inputs["user_attributes"] = user_attributes([queries[r[0]] for _, r in batch], settings)
+    for group in _by_length([len(each.history.events) for each in uncached]):
+        batch = [uncached[row] for row in group]
+        inputs = padded([each.history for each in batch])
+        if "user_attributes" in settings.inputs[stage]:
+            asking = [queries[each.places[0]] for each in batch]
+            inputs["user_attributes"] = user_attributes(asking, settings)
         outputs = yield stage, inputs
         items = outputs.get("items", [NO_ITEMS] * len(batch))
         scores = finite(outputs["scores"]) if "scores" in outputs else [NO_SCORES] * len(batch)
         answers = zip(items, scores, finite(outputs["user_vector"]), strict=True)
-        for place, (encoded, rows), answer in zip(group, batch, answers, strict=True):
-            for row in rows:
-                found[row] = Retrieved(*answer)
-            if cache is not None and isinstance(kept_as := keys[place], bytes):
-                cache.put(kept_as, Retrieved(*answer), encoded.wanted)
+        for each, answer in zip(batch, answers, strict=True):
+            for place in each.places:
+                found[place] = Retrieved(*answer)
+            if cache is not None:
+                cache.put(each.key, Retrieved(*answer), each.history.wanted)
     return found
+
+
+def _look_up(
+    queries: Sequence[Query], settings: Settings, least: int, cache: UserCache | None
+) -> tuple[list[Retrieved | None], list[_Uncached]]:
+    """Queries that wait together are often for one page, so those with one key share an entry."""
+    found: list[Retrieved | None] = [None] * len(queries)
+    uncached: dict[bytes, _Uncached] = {}
+    reads_user = "user_attributes" in settings.inputs[settings.first_stage]
+    for place, query in enumerate(queries):
+        if not len(query.history.items):
+            continue
+        history = encode_history(query, settings, least)
+        if cache is None:
+            key = b"%d" % place
+        else:
+            user = user_attributes([query], settings).tobytes() if reads_user else b""
+            key = key_of(history, user)
+            found[place] = cache.get(key)
+        if found[place] is None:
+            uncached.setdefault(key, _Uncached(history, key, [])).places.append(place)
+    return found, list(uncached.values())
 
 
 def _by_length(lengths: Sequence[int]) -> list[list[int]]:

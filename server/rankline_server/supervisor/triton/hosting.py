@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import os
 import time
 from collections import Counter
@@ -292,7 +293,8 @@ def _own_config(folder: Path, owned: bool) -> Any:
     """What to load in place of the stored config. None where that will do."""
     # Triton may have a copy of its own, and reports a damaged one itself.
     with suppress(StorageError):
-        config, stored = read_config(folder), read_config(folder)
+        stored = read_config(folder)
+        config = copy.deepcopy(stored)
         config.parameters.pop(FATAL_PARAMETER, None)
         if owned:
             _fit_to_cores(config)
