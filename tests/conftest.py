@@ -238,7 +238,11 @@ def serve(tmp_path_factory):
             yield Served(process, url[1], grpc_url and grpc_url[1], log)
         finally:
             process.terminate()
-            process.wait(60)
+            try:
+                process.wait(60)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                pytest.fail(f"The server did not stop. Its log:\n{log.read_text()}")
 
     return started
 

@@ -15,6 +15,7 @@ Say = Callable[[str], None]
 
 UNSTABLE_SECONDS = 60.0
 """For this long after a crash, the next may well have the same cause."""
+_CANCEL_AGAIN_SECONDS = 0.5
 
 
 class Backoff:
@@ -59,6 +60,18 @@ def in_thread(function: Callable[..., Result], *arguments: Any) -> Awaitable[Res
     return asyncio.wrap_future(outcome)
 
 
+async def cancelled(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel until they end. `wait_for` and httpx drop a cancellation that comes with a result."""
+
+    def insist(task: asyncio.Task[Any]) -> None:
+        if task.cancel():
+            task.get_loop().call_later(_CANCEL_AGAIN_SECONDS, insist, task)
+
+    for task in tasks:
+        insist(task)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 @asynccontextmanager
 async def running(*jobs: Awaitable[Any]) -> AsyncIterator[list[asyncio.Task[Any]]]:
     """Run jobs beside the block, and cancel what is left of them at its end."""
@@ -66,9 +79,7 @@ async def running(*jobs: Awaitable[Any]) -> AsyncIterator[list[asyncio.Task[Any]
     try:
         yield tasks
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancelled(*tasks)
 
 
 async def first_of(*jobs: Awaitable[Any]) -> Any:

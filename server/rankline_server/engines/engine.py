@@ -25,6 +25,7 @@ from rankline_contract.manifest.release import Release
 from rankline_contract.recommender.encoding import WANTED
 from rankline_contract.recommender.stages import join
 
+from ..common.background import cancelled
 from ..common.options import TRITON_SECONDS
 from .runners import Session, open_onnx, open_torchscript, small_models
 from .triton.errors import TooLargeError, UnavailableError
@@ -133,8 +134,7 @@ class TritonEngine:
     async def close(self) -> None:
         self._closed = True
         if self._recovery is not None:
-            self._recovery.cancel()
-            await asyncio.wait([self._recovery])
+            await cancelled(self._recovery)
         await self._client.close()
 
     async def _call(self, stage: str, inputs: Arrays) -> Arrays:

@@ -18,6 +18,7 @@ from rankline_contract.manifest.live import LIVE
 from rankline_contract.manifest.release import Manifest, Release
 from rankline_releases.files.watching import release_stamp
 
+from ..common.background import cancelled
 from ..common.options import WorkerSetup
 from ..common.worker_protocol import (
     ControlSocket,
@@ -97,10 +98,9 @@ class Releases:
         self._report()
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        await cancelled(*self._tasks)
         closing = [loaded.close() for loaded in self._held.values()]
-        await asyncio.gather(*self._tasks, *self._draining, *closing, return_exceptions=True)
+        await asyncio.gather(*self._draining, *closing, return_exceptions=True)
         self._loader.shutdown(wait=False)
         if self._control is not None:
             self._control.close()

@@ -7,6 +7,7 @@ import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
+from ..common.background import cancelled
 from .base import StoreError
 
 _WAIT_SECONDS = 2.0
@@ -53,8 +54,7 @@ class Tidying:
 
     async def stop(self) -> None:
         if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+            await cancelled(self._task)
 
     async def _obstacles(self) -> list[str]:
         try:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -42,3 +43,17 @@ def test_a_failure_ends_the_other_jobs_and_waits_for_no_thread(together):
 
     asyncio.run(main())
     never.set()
+
+
+def test_a_job_that_misses_its_cancellation_is_cancelled_again():
+    async def deaf_once():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(30)
+        await asyncio.sleep(30)
+
+    async def main():
+        job = asyncio.ensure_future(deaf_once())
+        assert await first_of(job, asyncio.sleep(0, "stop")) == "stop"
+        assert job.cancelled()
+
+    asyncio.run(main())
