@@ -59,3 +59,13 @@ def map_if_present(path: Path, newest_version: int) -> Arrays | None:
             f"{newest_version}. Upgrade Rankline."
         )
     return arrays
+
+
+def as_float32(values: np.ndarray) -> np.ndarray:
+    """As float32. Finite float16 goes by its bits, several times quicker than NumPy converts."""
+    if values.dtype != np.float16:
+        return values.astype(np.float32)
+    bits = values.view(np.int16).astype(np.int32)
+    bits <<= 13
+    bits &= ~0x70000000
+    return bits.view(np.float32) * np.float32(2.0**112)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..base.arrays import Arrays
+from ..base.arrays import Arrays, as_float32
+from ..base.ragged import Ragged, entries_of, find, summed
 
 RELATIONS = ("blend", "next", "precedes", "together")
 """The columns of `pair_strengths`. The blend weighs all that follows, and the last two."""
@@ -20,12 +21,15 @@ _ADJACENT_WEIGHT = 0.1
 _DAMPING_AT = 4
 # A share of the average item's events, which keeps one chance meeting from looking like a bond.
 _PRIOR_EVENTS = 0.05
-# Up to so many indices for each one that is sought, a table of them all beats sorting or searching.
-_DENSE = 16
+
+
+class Events(Protocol):
+    items: np.ndarray
+    times: np.ndarray | None
 
 
 class Related(NamedTuple):
-    """The rows of a history's latest items, end to end."""
+    """The rows of the latest items of one history or several, end to end."""
 
     items: np.ndarray
     strengths: np.ndarray
@@ -39,24 +43,18 @@ class Related(NamedTuple):
 
     def terms(self) -> np.ndarray:
         """What each entry adds to its item's score."""
-        return self.strengths[:, BLEND] * self.weights[1].take(self.sources)
+        return as_float32(self.strengths[:, BLEND]) * self.weights[1].take(self.sources)
 
     def scored(self) -> tuple[np.ndarray, np.ndarray]:
         """The distinct items in index order, by their blend with the recent events."""
         return summed(self.items, self.terms())
 
-    def features(self, candidates: np.ndarray) -> np.ndarray:
+    def features(self, candidates: np.ndarray) -> list[np.ndarray]:
         """[PAIR_FEATURES, candidates], for distinct candidates in index order."""
-        size = len(candidates)
         found, slots = find(candidates, self.items)
-        # Each entry's strengths move as one 16-byte value, which is far quicker than four.
-        table = np.zeros((self.weights.shape[1], size * len(RELATIONS)), np.float32)
-        strengths = self.strengths.take(found, axis=0).astype(np.float32)
-        places = self.sources.take(found) * size + slots
-        table.view(np.complex128).put(places, strengths.view(np.complex128))
-        # Three products with a vector take half the time of one with so thin a matrix.
-        sums = (self.weights[:, None] @ table).reshape(-1, size, len(RELATIONS))
-        return sums.transpose(0, 2, 1).reshape(-1, size)
+        strengths = as_float32(self.strengths.take(found, axis=0)).T.copy()
+        terms = self.weights.take(self.sources.take(found), axis=1)[:, None] * strengths
+        return [np.bincount(slots, row, len(candidates)) for part in terms for row in part]
 
 
 class Pairs:
@@ -78,16 +76,16 @@ class Pairs:
     def lacks(self, items: np.ndarray) -> np.ndarray:
         return self._offsets.take(items, mode="clip") == self._offsets.take(items + 1, mode="clip")
 
-    def related(self, items: np.ndarray, times: np.ndarray | None) -> Related:
-        """For a history that is not empty."""
-        items, ago = latest_steps(items, times if self._baskets else None, self.source_events)
-        entries, sources = entries_of(self._offsets, items)
+    def related(self, histories: Sequence[Events], firsts: np.ndarray | None = None) -> Related:
+        """None may be empty. Each one's items are numbered from its own entry in `firsts`."""
+        latest, ago = latest_steps(histories, self.source_events, self._baskets)
+        entries, sources = entries_of(self._offsets, latest.items)
         weights = self._weights.take(ago, axis=1)
-        weights /= weights.sum(1, keepdims=True)
-        strengths = self._strengths.take(entries, axis=0)
-        return Related(
-            self._items.take(entries).astype(np.intp), strengths, sources, weights, items
-        )
+        weights /= np.add.reduceat(weights, latest.starts, axis=1).take(latest.rows, axis=1)
+        items = self._items.take(entries).astype(np.intp)
+        if firsts is not None:
+            items += firsts.take(latest.rows).take(sources)
+        return Related(items, self._strengths.take(entries, axis=0), sources, weights, latest.items)
 
     def companions(
         self, items: np.ndarray, popularity: Callable[[np.ndarray], np.ndarray]
@@ -104,44 +102,18 @@ class Pairs:
 
 
 def latest_steps(
-    items: np.ndarray, times: np.ndarray | None, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The latest items first, and how many steps ago each was. Equal `times` are one step."""
-    items = items[: -count - 1 : -1]
-    if times is None:
-        return items, np.arange(len(items))
-    times = times[: -count - 1 : -1]
-    return items, np.concatenate(((0,), times[1:] != times[:-1])).cumsum()
-
-
-def entries_of(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places of all the entries of `rows`, and which of those each belongs to."""
-    starts = offsets.take(rows, mode="clip")
-    lengths = offsets.take(rows + 1, mode="clip") - starts
-    owners = np.arange(len(rows)).repeat(lengths)
-    return (starts + lengths - lengths.cumsum()).repeat(lengths) + np.arange(len(owners)), owners
-
-
-def find(distinct: np.ndarray, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which of `items` are among the sorted `distinct` ones, and the place of each there."""
-    if (end := int(distinct[-1]) + 2) < _DENSE**2 * len(items):
-        table = np.zeros(end, np.int16)
-        table[distinct] = np.arange(1, len(distinct) + 1)
-        places = table.take(items, mode="clip")
-        found = (places > 0).nonzero()[0]
-        return found, places.take(found).astype(np.intp) - 1
-    places = distinct.searchsorted(items)
-    found = (distinct.take(places, mode="clip") == items).nonzero()[0]
-    return found, places.take(found)
-
-
-def summed(items: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct items in index order, and the sum of each one's terms."""
-    if len(items) and items.max() < _DENSE * len(items):
-        distinct = (np.bincount(items) > 0).nonzero()[0]
-        return distinct.astype(np.int32), np.bincount(items, terms)[distinct].astype(terms.dtype)
-    # Sorting with the places in the low bits is several times quicker than argsort.
-    packed = np.sort(items.astype(np.int64) << 32 | np.arange(len(items)))
-    items = packed >> 32
-    starts = np.flatnonzero(items != np.concatenate(((-1,), items[:-1])))
-    return items[starts].astype(np.int32), np.add.reduceat(terms.take(packed & 0xFFFFFFFF), starts)
+    histories: Sequence[Events], count: int, baskets: bool
+) -> tuple[Ragged, np.ndarray]:
+    """Each one's latest items first, and how many steps ago each was. A basket is one step."""
+    window = slice(None, -count - 1, -1)
+    latest = Ragged([history.items[window] for history in histories])
+    steps = np.arange(len(latest.items))
+    if baskets:
+        times = np.concatenate(
+            [
+                steps[:length] if h.times is None else h.times[window]
+                for h, length in zip(histories, latest.lengths.tolist(), strict=True)
+            ]
+        )
+        np.cumsum(times[1:] != times[:-1], out=steps[1:])
+    return latest, steps - steps.take(latest.starts.take(latest.rows))

@@ -11,9 +11,9 @@ from zlib import crc32
 import numpy as np
 
 from ..base.arrays import Arrays, map_if_present
+from ..base.ragged import entries_of, summed
 from .attributes import ItemAttributes
 from .conditions import as_key, as_list
-from .pairs import entries_of, summed
 
 TERMS_FILE = "terms.safetensors"
 FORMAT_VERSION = 1

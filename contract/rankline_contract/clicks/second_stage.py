@@ -97,7 +97,13 @@ class ClickPipeline(Pipeline):
 
     def recommend(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
         found = yield from self._found(queries, self._least(queries, self.settings.candidates))
-        candidates = list(map(self._candidates, queries, found))
+        proposed: dict[int, np.ndarray] = {}
+        for batch in self.batches(queries, found if self.settings.has_ranker else []):
+            proposed.update(zip(batch.places, self.candidates(batch), strict=True))
+        candidates = [
+            proposed[place] if place in proposed else self._best_of_first(query, found[place])
+            for place, query in enumerate(queries)
+        ]
         scores = yield from self._scores(queries, found, candidates)
         return list(
             map(self._finish, queries, map(self._rescored, queries, found, candidates, scores))
@@ -123,9 +129,7 @@ class ClickPipeline(Pipeline):
             return [None] * len(queries)
         return (yield from self.first_stage(queries, least))
 
-    def _candidates(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
-        if retrieved is not None and self.settings.has_ranker:
-            return self.candidates(query, retrieved)
+    def _best_of_first(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
         wide = replace(query, k=max(self.settings.candidates, query.reach), rules=None, basket=None)
         if retrieved is None:
             return self._baseline_order(self.settings.baseline or POPULAR, wide).items

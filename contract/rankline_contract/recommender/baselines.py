@@ -44,7 +44,7 @@ def _most_often_first(history: History, trends: Trends, pairs: Pairs | None) -> 
 def _what_follows(history: History, trends: Trends, pairs: Pairs | None) -> Scored:
     if pairs is None:
         return _none(history, trends, pairs)
-    items, scores = pairs.related(history.items, history.times).scored()
+    items, scores = pairs.related([history]).scored()
     return items, _OWN + scores.astype(np.float64)
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..base.ragged import summed
 from ..catalogue.eligibility import Eligible
 from ..catalogue.items import NO_ITEMS, Catalogue
-from ..catalogue.pairs import Related, summed
+from ..catalogue.pairs import Related
 from ..catalogue.terms import terms_of
 from .order import Best, Order, Scored, scoring
 from .selection import NO_SCORES, best_first, nearest

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from ..base.arrays import as_float32
+from ..base.ragged import Ragged, find
 from ..catalogue.items import Catalogue
-from ..catalogue.pairs import PAIR_FEATURES, find
+from ..catalogue.pairs import PAIR_FEATURES
 from ..catalogue.trends import ANY_ITEM, ARRIVAL, POPULARITY_FEATURES, REPEAT_RATE, Trends
+from .batch import Batch
 from .encoding import request_time
-from .query import Query
 from .selection import Retrieved
 from .settings import Settings
 
@@ -63,38 +65,40 @@ _EVENT_MEMORY, _BASKET_MEMORY, _GAP_MEMORY = 128.0, 3.0, 4.0
 
 
 def candidate_features(
-    query: Query,
-    retrieved: Retrieved,
-    candidates: np.ndarray,
-    catalogue: Catalogue,
-    settings: Settings,
+    batch: Batch, lists: Sequence[np.ndarray], catalogue: Catalogue, settings: Settings
 ) -> np.ndarray:
-    """[candidates, features] for distinct candidates in index order."""
+    """[candidates, features] for each row's list, which has distinct candidates in index order."""
+    candidates = Ragged(lists, batch.stride)
     # A row for each feature, since NumPy fills long rows much faster than short ones.
-    features = np.zeros((len(FEATURES), len(candidates)), np.float32)
-    items, trends = query.history.items, catalogue.trends_at(settings.moment(query))
-    popularity = trends.table.take(candidates, axis=0).T
+    features = np.zeros((len(FEATURES), len(candidates.items)), np.float32)
+    trends = [catalogue.trends_at(settings.moment(query)) for query in batch.queries]
+    tables = [own.table.take(items, axis=0) for own, items in zip(trends, lists, strict=True)]
+    popularity = as_float32(np.concatenate(tables)).T
     features[_POPULARITY[: len(popularity)]] = popularity
     user = _past(
-        query, candidates, settings, features[_WITH_ITEM_AT:_USER_AT], features[_HABIT_AT:]
+        batch, candidates, settings, features[_WITH_ITEM_AT:_USER_AT], features[_HABIT_AT:]
     )
-    features[_USER_AT : _USER_AT + len(_USER)] = np.array(user, np.float32)[:, None]
-    if trends.transitions is not None:
-        features[_FOLLOWING_AT:PAIRS_AT] = _following(items, candidates, catalogue.keys, trends)
-    if retrieved.related is not None and catalogue.pairs is not None:
-        features[PAIRS_AT:_IS_UNPAIRED] = retrieved.related.features(candidates)
-        features[_IS_UNPAIRED] = catalogue.pairs.lacks(candidates)
-    if catalogue.unlearned is not None:
-        features[IS_NEW] = is_new = catalogue.unlearned.take(candidates)
+    features[_USER_AT : _USER_AT + len(_USER)] = user.repeat(candidates.lengths, axis=1)
+    features[_IS_RETRIEVED] = answered = batch.answered.repeat(candidates.lengths)
+    if batch.related is not None and catalogue.pairs is not None:
+        features[PAIRS_AT:_IS_UNPAIRED] = batch.related.features(candidates.keys)
+        features[_IS_UNPAIRED] = catalogue.pairs.lacks(candidates.items) & answered
+    if (unlearned := catalogue.unlearned) is not None:
+        features[IS_NEW] = is_new = unlearned.take(candidates.items)
         features[_POPULARITY[REPEAT_RATE], is_new] = 0
-        items = items[~catalogue.unlearned.take(items)]
-    if retrieved.answered:
-        features[: len(_SIMILARITY)] = _similarity(items, retrieved, candidates, catalogue)
-        features[_IS_RETRIEVED] = 1
-    if retrieved.related is not None and (text := catalogue.text_vectors) is not None:
-        latest = text.take(items[-_LATEST_EVENTS:], axis=0)
-        likeness = (catalogue.vectors_of(candidates, text) @ latest.T).T.copy()
-        features[_TEXT_AT:_HABIT_AT] = likeness[-1], _mean(likeness), likeness.max(0)
+    # Products of vectors are quickest while one list's are in the cache.
+    for row, (items, end) in enumerate(zip(lists, candidates.ends.tolist(), strict=True)):
+        own, past = features[:, end - len(items) : end], batch.queries[row].history.items
+        if trends[row].transitions is not None:
+            own[_FOLLOWING_AT:PAIRS_AT] = _following(past, items, catalogue.keys, trends[row])
+        if (retrieved := batch.found[row]).answered:
+            past = past if unlearned is None else past[~unlearned.take(past)]
+            own[: len(_SIMILARITY)] = _similarity(past, retrieved, items, catalogue)
+            if batch.related is not None and (text := catalogue.text_vectors) is not None:
+                latest = text.take(past[-_LATEST_EVENTS:], axis=0)
+                likeness = (catalogue.vectors_of(items, text) @ latest.T).T.copy()
+                own[_TEXT_AT], own[_TEXT_AT + 1] = likeness[-1], _mean(likeness)
+                likeness.max(0, out=own[_TEXT_AT + 2])
     return features[: settings.features].T
 
 
@@ -126,39 +130,56 @@ def _mean(rows: np.ndarray) -> np.ndarray:
 
 
 def _past(
-    query: Query, candidates: np.ndarray, settings: Settings, record: np.ndarray, habit: np.ndarray
-) -> tuple[float, ...]:
-    """Fills in the user's `record` with each candidate, and `habit`. Returns the user's figures."""
-    items, times, gaps = query.history.items, query.history.times, settings.gaps
-    size = len(candidates)
-    events, slots = find(candidates, items)
-    events_ago = len(items) - events
+    batch: Batch, candidates: Ragged, settings: Settings, record: np.ndarray, habit: np.ndarray
+) -> np.ndarray:
+    """Fills in the users' `record` with each candidate, and `habit`. Returns [_USER, rows]."""
+    past, size = batch.histories, len(candidates.keys)
+    histories = [query.history for query in batch.queries]
+    ago = past.ends.take(past.rows) - np.arange(len(past.rows))
+    events, slots = find(candidates.keys, past.keys)
+    events_ago = ago.take(events)
 
     # Events are in order, so among writes to one slot the latest stands.
     record[0] = np.bincount(slots, minlength=size)
     record[1] = np.bincount(slots, np.exp(events_ago / -_EVENT_MEMORY), size)
     record[2][slots] = events_ago
-    if settings.event_types and query.history.types is not None:
-        others = np.logical_not(settings.event_types.targets)[query.history.types[events]]
-        record[8] = np.bincount(slots, others, size)
-    latest = np.sort(items[-_SIMILAR_EVENTS:])
-    habit[1] = (np.count_nonzero(latest[1:] != latest[:-1]) + 1) / len(latest)
-    user: tuple[float, ...] = (math.log(len(items)), 0, 0, 0, 0)
+    if settings.event_types:
+        is_other = np.logical_not(settings.event_types.targets)
+        others = [
+            np.zeros(len(h.items)) if h.types is None else is_other[h.types] for h in histories
+        ]
+        record[8] = np.bincount(slots, np.concatenate(others).take(events), size)
+    latest = np.sort(past.keys[ago <= _SIMILAR_EVENTS])
+    distinct = np.bincount(latest[latest != np.concatenate(((-1,), latest[:-1]))] // batch.stride)
+    habit[1] = (distinct / np.minimum(past.lengths, _SIMILAR_EVENTS)).repeat(candidates.lengths)
+    user = np.zeros((len(_USER), len(batch)), np.float32)
+    user[0] = np.log(past.lengths)
 
-    now = request_time(query.history, query.time, gaps)
-    if now is not None and times is not None and gaps is not None:
-        starts = (times[1:] != times[:-1]).nonzero()[0]
-        baskets = len(starts) + 1
-        baskets_ago = baskets - starts.searchsorted(events)
-        gaps_ago = (now - times[events]) / gaps.typical
+    nows = [request_time(query.history, query.time, settings.gaps) for query in batch.queries]
+    is_timed = np.array([now is not None for now in nows])
+    if settings.gaps is not None and is_timed.any():
+        ages = np.concatenate(
+            [
+                np.zeros(len(h.items), np.int64)
+                if now is None or h.times is None
+                else now - h.times
+                for h, now in zip(histories, nows, strict=True)
+            ]
+        )
+        basket = np.concatenate(((0,), ages[1:] != ages[:-1])).cumsum()
+        all_baskets_ago = (basket.take(past.ends - 1) + 1).take(past.rows) - basket
+        all_gaps_ago = ages / settings.gaps.typical
+        timed = is_timed.take(past.rows.take(events))
+        events, slots = events[timed], slots[timed]
+        baskets_ago, gaps_ago = all_baskets_ago.take(events), all_gaps_ago.take(events)
         record[3] = np.bincount(slots, np.exp(baskets_ago / -_BASKET_MEMORY), size)
         record[4] = np.bincount(slots, np.exp(gaps_ago / -_GAP_MEMORY), size)
         record[5][slots] = baskets_ago
         record[6][slots] = gaps_ago
         record[7][slots[::-1]] = gaps_ago[::-1]
-        habit[0][slots[::-1]] = (record[0][slots] / (baskets_ago + 1))[::-1]
-        np.minimum(habit[0], 1, out=habit[0])
-        gap, tenure = ((now - int(times[end])) / gaps.typical for end in (-1, 0))
-        user = (user[0], 1, math.log(baskets), math.log(gap + 0.01), math.log1p(tenure))
+        habit[0][slots[::-1]] = np.minimum(record[0].take(slots) / (baskets_ago + 1), 1)[::-1]
+        user[1], user[2] = is_timed, np.log(all_baskets_ago.take(past.starts))
+        user[3] = np.log(all_gaps_ago.take(past.ends - 1) + 0.01) * is_timed
+        user[4] = np.log1p(all_gaps_ago.take(past.starts))
     np.log1p(record, out=record)
     return user

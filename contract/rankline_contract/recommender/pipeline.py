@@ -49,9 +49,8 @@ class Pipeline(Stages):
         if self.settings.baseline or not self.settings.has_ranker:
             return (yield from self.retrieve(queries))
         found = yield from self.first_stage(queries, self._least(queries, self.settings.candidates))
-        candidates = [self.candidates(*pair) for pair in zip(queries, found, strict=True)]
-        scores = yield from self._ranker_scores(queries, found, candidates)
-        orders = map(self._ranker_order, queries, found, candidates, scores)
+        ranked = yield from self._ranked(queries, found, self.candidates)
+        orders = map(self._ranker_order, queries, found, ranked)
         return list(map(self._finish, queries, orders))
 
     def rank(self, queries: Sequence[Query]) -> Steps[list[Answer]]:
@@ -98,9 +97,11 @@ class Pipeline(Stages):
                 1 / order.place_of(Eligible(self.catalogue, NO_ITEMS, only)) for order in orders
             ]
         found = yield from self.first_stage(queries, self._least(queries, self.settings.candidates))
-        lists = [np.union1d(own, item) for own in map(self.candidates, queries, found)]
-        scored, shares = (yield from self._ranker_scores(queries, found, lists)), []
-        for items, scores in zip(lists, scored, strict=True):
+        ranked = yield from self._ranked(
+            queries, found, lambda batch: [np.union1d(own, item) for own in self.candidates(batch)]
+        )
+        shares = []
+        for items, scores in ranked:
             weights = np.exp(scores - scores.max(initial=-np.inf))
             shares.append(float(weights[items == item][0] / weights.sum()) if len(scores) else 0.0)
         return shares
@@ -111,8 +112,15 @@ class Pipeline(Stages):
         """Of the callers' own candidates."""
         baseline = self.settings.baseline
         found = [None] * len(queries) if baseline else (yield from self.first_stage(queries))
-        ranked, orders = (yield from self._ranker_scores(queries, found, candidates)), []
-        for query, retrieved, items, scores in zip(queries, found, candidates, ranked, strict=True):
+        ranked = yield from self._ranked(
+            queries,
+            found if self.settings.has_ranker else [],
+            lambda batch: [candidates[place] for place in batch.places],
+        )
+        orders = []
+        for query, retrieved, items, (_, scores) in zip(
+            queries, found, candidates, ranked, strict=True
+        ):
             if retrieved is None:
                 source = baseline if baseline and len(query.history.items) else POPULAR
                 trends = self.trends(query)
@@ -139,12 +147,10 @@ class Pipeline(Stages):
         best = partial(top_retrieved, retrieved)
         return order_of(retrieved, best(self.eligible(query), query.depth), best)
 
-    def _ranker_order(
-        self, query: Query, retrieved: Retrieved | None, items: np.ndarray, scores: np.ndarray
-    ) -> Order:
+    def _ranker_order(self, query: Query, retrieved: Retrieved | None, ranked: Scored) -> Order:
         if retrieved is None:
             return self._baseline_order(POPULAR, query)
-        return self._rescored(query, retrieved, items, scores)
+        return self._rescored(query, retrieved, *ranked)
 
     def _rescored(
         self, query: Query, retrieved: Retrieved | None, items: np.ndarray, scores: np.ndarray
@@ -172,7 +178,7 @@ class Pipeline(Stages):
     def _pairs_of(self, baseline: str, query: Query) -> Related | None:
         pairs, history = self.catalogue.pairs, query.history
         if pairs and baseline == TRANSITIONS and query.explain:
-            return pairs.related(history.items, history.times)
+            return pairs.related([history])
         return None
 
     def _by_item(

@@ -13,6 +13,7 @@ from ..catalogue.items import GATHER_COST, NO_ITEMS
 from ..catalogue.pairs import Related
 from ..catalogue.trends import Trends
 from .history import History
+from .order import Scored
 from .settings import Settings
 
 NO_SCORES = np.empty(0, np.float32)
@@ -35,7 +36,7 @@ class Retrieved:
     answered: bool = True
     """False, with a vector of zeros, if retrieval has met no item of the history."""
     related: Related | None = None
-    """What the item-to-item counts have on the history, where a ranker reads them."""
+    """What the item-to-item counts have on the history, for a list that gives reasons."""
 
     @property
     def vector(self) -> np.ndarray | None:
@@ -145,7 +146,8 @@ def top_by_baseline(
 
 def propose(
     retrieved: Retrieved,
-    seen: np.ndarray,
+    own: Scored,
+    paired: Scored | None,
     eligible: Eligible,
     count: int,
     trends: Trends,
@@ -153,29 +155,28 @@ def propose(
 ) -> np.ndarray:
     """Up to `count` candidates in index order.
 
-    At most half are the user's own and `trending` of them popular. The counts give up to half of
-    the rest, and retrieval the others. Where it has not answered, those are popular too.
+    At most half are the user's `own` and `trending` of them popular. Those `paired` with the user's
+    give up to half of the rest, and retrieval the others. Where it has not answered, those are
+    popular too.
     """
-    items = _most_habitual(seen[eligible.keeps(seen)], count // 2)
+    items = _best_in_any_order(own, eligible, count // 2)
     if trending := trending if retrieved.answered else count - len(items):
         items = np.concatenate((items, top_popular(eligible.without(items), trends, trending)))
-    if retrieved.related is not None and (room := (count - len(items)) // 2):
-        related, scores = retrieved.related.scored()
-        kept = eligible.without(items).keeps(related)
-        items = np.concatenate((items, best_first(related[kept], scores[kept], room)[0]))
+    if paired is not None:
+        room = (count - len(items)) // 2
+        items = np.concatenate((items, _best_in_any_order(paired, eligible.without(items), room)))
     if retrieved.answered:
         found, _ = _top_in_any_order(retrieved, eligible.without(items), count - len(items))
         items = np.concatenate((items, found))
-    return np.sort(items)
+    items.sort()
+    return items
 
 
-def _most_habitual(seen: np.ndarray, count: int) -> np.ndarray:
-    if not len(seen) or not count:
-        return NO_ITEMS
-    # np.unique takes three times as long.
-    items = np.sort(seen)
-    items = items[np.concatenate(((True,), items[1:] != items[:-1]))]
-    if len(items) <= count:
-        return items
-    later_counts_more = np.arange(1, len(seen) + 1)
-    return best_first(items, np.bincount(items.searchsorted(seen), later_counts_more), count)[0]
+def _best_in_any_order(scored: Scored, eligible: Eligible, k: int) -> np.ndarray:
+    kept = eligible.keeps(scored[0]).nonzero()[0]
+    items = scored[0].take(kept)
+    if not 0 < k < len(items):
+        return items[:k]
+    scores = scored[1].take(kept)
+    best = (scores >= np.partition(scores, -k)[-k]).nonzero()[0]
+    return items.take(best) if len(best) == k else best_first(items[best], scores[best], k)[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,10 +13,13 @@ from ..base.arrays import Arrays
 from ..base.tensor_calls import MAX_BATCH, RANK, Steps
 from ..catalogue.eligibility import Eligible
 from ..catalogue.items import NO_ITEMS, Catalogue
+from ..catalogue.pairs import Pairs
 from ..catalogue.trends import Trends
 from ..errors import ScoreError
+from .batch import Batch, batches
 from .encoding import EncodedHistory, encode, encode_history, padded, user_attributes
 from .features import IS_NEW, PAIRS_AT, candidate_features
+from .order import Scored
 from .query import Query
 from .selection import (
     NO_SCORES,
@@ -110,12 +113,17 @@ class Stages:
         self, queries: Sequence[Query], least: int = 0
     ) -> Steps[list[Retrieved | None]]:
         """What the ranker's inputs are made from. None where the models have nothing to go on."""
-        found, pairs = (yield from self._retrieved(queries, least)), self.catalogue.pairs
-        if pairs and self.settings.has_ranker and self.settings.features > PAIRS_AT:
-            for query, retrieved in zip(queries, found, strict=True):
-                if retrieved and retrieved.answered:
-                    retrieved.related = pairs.related(query.history.items, query.history.times)
+        found = yield from self._retrieved(queries, least)
+        for query, retrieved in zip(queries, found, strict=True):
+            if query.explain and self._pairs and retrieved and retrieved.answered:
+                retrieved.related = self._pairs.related([query.history])
         return found
+
+    @property
+    def _pairs(self) -> Pairs | None:
+        """Where the ranker reads them."""
+        is_read = self.settings.has_ranker and self.settings.features > PAIRS_AT
+        return self.catalogue.pairs if is_read else None
 
     def _retrieved(self, queries: Sequence[Query], least: int) -> Steps[list[Retrieved | None]]:
         settings = self.settings
@@ -136,32 +144,46 @@ class Stages:
             for query, retrieved in zip(queries, found, strict=True)
         ]
 
-    def candidates(self, query: Query, retrieved: Retrieved | None) -> np.ndarray:
-        """What the ranker is shown for a query, in index order."""
-        if retrieved is None:
-            return NO_ITEMS
-        count, eligible = max(self.settings.candidates, query.reach), self.eligible(query)
-        trends, trending = self.trends(query), self.settings.trending
-        return propose(retrieved, query.history.items, eligible, count, trends, trending)
+    def batches(
+        self, queries: Sequence[Query], found: Sequence[Retrieved | None]
+    ) -> Iterator[Batch]:
+        return batches(queries, found, self.catalogue, self._pairs)
 
-    def ranker_inputs(self, query: Query, retrieved: Retrieved, items: np.ndarray) -> Arrays:
-        """Candidates padded into rows of one width, which lets Triton batch any two requests."""
-        settings, catalogue = self.settings, self.catalogue
-        rows = -(-len(items) // settings.candidates)
-        features = candidate_features(query, retrieved, items, catalogue, settings)
-        if room := rows * settings.candidates - len(items):
-            features, items = np.pad(features, ((0, room), (0, 0))), np.pad(items, (0, room))
+    def candidates(self, batch: Batch) -> list[np.ndarray]:
+        """What the ranker is shown for each query, in index order."""
+        least, trending = self.settings.candidates, self.settings.trending
+        rows = zip(batch.queries, batch.found, batch.own(), batch.paired(), strict=True)
+        return [
+            propose(
+                found, own, paired, self.eligible(q), max(least, q.reach), self.trends(q), trending
+            )
+            for q, found, own, paired in rows
+        ]
+
+    def ranker_inputs(self, batch: Batch, lists: Sequence[np.ndarray]) -> Arrays:
+        """Each list padded into rows of one width, which lets Triton batch any two requests."""
+        settings, catalogue, width = self.settings, self.catalogue, self.settings.candidates
+        features, items = (
+            candidate_features(batch, lists, catalogue, settings),
+            np.concatenate(lists),
+        )
+        lengths = np.array(list(map(len, lists)))
+        if (room := -lengths % width).any():
+            ends = lengths.cumsum().repeat(room)
+            features, items = np.insert(features, ends, 0, axis=0), np.insert(items, ends, 0)
         if catalogue.unlearned is not None:
             # The ranker has no row for them. The feature `is_new` tells them from the first item.
             items = items * ~catalogue.unlearned.take(items)
+        rows = zip(batch.queries, ((lengths + room) // width).tolist(), strict=True)
+        asking = [query for query, count in rows for _ in range(count)]
         inputs = {
-            "features": np.ascontiguousarray(features).reshape(rows, settings.candidates, -1),
-            "items": items.astype(np.int32).reshape(rows, -1),
-            "user_attributes": user_attributes([query] * rows, settings),
+            "features": np.ascontiguousarray(features).reshape(len(asking), width, -1),
+            "items": items.astype(np.int32).reshape(-1, width),
+            "user_attributes": user_attributes(asking, settings),
         }
         if "events" in settings.inputs[RANK]:
             inputs |= encode(
-                [self._learned_part(query)] * rows, settings, width=settings.max_length
+                [*map(self._learned_part, asking)], settings, width=settings.max_length
             )
         return {name: inputs[name] for name in settings.inputs[RANK]}
 
@@ -174,30 +196,31 @@ class Stages:
     def trends(self, query: Query) -> Trends:
         return self.catalogue.trends_at(self.settings.moment(query))
 
-    def _ranker_scores(
+    def _ranked(
         self,
         queries: Sequence[Query],
         found: Sequence[Retrieved | None],
-        candidates: Sequence[np.ndarray],
-    ) -> Steps[list[np.ndarray]]:
-        scores = [NO_SCORES] * len(queries)
-        parts = {
-            row: self.ranker_inputs(queries[row], retrieved, candidates[row])
-            for row, retrieved in enumerate(found)
-            if retrieved and len(candidates[row]) and self.settings.has_ranker
-        }
+        choose: Callable[[Batch], list[np.ndarray]],
+    ) -> Steps[list[Scored]]:
+        """The candidates that `choose` gives each query, with the ranker's scores."""
+        ranked: list[Scored] = [(NO_ITEMS, NO_SCORES)] * len(queries)
+        chosen: dict[int, np.ndarray] = {}
+        parts = []
+        for batch in self.batches(queries, found):
+            if any(map(len, lists := choose(batch))):
+                chosen.update(zip(batch.places, lists, strict=True))
+                parts.append(self.ranker_inputs(batch, lists))
         if not parts:
-            return scores
-        inputs = join(list(parts.values()))
-        outputs = []
+            return ranked
+        inputs, outputs = join(parts), []
         for start in range(0, len(inputs["items"]), MAX_BATCH):
-            batch = {name: array[start : start + MAX_BATCH] for name, array in inputs.items()}
-            outputs.append((yield RANK, batch))
+            rows = {name: array[start : start + MAX_BATCH] for name, array in inputs.items()}
+            outputs.append((yield RANK, rows))
         flat, start = finite(join(outputs)["scores"].reshape(-1)), 0
-        for row, part in parts.items():
-            scores[row] = flat[start : start + len(candidates[row])]
-            start += part["items"].size
-        return scores
+        for place, items in chosen.items():
+            ranked[place] = items, flat[start : start + len(items)]
+            start += len(items) + -len(items) % self.settings.candidates
+        return ranked
 
     def eligible(self, query: Query) -> Eligible:
         catalogue, settings = self.catalogue, self.settings

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankline_contract
+from rankline_contract.base.arrays import as_float32
+from rankline_contract.base.ragged import find, summed
 from rankline_contract.base.tensor_calls import drive
 from rankline_contract.catalogue.items import Catalogue
-from rankline_contract.catalogue.pairs import find, summed
 from rankline_contract.errors import RequestError
 from rankline_contract.recommender.encoding import encode, request_time
 from rankline_contract.recommender.features import FEATURES
@@ -40,6 +41,13 @@ CATALOGUE = Catalogue(
         "vectors": _random.normal(size=(SIZE, 5)).astype(np.float32),
         "moments": np.array([0, 500]),
         "popularity": _random.random((2, SIZE, 4)).astype(np.float16),
+        "text_vectors": _random.normal(size=(SIZE, 3)).astype(np.float32),
+        "pair_offsets": np.arange(SIZE - 2) * 4,
+        "pair_items": np.ravel([_random.permutation(SIZE)[:4] for _ in range(SIZE - 3)]),
+        "pair_strengths": _random.random((4 * (SIZE - 3), 4)).astype(np.float16),
+        "pair_baskets": np.ones(1),
+        "pair_fading": 0.5 ** np.arange(5),
+        "pair_blend": np.ones(6),
     },
 )
 WEIGHTS = _random.normal(size=len(FEATURES)).astype(np.float32)
@@ -96,8 +104,9 @@ def test_retrieval_equals_a_search_of_the_whole_catalogue(query):
 
 
 @seeded
-@given(st.lists(queries(), min_size=1, max_size=6))
-def test_a_ranked_list_is_full_eligible_and_the_same_in_any_batch(batch):
+@given(st.lists(queries(), min_size=1, max_size=6), st.sampled_from([1, 4]))
+def test_a_ranked_list_is_full_eligible_and_the_same_in_any_batch(batch, copies):
+    batch = batch * copies
     for query, answer in zip(batch, drive(PIPELINE.recommend(batch), models), strict=True):
         allowed = {IDS[item] for item in eligible(query)}
         assert len(set(answer.item_ids) & allowed) == len(answer.item_ids)
@@ -119,8 +128,9 @@ def test_the_ranker_sees_the_record_with_an_item_beyond_the_encoders_window():
     history = map_history(CATALOGUE, TYPES, ["i3", "i3", *["i9"] * 7], [0, 100, *[300] * 7])
     query = Query(history, time=400)
     (retrieved,) = drive(shortlists([query], SETTINGS), models)
-    assert 3 in PIPELINE.candidates(query, retrieved)
-    rows = PIPELINE.ranker_inputs(query, retrieved, np.array([3, 5]))["features"][0]
+    (batch,) = PIPELINE.batches([query], [retrieved])
+    assert 3 in PIPELINE.candidates(batch)[0]
+    rows = PIPELINE.ranker_inputs(batch, [np.array([3, 5])])["features"][0]
     known, new = (dict(zip(FEATURES, row, strict=True)) for row in rows[:2])
     expected = {
         "count": 2,
@@ -215,3 +225,9 @@ def test_finding_and_summing_agree_for_any_size_of_catalogue(catalogue):
     keys, sums = summed(items, terms)
     assert keys.tolist() == np.unique(items).tolist()
     assert sums == pytest.approx([terms[items == key].sum() for key in keys])
+
+
+def test_every_finite_float16_converts_exactly():
+    halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)]
+    assert as_float32(halves).tobytes() == halves.astype(np.float32).tobytes()

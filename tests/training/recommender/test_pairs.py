@@ -1,6 +1,7 @@
 """Item-to-item counts, against plain loops, and from a log to what a release serves."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -82,7 +83,10 @@ def test_a_request_sums_the_rows_of_its_latest_events(log, history):
     expected = np.concatenate(
         [np.average(table[items[-4:]], 0, weights).T for weights in (ago == 0, 0.5**ago, ago >= 0)]
     )
-    related, candidates = Pairs(arrays).related(items, times), np.array([0, 2, 3, 7], np.int32)
+    related, candidates = (
+        Pairs(arrays).related([SimpleNamespace(items=items, times=times)]),
+        np.array([0, 2, 3, 7], np.int32),
+    )
     np.testing.assert_allclose(related.features(candidates), expected[:, candidates], rtol=1e-5)
     found, scores = related.scored()
     assert found.tolist() == expected[4].nonzero()[0].tolist()

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rankline_contract.catalogue.pairs import entries_of, latest_steps
+from rankline_contract.base.ragged import Ragged, entries_of
+from rankline_contract.catalogue.pairs import latest_steps
 from rankline_contract.recommender.selection import seen_items
 from rankline_contract.recommender.settings import Settings
 
@@ -52,12 +53,9 @@ class _Trial:
     def __init__(self, pairs: PairCounts, cases: Sequence[Case], settings: Settings) -> None:
         size, count = len(pairs.popularity), pairs.source_events
         histories = [case.query.history for case in cases]
-        latest = [
-            latest_steps(h.items, h.times if pairs.baskets else None, count) for h in histories
-        ]
-        items, self.ago = map(np.concatenate, zip(*latest, strict=True))
-        entries, sources = entries_of(pairs.offsets, items)
-        keys = _owners([own for own, _ in latest])[sources] * size + pairs.items[entries]
+        latest, self.ago = latest_steps(histories, count, pairs.baskets)
+        entries, sources = entries_of(pairs.offsets, latest.items)
+        keys = latest.rows[sources] * size + pairs.items[entries]
         used = np.bincount(entries, minlength=len(pairs.items)) > 0
         self.counts, self.popularity = pairs.counts[used], pairs.popularity[pairs.items[used]]
         self.entries, self.sources = (used.cumsum() - 1)[entries], sources
@@ -82,12 +80,8 @@ class _Trial:
         return float(self.worth @ (1 / np.log2(places + 2)))
 
 
-def _owners(rows: Sequence[np.ndarray]) -> np.ndarray:
-    return np.arange(len(rows)).repeat([len(row) for row in rows])
-
-
 def _among(keys: np.ndarray, rows: Sequence[np.ndarray], size: int) -> np.ndarray:
-    wanted, found = _owners(rows) * size + np.concatenate(rows), np.zeros(len(keys) + 1, np.bool_)
+    wanted, found = Ragged(rows, size).keys, np.zeros(len(keys) + 1, np.bool_)
     places = keys.searchsorted(wanted)
     found[places[np.append(keys, -1)[places] == wanted]] = True
     return found[:-1]

@@ -84,22 +84,32 @@ def _weights(table: Tensor, places: Tensor) -> Tensor:
 
 
 class _ServingBlock(nn.Module):
+    """Each head has its own projections, which is quicker than transposing into heads."""
+
     visible: Tensor
     by_distance: Tensor
+    by_time: Tensor | None
     gate: Tensor
-    query: Tensor
-    key: Tensor
+    queries: Tensor
+    keys: Tensor
     value: Tensor
 
     def __init__(self, block: ChannelBlock) -> None:
         super().__init__()
         self.block = block
-        weights = block.gate_query_key_value.detach().split(block.parts, dim=1)
-        for name, weight in zip(("gate", "query", "key", "value"), weights, strict=True):
-            self.register_buffer(name, weight.contiguous())
+        gate, query, key, value = block.gate_query_key_value.detach().split(block.parts, dim=1)
         distances = _distances(len(block.by_distance), block.by_distance.device)
-        self.register_buffer("visible", (distances > 0).float())
-        self.register_buffer("by_distance", _weights(block.by_distance.detach(), distances))
+        for name, weights in {
+            "gate": gate.contiguous(),
+            "queries": torch.stack(query.chunk(block.heads, dim=1)),
+            "keys": torch.stack(key.chunk(block.heads, dim=1)),
+            "value": value.contiguous(),
+            # The mask scales too, and the weights of time make up for that.
+            "visible": (distances > 0) * block.scale,
+            "by_time": None if block.by_time is None else block.by_time.detach() / block.scale,
+            "by_distance": _weights(block.by_distance.detach(), distances),
+        }.items():
+            self.register_buffer(name, weights)
 
     def forward(
         self, x: Tensor, asking: Tensor, rows: Callable[[Tensor], Tensor], buckets: Tensor | None
@@ -107,18 +117,17 @@ class _ServingBlock(nn.Module):
         block, visible = self.block, rows(self.visible)
         normed = block.norm(x)
         asker = normed if asking is x else block.norm(asking)
-        q, gate = functional.silu(asker @ self.query), functional.silu(asker @ self.gate)
-        k, v = functional.silu(normed @ self.key), functional.silu(normed @ self.value)
-        if block.heads == 1:
-            content = (functional.silu(q @ k.transpose(1, 2)) * visible) @ v
-        else:
-            shape = x.shape[0], -1, block.heads, block.width // block.heads
-            q, k, parts = (part.reshape(shape).transpose(1, 2) for part in (q, k, v))
-            weights = functional.silu(q @ k.transpose(2, 3)) * visible.unsqueeze(-3)
-            content = (weights @ parts).transpose(1, 2).flatten(2)
-        channels = [content * block.scale, rows(self.by_distance) @ v]
-        if block.by_time is not None and buckets is not None:
-            by_time = block.by_time.gather(0, buckets.flatten()).view_as(buckets)
+        gate, v = functional.silu(asker @ self.gate), functional.silu(normed @ self.value)
+        channels = []
+        for head, part in enumerate(
+            v.split(block.width // block.heads, 2) if block.heads > 1 else [v]
+        ):
+            q = functional.silu(asker @ self.queries[head])
+            k = functional.silu(normed @ self.keys[head])
+            channels.append((functional.silu(q @ k.transpose(1, 2)) * visible) @ part)
+        channels.append(rows(self.by_distance) @ v)
+        if self.by_time is not None and buckets is not None:
+            by_time = self.by_time.gather(0, buckets.flatten()).view_as(buckets)
             channels.append((by_time * visible) @ v)
         joined = functional.layer_norm(torch.cat(channels, dim=2), block.parts[:1], eps=1e-6)
         return asking + block.output(gate * joined)

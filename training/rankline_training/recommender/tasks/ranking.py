@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rankline_contract.base.arrays import Arrays
 from rankline_contract.base.tensor_calls import RAGGED_INPUT
+from rankline_contract.catalogue.items import NO_ITEMS
 from rankline_contract.recommender.selection import best_first
 from rankline_contract.recommender.stages import join
 from rankline_training.fit.distributed import ranks
@@ -39,15 +40,20 @@ def proposals(backtest: Backtest, cases: Sequence[Case], only_hits: bool = False
 
 def _propose(eager: EagerEngine, only_hits: bool, cases: list[Case]) -> list[Proposal | None]:
     pipeline, most = eager.pipeline, eager.pipeline.settings.candidates
-    found = eager.run(pipeline.first_stage([case.query for case in cases], most))
-    made: list[Proposal | None] = []
-    for case, retrieved in zip(cases, found, strict=True):
-        items = pipeline.candidates(case.query, retrieved)[:most]
-        if retrieved and len(items) and (not only_hits or (items[:, None] == case.targets).any()):
-            inputs = pipeline.ranker_inputs(case.query, retrieved, items)
-            made.append(Proposal(inputs, items, case.targets))
-        else:
-            made.append(None)
+    queries = [case.query for case in cases]
+    made: list[Proposal | None] = [None] * len(cases)
+    for batch in pipeline.batches(queries, eager.run(pipeline.first_stage(queries, most))):
+        lists = [
+            items if not only_hits or (items[:, None] == cases[place].targets).any() else NO_ITEMS
+            for place, items in zip(
+                batch.places, (own[:most] for own in pipeline.candidates(batch)), strict=True
+            )
+        ]
+        if kept := [pair for pair in zip(batch.places, lists, strict=True) if len(pair[1])]:
+            inputs = pipeline.ranker_inputs(batch, lists)
+            for row, (place, items) in enumerate(kept):
+                own = {name: array[row : row + 1] for name, array in inputs.items()}
+                made[place] = Proposal(own, items, cases[place].targets)
     return made
 
 
