@@ -16,7 +16,7 @@ export DATA ITEMS USERS RUN REPOSITORY
 # Installing compiles nothing, so without this each new process would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint train-and-export serve load-test benchmark
+.PHONY: demo test lint train-and-export serve load-test benchmark gpu-check gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/rankline demo $(ARGS)
@@ -43,6 +43,30 @@ load-test: .venv/installed-dev
 benchmark: .venv/installed-dev build/bentoml/installed build/released/installed
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
+# It uses the machine's own Python, with its torch and triton.
+gpu-check: $(if $(wildcard build/gpu-wheels/part-*),build/gpu-site/installed)
+	PYTHONPATH=$(subst $(SPACE),:,$(abspath $(GPU_PATHS))) $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# For a machine with no package index. Run it where there is one, and copy build/gpu-wheels there.
+gpu-wheels: .venv/installed
+	rm -rf build/gpu-wheels && mkdir -p build/gpu-wheels/all
+	$(BIN)/python docker/requirements.py gpu-check > build/gpu-wheels/all/requirements.txt
+	$(BIN)/python -m pip download --quiet --dest build/gpu-wheels/all --only-binary=:all: \
+		--python-version $(GPU_PYTHON) $(GPU_PLATFORMS) -c constraints.txt \
+		-r build/gpu-wheels/all/requirements.txt $(ARGS)
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/gpu-wheels/all .
+	cd build/gpu-wheels && tar -c -C all . | split -d -b 55000000 - part- && rm -r all
+
+build/gpu-site/installed: $(wildcard build/gpu-wheels/part-*)
+	rm -rf $(@D) && mkdir -p $(@D)/wheels && cat $^ | tar -x -C $(@D)/wheels
+	$(PYTHON) $(INSTALL) --no-index --no-deps --target $(@D) $(@D)/wheels/*.whl
+	rm -r $(@D)/wheels && touch $@
+
+GPU_PYTHON ?= 3.12
+GPU_PATHS := . client contract kernels releases server training build/gpu-site
+GPU_PLATFORMS := $(foreach glibc,5 12 17 24 26 27 28 31 34 35,--platform manylinux_2_$(glibc)_x86_64) \
+	--platform manylinux2014_x86_64 --platform linux_x86_64
+SPACE := $(subst ,, )
 INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile
 # Triton's wheel needs glibc 2.35, and no marker in pyproject.toml can ask for that.
 NEW_GLIBC = $(shell getconf GNU_LIBC_VERSION 2>/dev/null | awk -F '[ .]' '$$2 > 2 || $$3 >= 35')

@@ -2,7 +2,7 @@
 
     python benchmarks/kernels.py
 
-It needs torch, triton, NumPy and pytest. Rankline does not have to be installed.
+`make gpu-check` runs it too, and on a machine where Rankline is not installed.
 """
 
 from __future__ import annotations
@@ -28,10 +28,13 @@ sys.path[1:1] = SOURCES
 import torch  # noqa: E402
 import torch._inductor.config  # noqa: E402
 import triton  # noqa: E402
-from kernels_cases import CASES, KERNEL, Case  # noqa: E402
+from kernels_cases import CASES as OPERATIONS  # noqa: E402
+from kernels_cases import FORCED, OURS, Case  # noqa: E402
+from step_cases import STEPS  # noqa: E402
 
 from rankline_contract.base.files import write_text  # noqa: E402
 
+CASES = [*OPERATIONS, *STEPS]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", "tests/kernels"]
 # bfloat16 baselines round their intermediates. A different formula would be off by far more.
 LARGEST_DIFFERENCE = 0.05
@@ -41,7 +44,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, help="default: benchmarks/results/kernels-<GPU>.csv")
     parser.add_argument("--only", default="", help="time only the cases whose name holds this")
-    parser.add_argument("--skip-tests", action="store_true")
+    for step in ("tests", "compiling", "timing"):
+        parser.add_argument(f"--skip-{step}", action="store_true")
     parser.add_argument("--compile-case", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     chosen = [number for number, case in enumerate(CASES) if options.only in case.name]
@@ -57,7 +61,7 @@ def main() -> int:
     if options.compile_case is not None:
         case = CASES[options.compile_case]
         for variant in case.variants:
-            if variant == KERNEL or "compiled" in variant:
+            if variant in (OURS, FORCED) or "compiled" in variant:
                 case.build(variant)()
         return 0
 
@@ -65,11 +69,13 @@ def main() -> int:
     gpu = re.sub(r"\W+", "-", torch.cuda.get_device_name().lower())
     out = options.out or ROOT / "benchmarks" / "results" / f"kernels-{gpu}.csv"
     out.parent.mkdir(parents=True, exist_ok=True)
-    passed = prepare(chosen, run_tests=not options.skip_tests)
+    passed = prepare([] if options.skip_compiling else chosen, run_tests=not options.skip_tests)
     print(f"Tested and compiled in {time.monotonic() - started:.0f} s.", flush=True)
     if not passed:
         print("The tests failed, so nothing was timed.", file=sys.stderr)
         return 1
+    if options.skip_timing:
+        return 0
     rows = [row for number in chosen for row in measure(CASES[number])]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
@@ -123,7 +129,7 @@ def measure(case: Case) -> list[dict[str, Any]]:
             figures["median_ms"] = "out of memory"
         else:
             figures |= measured
-            if variant == KERNEL:
+            if variant == OURS:
                 expected = result
             elif case.repeatable and expected is not None:
                 figures["difference"] = f"{(result - expected).norm() / expected.norm():.1e}"

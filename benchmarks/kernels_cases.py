@@ -20,7 +20,8 @@ import rankline_kernels as kernels
 from rankline_kernels.layout import pair_up
 from rankline_kernels.ops.attention import _LookUp
 
-KERNEL = "triton"
+OURS, FORCED = "rankline", "triton"
+"""As it is dispatched, and the kernel whatever the shape."""
 DEVICE = "cuda"
 Step = Callable[[], Tensor]
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -29,11 +30,13 @@ BF16, FP32 = torch.bfloat16, torch.float32
 class Case(NamedTuple):
     name: str
     builder: Callable[[str], Step]
-    variants: tuple[str, ...] = (KERNEL, "eager", "compiled")
+    variants: tuple[str, ...] = (OURS, "eager", "compiled")
     repeatable: bool = True
 
     def build(self, variant: str) -> Step:
         torch.manual_seed(0)
+        if variant == FORCED:
+            return kernels.force_implementation("triton")(self.builder(OURS))
         return self.builder(variant)
 
 
@@ -67,7 +70,7 @@ def attention(
     *vectors, upstream = (normal(count, heads, size, dtype=dtype, spread=0.5) for _ in range(4))
     biases = [normal(longest, spread=0.1), normal(kernels.TIME_BUCKETS, spread=0.1)]
     times = 1_600_000_000 + popular(1_000_000, count).cumsum(0)
-    if variant == KERNEL:
+    if variant == OURS:
 
         def fused() -> Tensor:
             out = kernels.jagged_hstu_attention(
@@ -124,12 +127,12 @@ def loss(count: int, items: int, sampled: int, size: int, dtype: torch.dtype, va
     def fused(queries: Tensor, table: Tensor) -> Tensor:
         return kernels.softmax_loss(queries, table, targets, 0.05, negatives, log_q)
 
-    function = fused if variant == KERNEL else baseline(variant, plain)
+    function = fused if variant == OURS else baseline(variant, plain)
     return lambda: grad(function(*vectors), vectors)[0]
 
 
 def through(variant: str, fused: Any, plain: Any, inputs: list[Tensor]) -> Step:
-    function = fused if variant == KERNEL else baseline(variant, plain)
+    function = fused if variant == OURS else baseline(variant, plain)
     upstream = torch.randn_like(function(*inputs))
     return lambda: grad(function(*inputs), inputs, upstream)[0]
 
@@ -159,7 +162,7 @@ def embedding(batch: int, features: int, bag: int, size: int, variant: str) -> S
     joined = normal(sum(rows), size).detach()
     ids = torch.stack([popular(count, batch, bag) for count in rows], dim=1)
     upstream = normal(batch, features, size).detach()
-    if variant == KERNEL:
+    if variant == OURS:
         tables = list(joined.split(rows))
         optimizer = kernels.RowwiseAdagrad(tables, lr=1.0)
 
@@ -205,8 +208,9 @@ def embedding(batch: int, features: int, bag: int, size: int, variant: str) -> S
     return sparse_step if "sparse" in variant else scatter_step
 
 
-GROUPED = (KERNEL, "eager", "compiled", "eager grouped", "compiled grouped")
-SPARSE = (KERNEL, "eager", "eager sparse", "compiled")
+GROUPED = (OURS, "eager", "compiled", "eager grouped", "compiled grouped")
+SPARSE = (OURS, "eager", "eager sparse", "compiled")
+SMALL = (OURS, FORCED, "eager", "compiled")
 CASES = [
     Case(
         "attention: 128 sequences up to 2048, 4 heads of 64, bf16",
@@ -216,6 +220,7 @@ CASES = [
     Case(
         "attention: 128 sequences up to 200, 1 head of 50, fp32",
         partial(attention, 128, 96, 200, 1, 50, FP32),
+        SMALL,
     ),
     Case(
         "loss: 8192 queries, all of 100000 items, size 128, bf16",
@@ -234,7 +239,7 @@ CASES = [
         partial(loss, 65_536, 100_000, 8192, 128, BF16),
     ),
     Case("norm: 262144 rows of 512, bf16", partial(norm, 262_144, 512, BF16), repeatable=False),
-    Case("norm: 25600 rows of 50, fp32", partial(norm, 25_600, 50, FP32), repeatable=False),
+    Case("norm: 25600 rows of 50, fp32", partial(norm, 25_600, 50, FP32), SMALL, repeatable=False),
     Case(
         "embedding: 32768 samples, 26 tables, 1 id each, size 128, fp32",
         partial(embedding, 32_768, 26, 1, 128),

@@ -2,9 +2,9 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt ./
-COPY docker/serving_requirements.py docker/
+COPY docker/requirements.py docker/
 RUN python -m venv /opt/rankline \
- && python docker/serving_requirements.py > requirements.txt \
+ && python docker/requirements.py serving > requirements.txt \
  && /opt/rankline/bin/pip install --no-cache-dir -c constraints.txt -r requirements.txt
 COPY . .
 RUN /opt/rankline/bin/pip install --no-cache-dir --no-deps .

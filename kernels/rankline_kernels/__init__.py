@@ -4,7 +4,7 @@ Importing this package does not import Triton. A kernel is loaded when it is fir
 """
 
 from .adagrad import RowwiseAdagrad
-from .dispatch import force_implementation, implementation
+from .dispatch import force_implementation, implementation, take_choices
 from .layout import TIME_BUCKETS, AttentionLayout, attention_layout, time_buckets
 from .ops.attention import hstu_attention, jagged_hstu_attention, look_up
 from .ops.embedding import embedding_bag
@@ -27,5 +27,6 @@ __all__ = [
     "look_up",
     "norm_gate_dropout",
     "softmax_loss",
+    "take_choices",
     "time_buckets",
 ]

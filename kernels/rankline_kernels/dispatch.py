@@ -11,10 +11,14 @@ from torch import Tensor
 
 _TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
 _forced: str | None = None
+_chosen: dict[str, set[str]] = {}
+# The largest calls at which plain PyTorch was measured to be quicker, on an H200. For attention
+# that counts pairs of positions, and for the norm numbers.
+_TWIN_UP_TO = {"attention": 128 * 200**2, "norm": 25_600 * 50}
 
 
 def implementation(device: torch.device | str) -> str:
-    """Name what runs the operations on `device`: "triton" or "pytorch"."""
+    """Name what runs large calls on `device`: "triton" or "pytorch"."""
     chosen = _forced or ("triton" if torch.device(device).type == "cuda" else "pytorch")
     if chosen == "triton" and not _TRITON_INSTALLED:
         raise RuntimeError(
@@ -44,8 +48,20 @@ def exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
-def uses_triton(tensor: Tensor) -> bool:
-    return not exporting() and implementation(tensor.device) == "triton"
+def uses_triton(operation: str, tensor: Tensor, size: int = 0) -> bool:
+    if exporting():
+        return False
+    name = implementation(tensor.device)
+    if not _forced and size <= _TWIN_UP_TO.get(operation, -1):
+        name = "pytorch"
+    if not torch.compiler.is_compiling():
+        _chosen.setdefault(operation, set()).add(name)
+    return name == "triton"
+
+
+def take_choices() -> dict[str, list[str]]:
+    """Which implementations have run each operation since the last call."""
+    return {operation: sorted(_chosen.pop(operation)) for operation in sorted(_chosen)}
 
 
 def eager_on_cpu(tensor: Tensor) -> bool:

@@ -54,7 +54,7 @@ def attention_layout(
     if not exporting():
         check_sequences(lengths, num_targets, times, query_times, (lengths.shape[0], width))
     pairs = None
-    if uses_triton(lengths):
+    if uses_triton("attention", lengths, lengths.shape[0] * width**2):
         # The kernels use lengths as addresses. The PyTorch path cannot leave its tensors.
         require(lengths_fit(lengths, width, num_targets), BAD_LENGTHS)
     else:
@@ -111,7 +111,10 @@ def pair_up(
 
 def time_buckets(gaps: Tensor) -> Tensor:
     """floor(ln(max(|gap|, 1)) / 0.301), at most 128. In float32, gaps of a week would differ."""
-    # A tensor, because the ONNX exporter rounds Python numbers to float32.
-    width = torch.tensor([BUCKET_WIDTH], dtype=torch.float64, device=gaps.device)
+    if exporting():
+        # The ONNX exporter rounds Python numbers to float32.
+        width = torch.tensor([BUCKET_WIDTH], dtype=torch.float64, device=gaps.device)
+    else:
+        width = gaps.new_full((1,), BUCKET_WIDTH, dtype=torch.float64)
     scaled = gaps.to(torch.float64).abs_().clamp_(min=1).log_().div_(width)
     return scaled.clamp_(max=TIME_BUCKETS - 1).to(torch.int64)

@@ -21,6 +21,11 @@ class EngineName(str, Enum):
     local = "local"
 
 
+class DeviceName(str, Enum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 class LoggedRequests(str, Enum):
     none = "none"
     problems = "problems"
@@ -44,6 +49,7 @@ EngineOption = Annotated[
 def serve(
     repository: RepositoryOption,
     engine: EngineOption = None,
+    device: Annotated[DeviceName, typer.Option(help="Where the models compute.")] = DeviceName.cpu,
     triton_url: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Use this Triton; start none.")
     ] = None,
@@ -124,6 +130,7 @@ def serve(
             workers,
             gateway=gateway.GatewayOptions(
                 store=store,
+                device=device.value,
                 session_seconds=session_ttl,
                 read_keys=gateway.keys_in(gateway.READ_KEYS_VARIABLE),
                 write_keys=gateway.keys_in(gateway.WRITE_KEYS_VARIABLE),

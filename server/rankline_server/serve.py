@@ -24,6 +24,7 @@ from rankline_contract.recommender.history import read_erased
 
 from .common.background import Say, first_of
 from .common.cores import default_workers
+from .common.devices import CUDA, require_gpu
 from .common.options import READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE, GatewayOptions, WorkerSetup
 from .common.ports import LOOPBACK, free_port, is_loopback, listen, reachable, require_free
 from .engines.triton.errors import UnavailableError
@@ -74,6 +75,8 @@ class Supervisor:
         self._ended: Future[None] = Future()
         self.engine = self._choose_engine()
         self.owns_triton = self.engine == "triton" and not options.triton_url
+        if options.gateway.device == CUDA and not options.triton_url:
+            require_gpu()
         self.url = ""
         self.triton_url = options.triton_url
 
@@ -167,7 +170,11 @@ class Supervisor:
                 from .supervisor.triton.managed import ManagedTriton
 
                 process = TritonProcess(
-                    options.repository, [], host=options.triton_grpc_host, grpc_port=self._grpc_port
+                    options.repository,
+                    [],
+                    host=options.triton_grpc_host,
+                    grpc_port=self._grpc_port,
+                    device=options.gateway.device,
                 )
                 hosting = self._hosting(process, pool)
                 triton = ManagedTriton(process, hosting, self._say, pool.note)
@@ -188,7 +195,7 @@ class Supervisor:
         from .supervisor.triton.hosting import Hosting
 
         assert self.triton_url is not None
-        return Hosting(self.triton_url, own, self._say, pool.note)
+        return Hosting(self.triton_url, own, self._say, pool.note, self._options.gateway.device)
 
     async def _serve(
         self, rollout: Rollout, hosting: Hosting | None, triton: ManagedTriton | None

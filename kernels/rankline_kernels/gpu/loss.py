@@ -64,8 +64,9 @@ def _operand(vectors: Tensor, dtype: torch.dtype) -> Tensor:
 def bitmap(pairs: Tensor, count: int, items: int) -> Tensor:
     """A row of bits for each of `count` queries, set at its items."""
     words = blocks(items, 32)
-    places = (pairs[0].long() * words * 32 + pairs[1]).unique()
-    bits = (1 << places % 32).to(torch.int32)
+    places = (pairs[0].long() * words * 32 + pairs[1]).sort().values
+    # A repeat adds nothing. `unique` would make the host wait for the GPU.
+    bits = ((1 << places % 32) * (places != functional.pad(places, (1, 0), value=-1)[:-1])).int()
     return bits.new_zeros(count * words).index_add_(0, places // 32, bits)
 
 

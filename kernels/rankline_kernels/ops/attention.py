@@ -39,7 +39,7 @@ def hstu_attention(
     """
     if not exporting():
         _check(q, k, v, (layout.lengths.shape[0], layout.width), position_bias, time_bias)
-    if not uses_triton(q):
+    if not uses_triton("attention", q, q.shape[0] * layout.width**2):
         pairs = layout.pairs or pair_up(
             layout.lengths, layout.width, layout.times, layout.query_times, layout.num_targets
         )
@@ -83,7 +83,7 @@ def jagged_hstu_attention(
         check_sequences(lengths, num_targets, times, query_times, (count,))
         require(lengths_fit(lengths, max_length, num_targets), BAD_LENGTHS)
         require((offsets[0] == 0) & (offsets[-1] == count), "offsets must run from 0 to len(q).")
-    if uses_triton(q):
+    if uses_triton("attention", q, lengths.shape[0] * max_length**2):
         layout = AttentionLayout(lengths, max_length, times, query_times, num_targets, None)
         return _run_kernel(q, k, v, offsets[:-1], layout, position_bias, time_bias, scale)
 

@@ -101,7 +101,7 @@ def _look_up(
     padding_idx: int | None,
     optimizer: RowwiseAdagrad | None,
 ) -> Tensor:
-    if uses_triton(tables[0]):
+    if uses_triton("embedding", tables[0]):
         from ..gpu.embedding import LearningLookUp, look_up
 
         shape = (-1, len(table_of), tables[0].shape[1])

@@ -19,7 +19,7 @@ def dot_interaction(features: Tensor) -> Tensor:
     """[batch, F, size] to [batch, F(F-1)/2], ordered (1,0), (2,0), (2,1), (3,0) and so on."""
     if features.dim() != 3:
         raise ValueError(f"Features must be [batch, count, size], not {list(features.shape)}.")
-    if uses_triton(features):
+    if uses_triton("interaction", features):
         from ..gpu.interaction import interact
 
         return interact(features.to(product_dtype(features)))

@@ -45,7 +45,7 @@ def softmax_loss(
         queries, temperature = queries.float() / temperature, 1.0
     if log_q is not None:
         log_q = log_q.detach().float()
-    if uses_triton(queries):
+    if uses_triton("loss", queries):
         from ..gpu.loss import bitmap, mean_loss
 
         require(between(targets, 0, item_vectors.shape[0] - 1), "A target is not a known item.")

@@ -18,7 +18,7 @@ def norm_gate_dropout(attended: Tensor, gate: Tensor, p: float, training: bool) 
         raise ValueError(f"The dropout share must lie between 0 and 1, not {p}.")
     if not exporting() and attended.shape != gate.shape:
         raise ValueError(f"The gate is {list(gate.shape)}, but the input {list(attended.shape)}.")
-    if uses_triton(attended):
+    if uses_triton("norm", attended, attended.numel()):
         from ..gpu.norm import gated_norm
 
         # Drawn by PyTorch on the device, so seeding, checkpointing and CUDA graphs all work.

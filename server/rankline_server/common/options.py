@@ -9,6 +9,8 @@ from pathlib import Path
 
 from rankline_contract.errors import ConfigError
 
+from .devices import CPU
+
 READ_KEYS_VARIABLE, WRITE_KEYS_VARIABLE = "RANKLINE_READ_KEYS", "RANKLINE_WRITE_KEYS"
 TRITON_SECONDS = 2.0
 
@@ -23,6 +25,7 @@ class GatewayOptions:
 
     store: str | None = field(default=None, repr=False)
     """A SQLite file, a Redis URL or "none". By default a file in the repository."""
+    device: str = CPU
     session_seconds: float = 86_400
     read_keys: tuple[str, ...] = field(default=(), repr=False)
     write_keys: tuple[str, ...] = field(default=(), repr=False)

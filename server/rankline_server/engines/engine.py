@@ -26,6 +26,7 @@ from rankline_contract.recommender.encoding import WANTED
 from rankline_contract.recommender.stages import join
 
 from ..common.background import cancelled
+from ..common.devices import CPU
 from ..common.options import TRITON_SECONDS
 from .runners import Session, open_onnx, open_torchscript, small_models
 from .triton.errors import TooLargeError, UnavailableError
@@ -76,17 +77,17 @@ class LocalEngine:
     name = "local"
     parallel_batches = 1
 
-    def __init__(self, release: Release, threads: int = 1) -> None:
+    def __init__(self, release: Release, threads: int = 1, device: str = CPU) -> None:
         self.healthy = True
         self.on_stage: StageTimer | None = None
         self._sessions: dict[str, Session] = {}
         for stage, inputs in release.manifest.inputs.items():
             path = release.model_file(stage)
             if release.manifest.model_format == "onnx":
-                self._sessions[stage] = open_onnx(path, threads)
+                self._sessions[stage] = open_onnx(path, threads, device)
             else:
                 outputs = TENSOR_OUTPUTS[stage]
-                self._sessions[stage] = open_torchscript(path, inputs, outputs, threads)
+                self._sessions[stage] = open_torchscript(path, inputs, outputs, threads, device)
 
     def run_now(self, steps: Steps[Result]) -> Result:
         return drive(steps, self.call)

@@ -1,4 +1,4 @@
-"""Runs exported models on the CPU, for the local engine and for the Triton backends."""
+"""Runs exported models on a CPU or a GPU, for the local engine and for the Triton backends."""
 
 from __future__ import annotations
 
@@ -13,9 +13,20 @@ from rankline_contract.base.arrays import Arrays
 from rankline_contract.errors import ServingError, StorageError
 from rankline_contract.manifest.release import Release
 
+from ..common.devices import CPU, CUDA
+
 Session = Callable[[Arrays], Arrays]
 
 _ONLY_FATAL_LOGS = 4
+# TF32 would move a score by more than a thousandth.
+_PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
+    CPU: ("CPUExecutionProvider", {}),
+    CUDA: ("CUDAExecutionProvider", {"use_tf32": "0"}),
+}
+_NO_CUDA_PROVIDER = (
+    "ONNX Runtime cannot use a GPU here. Install 'onnxruntime-gpu[cuda,cudnn]' in place of "
+    "onnxruntime, or export with --format torchscript."
+)
 
 
 def import_runtime(model_format: str) -> Any:
@@ -33,42 +44,48 @@ def import_runtime(model_format: str) -> Any:
         ) from error
 
 
-def open_onnx(path: Path, threads: int) -> Session:
+def open_onnx(path: Path, threads: int, device: str = CPU) -> Session:
     """Open an ONNX file. With `threads` 0 it uses every core."""
-    graph = load_onnx(path, threads)
+    graph = load_onnx(path, threads, device)
     return onnx_session(graph, [output.name for output in graph.get_outputs()])
 
 
-def small_models(release: Release, stages: Iterable[str], most_bytes: int) -> dict[str, Session]:
+def small_models(
+    release: Release, stages: Iterable[str], most_bytes: int, device: str = CPU
+) -> dict[str, Session]:
     """Those of the stages that are ONNX, and no larger with their external weights."""
     if release.manifest.model_format != "onnx":
         return {}
     paths = {stage: release.model_file(stage) for stage in stages}
     return {
-        stage: open_onnx(path, 1)
+        stage: open_onnx(path, 1, device)
         for stage, path in paths.items()
         if sum(file.stat().st_size for file in path.parent.iterdir()) <= most_bytes
     }
 
 
 def open_torchscript(
-    path: Path, input_names: Sequence[str], output_names: Sequence[str], threads: int
+    path: Path,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    threads: int,
+    device: str = CPU,
 ) -> Session:
     """Open a TorchScript file, naming its arguments and results in order.
 
     PyTorch has one thread count for the whole process; 0 leaves it as it is.
     """
-    module = load_torchscript(path, threads)
+    module = load_torchscript(path, threads, device)
     arguments, results = torchscript_signature(module)
     if (len(arguments), len(results)) != (len(input_names), len(output_names)):
         raise StorageError(
             f"{path} takes {len(arguments)} inputs and returns {len(results)} outputs, but should "
             f"take {list(input_names)} and return {list(output_names)}."
         )
-    return torchscript_session(module, input_names, dict(enumerate(output_names)))
+    return torchscript_session(module, input_names, dict(enumerate(output_names)), device)
 
 
-def load_onnx(path: Path, threads: int) -> Any:
+def load_onnx(path: Path, threads: int, device: str = CPU) -> Any:
     _require_file(path)
     onnxruntime = import_runtime("onnx")
     options = onnxruntime.SessionOptions()
@@ -78,10 +95,19 @@ def load_onnx(path: Path, threads: int) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Every error is raised as well.
     options.log_severity_level = _ONLY_FATAL_LOGS
+    provider, settings = _PROVIDERS[device]
+    if provider not in onnxruntime.get_available_providers():
+        raise ServingError(_NO_CUDA_PROVIDER)
+    if device != CPU:
+        # It finds CUDA's libraries in their pip packages.
+        onnxruntime.preload_dlls()
     try:
-        graph = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        graph = onnxruntime.InferenceSession(str(path), options, [provider], [settings])
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise StorageError(f"{path} is not a usable ONNX model: {error}") from error
+    # Where CUDA's libraries do not load, ONNX Runtime goes on with the CPU.
+    if provider not in graph.get_providers():
+        raise ServingError(_NO_CUDA_PROVIDER)
     graph.disable_fallback()
     return graph
 
@@ -95,15 +121,17 @@ def onnx_session(graph: Any, output_names: Sequence[str]) -> Session:
     return call
 
 
-def load_torchscript(path: Path, threads: int) -> Any:
+def load_torchscript(path: Path, threads: int, device: str = CPU) -> Any:
     _require_file(path)
     torch = import_runtime("torchscript")
+    if device != CPU and not torch.cuda.is_available():
+        raise ServingError("PyTorch cannot use a GPU here. Install one of its builds for CUDA.")
     if threads:
         torch.set_num_threads(threads)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*deprecated")
-            module = torch.jit.load(str(path), map_location="cpu")
+            module = torch.jit.load(str(path), map_location=device)
     except (RuntimeError, ValueError, IndexError, torch.jit.Error) as error:
         raise StorageError(f"{path} is not a usable TorchScript model: {error}") from error
     if not hasattr(module, "forward"):
@@ -120,7 +148,12 @@ def torchscript_signature(module: Any) -> tuple[dict[str, Any], list[Any]]:
 
 
 def torchscript_session(
-    module: Any, input_names: Sequence[str], outputs: dict[int, str], *, optimize: bool = True
+    module: Any,
+    input_names: Sequence[str],
+    outputs: dict[int, str],
+    device: str = CPU,
+    *,
+    optimize: bool = True,
 ) -> Session:
     """`outputs` names the wanted results by their position."""
     import torch
@@ -132,16 +165,17 @@ def torchscript_session(
         # torch has no read-only tensors.
         tensors = [from_numpy(array if array.flags.writeable else array.copy()) for array in arrays]
         with inference_mode():
-            results = forward(*tensors)
+            results = forward(*(tensor.to(device, non_blocking=True) for tensor in tensors))
         if not isinstance(results, tuple):
             results = (results,)
-        return {name: results[place].detach().numpy() for place, name in outputs.items()}
+        return {name: results[place].detach().cpu().numpy() for place, name in outputs.items()}
 
     def call_unoptimized(inputs: Arrays) -> Arrays:
         with torch.jit.optimized_execution(False):
             return call(inputs)
 
-    return call if optimize else call_unoptimized
+    # On a GPU the optimiser would compile anew for each shape, and stall requests.
+    return call if optimize and device == CPU else call_unoptimized
 
 
 def _require_file(path: Path) -> None:

@@ -205,6 +205,6 @@ class Releases:
         if self._setup.triton_url:
             # The supervisor has tried the models there.
             return TritonEngine(release, self._setup.triton_url, self._setup.options.triton_seconds)
-        engine = LocalEngine(release)
+        engine = LocalEngine(release, device=self._setup.options.device)
         engine.run_now(release.warm_up())
         return engine

@@ -93,7 +93,7 @@ def test_the_gateway_image_has_all_that_serving_needs_and_no_torch(
     new_site, run_site, eventually, tmp_path, monkeypatch
 ):
     listed = subprocess.check_output(
-        [sys.executable, DOCKER / "serving_requirements.py"], text=True
+        [sys.executable, DOCKER / "requirements.py", "serving"], text=True
     )
     installed = with_dependencies(listed.splitlines()) | {"rankline"}
     assert not installed & {"torch", "numba"}

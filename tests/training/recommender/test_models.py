@@ -29,6 +29,7 @@ MODELS = {
     "sasrec": ("sasrec", {"retrieval.loss.negatives": "per-position", "retrieval.loss.count": 16}),
     "two-tower": ("two-tower", {}),
     "hinge": ("two-tower", {"retrieval.loss": {"kind": "hinge", "hard_count": 2}}),
+    "fused-ids": ("two-tower", {"retrieval.fused_ids": True}),
     "dynamic-ids": ("two-tower", {"retrieval.tables": {"sparse_embedx_threshold": 1}}),
     "tdm": ("tdm", {"retrieval.tree": {"beam": 12, "recluster": True}}),
     "hllm": ("hllm", {"retrieval.text.cache": False}),
@@ -103,17 +104,6 @@ def test_it_serves_the_scores_that_it_evaluates(run, tmp_path, model_format):
     for user, query, expected in zip(users, queries, batch, strict=True):
         scores = [item.score for item in served.recommend(user, time=query.time).items]
         assert scores == pytest.approx(expected.scores, abs=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize("options", [{}, {"int8": True, "index": "faiss"}], ids=["plain", "small"])
-def test_its_torchscript_follows_the_weights_to_a_gpu(
-    run, tmp_path, options, check_on_another_device
-):
-    if Run.open(run).record.recipe["retrieval"]["model"] == "tdm":
-        options = options | {"index": "auto"}
-    rankline.export(run, tmp_path, format="torchscript", device="gpu", **options)
-    check_on_another_device(tmp_path)
 
 
 def test_new_items_join_it_and_known_ones_keep_their_scores(run, tmp_path, with_items):

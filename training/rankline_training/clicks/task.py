@@ -13,6 +13,7 @@ from rankline_contract.clicks.rows import RowSchema
 from rankline_contract.clicks.scoring import own_vectors, widened
 
 from ..config.registry import is_own
+from ..fit.devices import sent
 from ..fit.distributed import ranks
 from ..fit.distributed.samplers import consecutive
 from .config import ClickRecipe
@@ -69,7 +70,7 @@ class ClickTask:
     def loss(self, batch: ClickBatch) -> Tensor:
         heads = self.model.label_heads
         heads.learns = self.epoch == 1
-        losses = heads.losses(self._outputs(batch), batch.labels.to(self.device))
+        losses = heads.losses(self._outputs(batch), sent(batch.labels, self.device))
         return (losses.sum(0) * self.weights).sum() / batch.total
 
     @torch.no_grad()
@@ -85,10 +86,10 @@ class ClickTask:
         return Predictions(*np.hsplit(consecutive(work, len(rows), ROWS_AT_ONCE, finish), 2))
 
     def _outputs(self, batch: ClickBatch) -> Tensor:
-        first_order, vectors = (values.to(self.device) for values in self.tables(batch.ids))
+        first_order, vectors = (sent(values, self.device) for values in self.tables(batch.ids))
         if self.recipe.table == "dynamic":
             vectors = own_vectors(self.schema, vectors)
         if self.may_ignore_vectors:
             # The tables need a gradient for all that they gave.
             first_order = first_order + 0 * vectors[:, :1]
-        return self.model.calibrated(batch.numbers.to(self.device), first_order, vectors)
+        return self.model.calibrated(sent(batch.numbers, self.device), first_order, vectors)

@@ -160,13 +160,6 @@ class Trainer:
             self.progress.say(f"{phase}: cooling down early, since {record['stopping']}")
 
 
-def has_bfloat16(device: str) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
-    if device == "cpu":
-        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return torch.cuda.is_bf16_supported(including_emulation=False)
-
-
 def adamw(model: nn.Module, config: Optimisation) -> Optimizer:
     """A model with `parameter_groups` gives each group its own multiple of the rate."""
     grouped: Any = getattr(model, "parameter_groups", lambda: [(model.parameters(), 1.0)])

@@ -9,8 +9,8 @@ from rankline_contract.recommender.features import FEATURES
 from rankline_contract.recommender.settings import Gaps, Settings
 
 from ..config.base import filled
+from ..fit.devices import has_bfloat16
 from ..fit.distributed import ranks
-from ..fit.trainer import has_bfloat16
 from ..reading.strays import span
 from .config import Loss, Recipe, Retrieval
 from .data.dataset import Dataset
@@ -48,8 +48,7 @@ def precision(recipe: Recipe, data: Dataset) -> str:
     holds = all(
         part.model_class.HOLDS_IN_BF16 for part in (recipe.retrieval, recipe.ranker) if part
     )
-    has_it = recipe.device == "cpu" and has_bfloat16("cpu")
-    return "bf16" if holds and has_it and is_costly(data) else "fp32"
+    return "bf16" if holds and has_bfloat16(recipe.device or "cpu") and is_costly(data) else "fp32"
 
 
 def uses_baskets(recipe: Recipe) -> bool:

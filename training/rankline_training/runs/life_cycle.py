@@ -25,7 +25,7 @@ from rankline_contract.base.files import (
     write_text,
 )
 from rankline_contract.errors import ConfigError, StorageError
-from rankline_kernels import implementation
+from rankline_kernels import implementation, take_choices
 from rankline_releases.files.runs import (
     CHECKPOINTS,
     ENCODED_ROWS,
@@ -104,6 +104,7 @@ class UnfinishedRun:
         """`recipe` is the one to record, with nothing left to the data."""
         self.recipe, self.device, self.precision = recipe, torch.device(recipe.device), precision
         keep_freed_memory()
+        take_choices()
         folders = self.folder / CHECKPOINTS, self.folder / _LOGS
         return Trainer(*folders, recipe.seed, self.device, precision, self.progress, self.budget)
 
@@ -119,6 +120,7 @@ class UnfinishedRun:
             began=self.began,
             seconds=time.perf_counter() - self.started,
             kernels=implementation(self.device),
+            operations=take_choices(),
             precision=self.precision,
             ranks=ranks.count(),
             threads=torch.get_num_threads(),

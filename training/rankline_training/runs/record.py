@@ -54,6 +54,8 @@ class TrainingFacts(BaseModel):
     """In epoch seconds."""
     seconds: float = 0
     kernels: str = ""
+    operations: dict[str, list[str]] = {}
+    """Which implementations ran each, since small calls go to PyTorch on a GPU too."""
     precision: str = ""
     ranks: int = 1
     threads: int = 1

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..fit.checkpoint import copy_weights, write_tensors
-from ..fit.trainer import has_bfloat16
+from ..fit.devices import has_bfloat16
 from ..runs import html
 from ..runs.artifacts import Call
 from ..runs.stored import StoredRun

@@ -22,6 +22,7 @@ from rankline_releases.files.watching import release_stamp
 from rankline_releases.triton_config import BY_CORES
 from rankline_server.common.background import UNSTABLE_SECONDS, Backoff, Say, all_of, in_thread
 from rankline_server.common.cores import default_instances
+from rankline_server.common.devices import CPU
 from rankline_server.engines.triton.client import TensorClient
 from rankline_server.engines.triton.errors import ControlClosedError, UnavailableError
 
@@ -56,7 +57,12 @@ class Hosting:
     """`own` is the server's process if we started it, so that nobody else loads models into it."""
 
     def __init__(
-        self, url: str, own: TritonProcess | None, say: Say, note: Callable[..., None]
+        self,
+        url: str,
+        own: TritonProcess | None,
+        say: Say,
+        note: Callable[..., None],
+        device: str = CPU,
     ) -> None:
         if own is not None:
             self.control = Control(url, socket=lambda: own.http_socket)
@@ -64,7 +70,7 @@ class Hosting:
             self.control = Control(url, socket=lambda: Path(socket))
         else:
             self.control = Control(url, os.environ.get(KEY_VARIABLE))
-        self._client = TensorClient(url)
+        self._client, self._device = TensorClient(url), device
         self._say, self._note, self.owned = say, note, own is not None
         self.served: Hosted | None = None
         """The live release, which alone has the entry model."""
@@ -244,7 +250,7 @@ class Hosting:
     async def _load(self, folder: Path) -> None:
         model = folder.name
         try:
-            await self.control.load(model, _own_config(folder, self.owned))
+            await self.control.load(model, _own_config(folder, self.owned, self._device))
         except ControlClosedError as error:
             if not await self.control.is_ready(model):
                 raise UnavailableError(
@@ -289,7 +295,7 @@ class Hosting:
         self._note(triton_up=self.restored)
 
 
-def _own_config(folder: Path, owned: bool) -> Any:
+def _own_config(folder: Path, owned: bool, device: str) -> Any:
     """What to load in place of the stored config. None where that will do."""
     # Triton may have a copy of its own, and reports a damaged one itself.
     with suppress(StorageError):
@@ -298,6 +304,9 @@ def _own_config(folder: Path, owned: bool) -> Any:
         config.parameters.pop(FATAL_PARAMETER, None)
         if owned:
             _fit_to_cores(config)
+        # Our own backends choose their device themselves, and to Triton are on the CPU.
+        for group in config.instance_group if owned or device != CPU else ():
+            group.kind = group.KIND_CPU if owned else group.KIND_GPU
         return config if config != stored else None
     return None
 

@@ -14,8 +14,9 @@ from pathlib import Path
 import rankline_contract
 import rankline_server
 from rankline_contract.errors import ServingError
+from rankline_server.common.devices import CPU
 
-from . import ENTRY_BACKEND
+from . import DEVICE_VARIABLE, ENTRY_BACKEND
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
@@ -51,7 +52,9 @@ def obstacle() -> str | None:
     return None
 
 
-def prepare(workspace: Path, environment: Path | None = None) -> tuple[Path, dict[str, str]]:
+def prepare(
+    workspace: Path, environment: Path | None = None, device: str = CPU
+) -> tuple[Path, dict[str, str]]:
     """Fill `workspace` with `backends/` and the rest; return the binary and its variables.
 
     Python models import from the virtual environment `environment`, by default this process's.
@@ -81,9 +84,11 @@ def prepare(workspace: Path, environment: Path | None = None) -> tuple[Path, dic
         "LD_LIBRARY_PATH": _search_path(
             "LD_LIBRARY_PATH", "", interpreter / "lib", workspace / "libraries"
         ),
-        # The backends compute on the CPU, so Triton must not place instances on a GPU.
-        "CUDA_VISIBLE_DEVICES": "",
+        DEVICE_VARIABLE: device,
     }
+    if device == CPU:
+        # Otherwise Triton would take memory on each GPU.
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     return server / "bin" / "tritonserver", variables
 
 

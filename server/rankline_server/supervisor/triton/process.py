@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from rankline_contract.errors import ServingError
+from rankline_server.common.devices import CPU
 from rankline_server.common.ports import LOOPBACK, bracketed, free_port, reachable, require_free
 
 from . import install, keeper
@@ -60,12 +61,13 @@ class TritonProcess:
         host: str = LOOPBACK,
         grpc_port: int | None = None,
         environment: Path | None = None,
+        device: str = CPU,
     ) -> None:
         self._repository = repository.absolute()
         self._models = list(dict.fromkeys(models))
         self._host = host
         self._wanted_port = grpc_port
-        self._environment = environment
+        self._environment, self._device = environment, device
         self._keeper: subprocess.Popen[bytes] | None = None
         self._workspace: Path | None = None
         self._log: IO[bytes] | None = None
@@ -155,7 +157,7 @@ class TritonProcess:
     def _launch(self) -> None:
         parent = tempfile.gettempdir() if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
         workspace = self._workspace = Path(tempfile.mkdtemp(prefix="rankline-triton-", dir=parent))
-        binary, variables = install.prepare(workspace, self._environment)
+        binary, variables = install.prepare(workspace, self._environment, self._device)
         (workspace / "models").symlink_to(self._repository)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives as long as Triton)
         watch = [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid()), str(workspace)]

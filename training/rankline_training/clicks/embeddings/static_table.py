@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rankline_kernels import RowwiseAdagrad, embedding_bag, implementation
+from rankline_training.fit.devices import sent
 from rankline_training.fit.distributed import ranks
 
 from ..config import ClickRecipe
@@ -89,7 +90,7 @@ class StaticTable(nn.Module):
         table_files.read_part(folder, self.columns(), self.rows, 0, 1)
 
     def _kernel_look_up(self, rows: np.ndarray) -> list[Tensor]:
-        ids = torch.from_numpy(rows).to(self.vectors.device)
+        ids = sent(rows, self.vectors.device)
         bags = (
             embedding_bag(table, ids, padding_idx=0, optimizer=self.adagrad)
             for table in (self.weights, self.vectors)

@@ -50,10 +50,15 @@ class Sequences(NamedTuple):
     types: Tensor | None = None
 
 
-def unpack(events: Tensor, sizes: Tensor, timed: bool) -> tuple[Sequences, Tensor]:
-    """Lay a ragged batch's flat events out in rows. Also returns which events hide their item."""
+def unpack(
+    events: Tensor, sizes: Tensor, timed: bool, width: int | None = None
+) -> tuple[Sequences, Tensor]:
+    """Lay a ragged batch's flat events out in rows. Also returns which events hide their item.
+
+    Given the greatest `width`, it need not read that back from a GPU.
+    """
     widths = sizes[:, WIDTH : WIDTH + 1]
-    places = torch.arange(widths.max(), device=events.device)  # type: ignore[call-overload]
+    places = torch.arange(width or widths.max(), device=events.device)  # type: ignore[arg-type]
     # A row's last event fills its padding, so every value there is valid.
     index = widths.cumsum(0) - widths + torch.minimum(places, widths - 1)
     rows = events.reshape(-1, EVENT_FIELDS)[index]

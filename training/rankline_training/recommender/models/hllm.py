@@ -16,6 +16,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_training.fit.devices import distinct
 from rankline_training.fit.model import ParameterGroups
 from rankline_training.fit.progress import Say
 from rankline_training.fit.trainer import Trainer
@@ -72,8 +73,9 @@ class DescribedItems(nn.Module):
         return self._rows(torch.arange(len(self.text), device=self.text.device))
 
     def forward(self, items: Tensor) -> Tensor:
-        distinct, places = items.unique(return_inverse=True)
-        return functional.embedding(places, self._rows(distinct))
+        # A text encoder costs more for a repeat than waiting for a GPU does.
+        each, places = items.unique(return_inverse=True) if self.reader else distinct(items)
+        return functional.embedding(places, self._rows(each))
 
     def _rows(self, items: Tensor) -> Tensor:
         known = self.has_events[items]

@@ -40,6 +40,7 @@ class HstuRanker(Ranker):
         blocks: int = 2,
     ) -> None:
         super().__init__()
+        self.max_length = max_length
         self.timed = timed
         self.register_buffer("vectors", torch.zeros(items, vector_size))
         self.standardise = Standardise(features)
@@ -69,7 +70,7 @@ class HstuRanker(Ranker):
         return super().load_state_dict(weights, *more, **options)
 
     def forward(self, features: Tensor, items: Tensor, events: Tensor, sizes: Tensor) -> Tensor:
-        return self.score(features, items, unpack(events, sizes, self.timed)[0])
+        return self.score(features, items, unpack(events, sizes, self.timed, self.max_length)[0])
 
     def score(self, features: Tensor, items: Tensor, history: Sequences) -> Tensor:
         dense = self.standardise(features)

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_contract.errors import ConfigError
+from rankline_training.config.base import Factor
+from rankline_training.fit.distributed import ranks
 from rankline_training.fit.trainer import Trainer
 
 from ..config import Retrieval
 from ..data.dataset import Dataset
 from .encoder import Encoder, NewItems, Sequences, appended
+from .fused_ids import FusedIds
 
 # The history is pooled once for each of these memories, in events.
 _MEMORIES = (1.0, 8.0, 1e6)
@@ -47,6 +51,9 @@ class TwoTowerConfig(Retrieval):
     BY_CONTENT = True
 
     tables: dict[str, Any] | None = None
+    fused_ids: bool | None = None
+    """None is true on one GPU, where a step should not pass over the whole table."""
+    id_rate: Factor = 0.1
 
     @property
     def items_are_costly(self) -> bool:
@@ -88,7 +95,11 @@ class TwoTower(Encoder):
 
     def sparse_tables(self, config: Any, data: Dataset, trainer: Trainer) -> Any:
         if config.tables is None:
-            return None
+            alone = ranks.count() == 1
+            if config.fused_ids and not alone:
+                raise ConfigError("retrieval.fused_ids needs one rank. Leave it out.")
+            is_default = alone and trainer.device.type == "cuda" and config.fused_ids is None
+            return FusedIds(self, config.id_rate) if config.fused_ids or is_default else None
         # Only dynamic tables need Numba, which is slow to import.
         from .dynamic_ids import DynamicIds
 

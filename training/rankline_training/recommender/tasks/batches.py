@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rankline_training.fit.devices import sent
 from rankline_training.fit.distributed import ranks
 from rankline_training.fit.distributed.samplers import balanced_share
 
@@ -154,7 +155,7 @@ class WindowBatcher:
             self.is_new = data.fresh | (self.has_next & np.append(data.fresh, False)[following])
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int64, copy=False)).to(self.device)
+        return sent(values.astype(np.int64, copy=False), self.device)
 
     def width_for(self, lengths: np.ndarray) -> np.ndarray:
         """Rounded up to four significant bits, which pads by an eighth at most."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankline_kernels import softmax_loss
+from rankline_training.fit.devices import distinct, sent
 
 from ..config import Loss
 from ..models.encoder import Encoder
@@ -82,7 +83,7 @@ class RetrievalLoss:
         common = None if whole is None else torch.Generator().manual_seed(whole.seed)
         if self.config.negatives == "in-batch":
             pool = targets if whole is None else whole.all_targets
-            return pool[torch.randperm(len(pool), generator=common)[:count].to(pool.device)]
+            return pool[sent(torch.randperm(len(pool), generator=common)[:count], pool.device)]
         if self.config.negatives == "per-position":
             drawn = self.sampler.draw(len(targets), count)
         else:
@@ -94,7 +95,7 @@ class RetrievalLoss:
         if sum(part.numel() for part in parts) >= self.catalogue_size:
             everything = torch.arange(self.catalogue_size, device=parts[0].device)
             return everything, model.item_vectors(), parts
-        items, rows = torch.cat([part.flatten() for part in parts]).unique(return_inverse=True)
+        items, rows = distinct(torch.cat([part.flatten() for part in parts]))
         pieces = rows.split([part.numel() for part in parts])
         reshaped = [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)]
         return items, model.item_vectors(items), reshaped

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rankline_contract.errors import DataError
+from rankline_training.fit.devices import sent
 from rankline_training.reading import read_events
 
 from ..data.dataset import Dataset
@@ -28,7 +29,7 @@ class Sampler:
     def draw(self, *shape: int, generator: torch.Generator | None = None) -> Tensor:
         device = self._cumulative.device if generator is None else generator.device
         points = torch.rand(shape, dtype=torch.float64, device=device, generator=generator)
-        points = points.to(self._cumulative.device)
+        points = sent(points, self._cumulative.device)
         return torch.searchsorted(self._cumulative, points).clamp_(max=len(self._cumulative) - 1)
 
 

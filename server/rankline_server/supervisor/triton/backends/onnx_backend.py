@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from rankline_contract.errors import ConfigError
 from rankline_server.engines.runners import Session, load_onnx, onnx_session
 
+from .. import DEVICE_VARIABLE
 from .batching import Backend
 from .config import ModelConfig, TensorConfig
 
@@ -19,7 +21,7 @@ class OnnxBackend(Backend):
     def open(self, config: ModelConfig) -> Session:
         # A folder holds the graph together with its external weights.
         path = config.path / self.default_file if config.path.is_dir() else config.path
-        graph = load_onnx(path, config.count("intra_op_thread_count"))
+        graph = load_onnx(path, config.count("intra_op_thread_count"), os.environ[DEVICE_VARIABLE])
         inputs = {node.name: node for node in graph.get_inputs()}
         outputs = {node.name: node for node in graph.get_outputs()}
         configured = sorted(tensor.name for tensor in config.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from rankline_contract.base.arrays import Arrays
@@ -14,7 +15,7 @@ from rankline_server.engines.runners import (
 )
 from rankline_server.engines.triton.datatypes import DTYPES
 
-from .. import FATAL_PARAMETER
+from .. import DEVICE_VARIABLE, FATAL_PARAMETER
 from .batching import Backend
 from .config import ModelConfig
 
@@ -33,7 +34,8 @@ class TorchBackend(Backend):
         for tensor in (*config.inputs, *config.outputs):
             if tensor.datatype in _NOT_IN_LIBTORCH:
                 raise ConfigError(f"'{tensor.name}' cannot be TYPE_{tensor.datatype} in PyTorch.")
-        module = load_torchscript(config.path, config.count("INTRA_OP_THREAD_COUNT"))
+        device = os.environ[DEVICE_VARIABLE]
+        module = load_torchscript(config.path, config.count("INTRA_OP_THREAD_COUNT"), device)
         arguments, results = torchscript_signature(module)
         for kind in (*arguments.values(), *results):
             if kind.kind() != "TensorType":
@@ -42,6 +44,7 @@ class TorchBackend(Backend):
             module,
             _bind_inputs([tensor.name for tensor in config.inputs], list(arguments)),
             _places([tensor.name for tensor in config.outputs], len(results)),
+            device,
             optimize=not config.flag("DISABLE_OPTIMIZED_EXECUTION"),
         )
         dtypes = {tensor.name: DTYPES[tensor.datatype] for tensor in config.outputs}

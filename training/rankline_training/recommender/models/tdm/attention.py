@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rankline_training.fit.devices import sent
+
 # In events, the newest first.
 WINDOWS = (1, 1, 1, 2, 2, 2, 5, 6, 10, 20)
 EVENTS = sum(WINDOWS)
@@ -14,8 +16,9 @@ _UNITS, _HIDDEN = 8, (64, 32)
 
 def window_weights(ages: Tensor) -> Tensor:
     """From each event's age [..., events] to [..., windows, events], which average each window."""
-    ends = torch.tensor(WINDOWS, device=ages.device).cumsum(0)[:, None]
-    starts = ends - torch.tensor(WINDOWS, device=ages.device)[:, None]
+    sizes = sent(torch.tensor(WINDOWS), ages.device)[:, None]
+    ends = sizes.cumsum(0)
+    starts = ends - sizes
     inside = ((ages[..., None, :] >= starts) & (ages[..., None, :] < ends)).float()
     return inside / inside.sum(-1, keepdim=True).clamp(min=1)
 

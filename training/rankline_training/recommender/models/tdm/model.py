@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from rankline_contract.errors import ConfigError
 from rankline_training.config.base import Section
+from rankline_training.fit.devices import sent
 from rankline_training.fit.trainer import Trainer
 
 from ...config import Retrieval
@@ -180,7 +181,7 @@ class Tdm(Encoder):
         """At each level, a softmax over the target's ancestor and that level's negatives."""
         config, (*inner, leaves) = self.config, self._negatives()
         count = max(round(config.position_share * len(positions)), 1)
-        chosen = torch.randperm(len(positions))[:count].to(positions.device)
+        chosen = sent(torch.randperm(len(positions))[:count], positions.device)
         width, targets = sequences.items.shape[1], targets[chosen]
         rows, last = positions[chosen] // width, positions[chosen] % width
         types = None if sequences.types is None else sequences.types[rows]

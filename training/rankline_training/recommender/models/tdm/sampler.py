@@ -8,6 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rankline_training.fit.devices import sent
+
 Odds = Literal["uniform", "arithmetic", "reciprocal"]
 
 
@@ -16,7 +18,7 @@ def with_others(own: Tensor, size: int, count: int) -> Tensor:
     count = min(count, size - 1)
     # Even steps from one random start cannot meet twice.
     steps = torch.rand(len(own), 1, dtype=torch.float64) + torch.arange(count)
-    offsets = 1 + (steps * (size - 1) / max(count, 1)).long().clamp(max=size - 2).to(own.device)
+    offsets = sent(1 + (steps * (size - 1) / max(count, 1)).long().clamp(max=size - 2), own.device)
     return torch.cat((own[:, None], (own[:, None] + offsets) % size), 1)
 
 
