@@ -64,7 +64,12 @@ def hstu_large(batch: int, length: int, items: int, variant: str) -> Step:
 def dlrm(batch: int, rows: int, variant: str) -> Step:
     """The default model on Criteo's columns. The baseline has sparse gradients and Adagrad."""
     recipe, device = DlrmRecipe(), torch.device(cases.DEVICE)
-    sizes = {"numbers": _NUMBERS, "widths": [recipe.width] * _FEATURES, "data_norm": None}
+    sizes = {
+        "numbers": _NUMBERS,
+        "widths": [recipe.width] * _FEATURES,
+        "data_norm": None,
+        "labels": 1,
+    }
     model = ClickDlrm.build(recipe.arguments() | sizes | {"width": recipe.width, "dropout": 0.0})
     numbers = torch.randn(batch, _NUMBERS, device=device)
     with torch.no_grad():

@@ -17,8 +17,8 @@ LEFT_OUT = {
         "tensorboardX",
         "torch",
     },
-    # A GPU's machine has its own torch, and the check has no use for the others.
-    "gpu-check": {"fastexcel", "matplotlib", "torch"},
+    # A GPU's machine has its own torch.
+    "gpu-check": {"torch"},
 }
 EXTRAS = {"serving": [], "gpu-check": ["triton-server"]}
 

@@ -53,7 +53,7 @@ class TwoTowerConfig(Retrieval):
     tables: dict[str, Any] | None = None
     fused_ids: bool | None = None
     """None is true on one GPU, where a step should not pass over the whole table."""
-    id_rate: Factor = 0.1
+    id_rate: Factor = 0.02
 
     @property
     def items_are_costly(self) -> bool:
