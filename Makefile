@@ -100,9 +100,11 @@ build/released/installed:
 	mkdir -p $(@D) && git archive 24e68d0 | tar -x -C $(@D)
 	touch $@
 
-# Tests run these servers for real, and check the Compose files. They skip without the programs.
-PROGRAMS := redis-server nginx postgres mysqld weed docker-compose
-PACKAGES := redis-server nginx postgresql mysql-server seaweedfs docker-compose
+# Tests run these servers for real, and check the Compose files and the chart.
+# They skip without the programs.
+PROGRAMS := redis-server nginx postgres mysqld weed docker-compose helm kube-apiserver etcd
+PACKAGES := redis-server nginx postgresql mysql-server seaweedfs docker-compose \
+	kubernetes-helm kubernetes-server etcd
 build/tools/installed:
 	@(for each in $(PROGRAMS); do command -v $$each || exit; done) >/dev/null || \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" -c conda-forge $(PACKAGES)

@@ -3,6 +3,7 @@ kernel tests also run on machines that have only torch."""
 
 import contextlib
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -273,3 +274,56 @@ def click_log():
         )
 
     return make
+
+
+@pytest.fixture(scope="session")
+def s3_server(program, eventually, tmp_path_factory):
+    """SeaweedFS, with the bucket `shop`. Gives its process and the variables that lead to it."""
+    import s3fs
+
+    from rankline_server.common.ports import free_port
+
+    folder, port = tmp_path_factory.mktemp("s3"), free_port()
+    keys = [{"accessKey": "reader", "secretKey": "hunter2"}]
+    identities = [{"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write"]}]
+    identities += [{"name": "anonymous", "actions": ["Read:public"]}]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    command = [program("weed"), "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
+    command += ["-master.telemetry=false", "-master.raftHashicorp", "-s3", "-s3.config=s3.json"]
+    command += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+    command += ["-volume.max=32", "-master.volumeSizeLimitMB=64"]
+    for part in ("master", "volume", "filer"):
+        command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
+    url = f"http://127.0.0.1:{port}"
+    store = s3fs.S3FileSystem(key="reader", secret="hunter2", endpoint_url=url)
+
+    def is_ready():
+        with contextlib.suppress(Exception):
+            for bucket in ("shop", "public"):
+                store.makedirs(bucket, exist_ok=True)
+                store.pipe(f"{bucket}/ready", b"yes")
+            return True
+
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        eventually(is_ready)
+        yield (
+            process,
+            {
+                "AWS_ENDPOINT_URL": url,
+                "AWS_ACCESS_KEY_ID": "reader",
+                "AWS_SECRET_ACCESS_KEY": "hunter2",
+                "AWS_REGION": "us-east-1",
+            },
+        )
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    for name, value in (s3_server[1] | {"AWS_ALLOW_HTTP": "true"}).items():
+        monkeypatch.setenv(name, value)
+    return s3_server[0]

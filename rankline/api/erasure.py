@@ -36,8 +36,12 @@ def erase(
     from rankline_releases.copies.registry import Copy, register
     from rankline_releases.erasure import copies
     from rankline_releases.erasure.finding import REPOSITORY, identify
+    from rankline_releases.erasure.repository import latest_erasures
+    from rankline_releases.remote.erasure import clear_remotes
 
     ids = [users] if isinstance(users, str) else list(map(str, users))
+    if isinstance(repository, str) and "://" in repository:
+        return _erase_remotely(repository, paths, ids, store, tombstones)
     root = None if repository is None else Path(repository)
     _check(bool(paths), ids, root, store, tombstones is not None, forget)
     found = {at: kind for path in paths for at, kind in identify(Path(path)).items()}
@@ -46,7 +50,7 @@ def erase(
     # In a thread, as a notebook has an event loop of its own.
     with ThreadPoolExecutor(1) as thread:
         own, pending = thread.submit(_erase_in_store, ids, root, option).result()
-    erased = _latest(given, own, read_erased(root) if root else {})
+    erased = latest_erasures(given, own, read_erased(root) if root else {})
     roots = [at for at, kind in found.items() if kind == REPOSITORY]
     files = {at: kind for at, kind in found.items() if kind != REPOSITORY}
     if root is not None:
@@ -61,7 +65,28 @@ def erase(
     if erased:
         pending += copies.clear_each(((Copy(kind, []), at) for at, kind in files.items()), erased)
         pending += [reason for each in roots for reason in _clear(each, erased)]
+        pending += [reason for each in roots for reason in clear_remotes(each, erased)]
     return pending
+
+
+def _erase_remotely(
+    url: str,
+    paths: Iterable[str | Path],
+    ids: list[str],
+    store: str | None,
+    listed: str | Path | None,
+) -> list[str]:
+    """By way of a copy, which the erasure carries on to the remote."""
+    import tempfile
+
+    from rankline_releases.remote.pulling import follow
+    from rankline_releases.remote.remote import Remote
+
+    with tempfile.TemporaryDirectory() as scratch:
+        follow(Remote(url), root := Path(scratch, "repository"))
+        if not (store or os.environ.get("RANKLINE_STORE")):
+            raise ConfigError("Name the replicas' store with --store, or give --store none.")
+        return erase(*paths, users=ids, repository=root, store=store, tombstones=listed)
 
 
 def _check(
@@ -90,6 +115,7 @@ def _erase_in_store(
 
     from rankline_contract.base.times import CLOCK_SKEW_SECONDS
     from rankline_contract.recommender.history import user_digest
+    from rankline_releases.erasure.repository import latest_erasures
     from rankline_server import store as stores
     from rankline_server.store.erasure import OTHER_STORE_FILE
 
@@ -119,7 +145,7 @@ def _erase_in_store(
             await store.close()
 
     pending = asyncio.run(work())
-    return _latest(before, erased), pending
+    return latest_erasures(before, erased), pending
 
 
 def _forget(root: Path) -> None:
@@ -131,14 +157,10 @@ def _forget(root: Path) -> None:
             copy.forgotten = path is None
 
 
-def _latest(*records: Erased) -> dict[int, int]:
-    return dict(sorted(pair for record in records for pair in record.items()))
-
-
 def _clear(root: Path, erased: Erased) -> list[str]:
     from rankline_contract.recommender.history import read_erased
     from rankline_releases.erasure import copies
-    from rankline_releases.erasure.repository import scrub
+    from rankline_releases.erasure.repository import latest_erasures, scrub
     from rankline_releases.files.repository import tighten_repository
 
     tighten_repository(root)
@@ -148,7 +170,7 @@ def _clear(root: Path, erased: Erased) -> list[str]:
     except StorageError as error:
         pending.append(str(error))
     try:
-        return pending + copies.clear(root, _latest(erased, read_erased(root)))
+        return pending + copies.clear(root, latest_erasures(erased, read_erased(root)))
     except (OSError, StorageError) as error:
         return [*pending, str(error)]
 
@@ -156,8 +178,9 @@ def _clear(root: Path, erased: Erased) -> list[str]:
 def catch_up(repository: Path, say: Say, also: Erased | None = None) -> None:
     """Apply the repository's erasures, some of which may have come while a command ran."""
     from rankline_contract.recommender.history import read_erased
+    from rankline_releases.erasure.repository import latest_erasures
 
-    if erased := _latest(read_erased(repository), also or {}):
+    if erased := latest_erasures(read_erased(repository), also or {}):
         for reason in _clear(repository, erased):
             say(f"Warning: an erasure is pending. {reason}")
 

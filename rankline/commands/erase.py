@@ -28,9 +28,9 @@ def erase(
         list[str] | None, typer.Option(metavar="ID", help="A user to erase. Repeat it for more.")
     ] = None,
     repository: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
-            metavar="DIR",
+            metavar="DIR|URL",
             help="Erase the users that it has erased, and erase from it, its store and every "
             "file that it knows. It knows each PATH from then on.",
         ),

@@ -11,30 +11,34 @@ import typer
 from rankline_contract.errors import StorageError
 from rankline_releases.text import table
 
-from .terminal import JsonOption, RepositoryOption, open_repository
+from .remote import pull, push
+from .terminal import AnyRepositoryOption, JsonOption, open_repository
 from .variants import PINNED, variant_table
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.live import Live
 
-releases = typer.Typer(no_args_is_help=True, help="List releases, choose the live one, and prune.")
+releases = typer.Typer(no_args_is_help=True, help="List, promote, prune and publish releases.")
 _TAKEN_UP = "A server that is running switches to it by itself."
 _LIFTED = "The pin is lifted, so the next export can go live."
 
 
 @releases.command("list")
-def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> None:
+def list_releases(repository: AnyRepositoryOption, as_json: JsonOption = False) -> None:
     """Show every release, which is live, and which the variants serve."""
     from rankline_contract.manifest.live import read_live
 
-    found, live = open_repository(repository), read_live(repository)
-    if not found.numbers():
+    with open_repository(repository) as found:
+        live = read_live(found.root)
+        rows: list[dict[str, Any]] = [
+            {"release": str(number), "live": live is not None and number == live.number}
+            | _describe(
+                found.folder(number), f"{repository.rstrip('/')}/{found.entry_model}/{number}"
+            )
+            for number in found.numbers()
+        ]
+    if not rows:
         raise StorageError(f"{repository} has no releases. Publish one with `rankline export`.")
-    rows: list[dict[str, Any]] = [
-        {"release": str(number), "live": live is not None and number == live.number}
-        | _describe(found.folder(number))
-        for number in found.numbers()
-    ]
     variants, held = (live.listing(), live.held) if live else ([], False)
     if as_json:
         typer.echo(json.dumps({"releases": rows, "variants": variants, "held": held}, indent=1))
@@ -48,7 +52,7 @@ def list_releases(repository: RepositoryOption, as_json: JsonOption = False) -> 
         typer.echo(PINNED)
 
 
-def _describe(folder: Path) -> dict[str, Any]:
+def _describe(folder: Path, shown: str) -> dict[str, Any]:
     from rankline_contract.manifest.release import Manifest
     from rankline_releases.verdict import TEXT_FILE, was_refused
 
@@ -59,7 +63,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     stages = list(manifest.tensor_models)
     found = {"created": manifest.created, "format": manifest.model_format, "stages": stages}
     if was_refused(folder):
-        found["gate"] = f"failed the gate: see {folder / TEXT_FILE}"
+        found["gate"] = f"failed the gate: see {shown}/{TEXT_FILE}"
     chain = list(map(str, getattr(manifest.settings, "table_releases", ())))
     return found | ({"table_releases": chain} if chain else {})
 
@@ -86,25 +90,24 @@ def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
 
 
 @releases.command()
-def promote(number: Annotated[int, typer.Argument()], repository: RepositoryOption) -> None:
+def promote(number: Annotated[int, typer.Argument()], repository: AnyRepositoryOption) -> None:
     """Make a release the live one, after checking its files. This lifts a rollback's pin."""
-    found = open_repository(repository)
-    before = found.promote(number)
+    with open_repository(repository) as found:
+        before, after = found.promote(number), found.live()
     typer.echo(f"Release {number} is live. {_TAKEN_UP}")
     if before is not None and before.held:
         typer.echo(_LIFTED)
     if before is not None and before.variants:
-        typer.echo(variant_table(found.live()))
+        typer.echo(variant_table(after))
 
 
 @releases.command()
-def rollback(repository: RepositoryOption) -> None:
+def rollback(repository: AnyRepositoryOption) -> None:
     """Return to the release that was live before this one, and pin it against exports."""
     from rankline_contract.manifest.live import read_live
 
-    found = open_repository(repository)
-    with found.locked():
-        before = read_live(repository)
+    with open_repository(repository) as found, found.locked():
+        before = read_live(found.root)
         number = found.roll_back()
         after = found.live()
     typer.echo(f"Release {number} is live. {_TAKEN_UP}\n{PINNED}")
@@ -123,14 +126,16 @@ def _tell_of_variants(before: Live, after: Live) -> None:
 
 
 @releases.command()
-def resume(repository: RepositoryOption) -> None:
+def resume(repository: AnyRepositoryOption) -> None:
     """Lift a rollback's pin. What is served stays as it is until the next export."""
-    typer.echo(_LIFTED if open_repository(repository).resume() else "No release is pinned.")
+    with open_repository(repository) as found:
+        was_pinned = found.resume()
+    typer.echo(_LIFTED if was_pinned else "No release is pinned.")
 
 
 @releases.command("prune")
 def prune_releases(
-    repository: RepositoryOption,
+    repository: AnyRepositoryOption,
     keep: Annotated[
         int, typer.Option(metavar="N", help="How many of the newest releases stay in any case.")
     ] = 7,
@@ -148,7 +153,8 @@ def prune_releases(
     """Delete old releases, apart from those that are served, needed, or next for a rollback."""
     from rankline_releases.pruning.releases import prune
 
-    pruned = prune(open_repository(repository), keep, dry_run, runs)
+    with open_repository(repository) as found:
+        pruned = prune(found, keep, dry_run, runs)
     if as_json:
         content = {
             "kept": {str(number): reasons for number, reasons in pruned.kept.items()},
@@ -172,3 +178,7 @@ def prune_releases(
         typer.echo(f"{'It would free' if dry_run else 'Freed'} {pruned.freed_bytes / 1e6:,.1f} MB.")
     else:
         typer.echo("There is nothing to remove.")
+
+
+releases.command()(push)
+releases.command()(pull)

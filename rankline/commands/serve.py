@@ -48,6 +48,11 @@ EngineOption = Annotated[
 
 def serve(
     repository: RepositoryOption,
+    follow: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Keep the repository a copy of this pushed one."),
+    ] = None,
+    follow_interval: Annotated[float, _seconds("How often to look for changes there.")] = 2.0,
     engine: EngineOption = None,
     device: Annotated[DeviceName, typer.Option(help="Where the models compute.")] = DeviceName.cpu,
     triton_url: Annotated[
@@ -128,6 +133,8 @@ def serve(
             triton_grpc_host,
             triton_grpc_port,
             workers,
+            follow=follow,
+            follow_seconds=follow_interval,
             gateway=gateway.GatewayOptions(
                 store=store,
                 device=device.value,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,8 +18,23 @@ from rankline_releases.text import printable
 if TYPE_CHECKING:
     from rankline_releases.repository import Repository
 
+
+def _local(path: Path) -> Path:
+    # A path has lost the second slash.
+    if re.match(r"(s3|gs|az|file):/", str(path)):
+        raise typer.BadParameter(
+            "This command takes a folder. Use `releases pull` and `push`, or `serve --follow`."
+        )
+    return path
+
+
 RepositoryOption = Annotated[
-    Path, typer.Option("--repository", metavar="DIR", help="The Triton model repository.")
+    Path,
+    typer.Option("--repository", metavar="DIR", callback=_local, help="The model repository."),
+]
+AnyRepositoryOption = Annotated[
+    str,
+    typer.Option("--repository", metavar="DIR|URL", help="The model repository, or a pushed one."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
 StoreOption = Annotated[
@@ -31,10 +47,15 @@ StoreOption = Annotated[
 ]
 
 
-def open_repository(path: Path) -> Repository:
+def open_repository(place: str) -> AbstractContextManager[Repository]:
+    """A remote one's changes are committed at the end of the block."""
     from rankline_releases.repository import Repository
 
-    return Repository.at(path)
+    if "://" not in place:
+        return nullcontext(Repository.at(Path(place)))
+    from rankline_releases.remote.editing import editing
+
+    return editing(place)
 
 
 def tell(message: str) -> None:

@@ -11,7 +11,7 @@ from rankline_contract.errors import ConfigError
 from rankline_releases.text import table
 
 from .report import report
-from .terminal import JsonOption, RepositoryOption, open_repository
+from .terminal import AnyRepositoryOption, JsonOption, open_repository
 
 if TYPE_CHECKING:
     from rankline_contract.manifest.live import Live
@@ -29,7 +29,7 @@ NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="Such as canar
 @variants.command("set")
 def set_variant(
     name: NameArgument,
-    repository: RepositoryOption,
+    repository: AnyRepositoryOption,
     release: Annotated[
         str | None,
         typer.Option(metavar="N|live", help="Its release. `live` follows the live one."),
@@ -66,14 +66,14 @@ def set_variant(
             live = edits.salted(live, edits.new_salt() if salt == _RANDOM else salt)
         return live
 
-    found = open_repository(repository)
-    # More users must not be sent to a damaged release, but they can always be taken off one.
-    current = found.live().variants.get(name)
-    if release is None and current and share is not None and share > current.share:
-        checked = current.number
-    else:
-        checked = number
-    before, after = found.change(edit, check=checked)
+    with open_repository(repository) as found:
+        # More users must not be sent to a damaged release, but they can always be taken off one.
+        current = found.live().variants.get(name)
+        if release is None and current and share is not None and share > current.share:
+            checked = current.number
+        else:
+            checked = number
+        before, after = found.change(edit, check=checked)
     typer.echo(variant_table(after))
     if before.salt not in ("", after.salt):
         typer.echo("The salt is new, so all users are dealt out anew.")
@@ -83,18 +83,20 @@ def set_variant(
 
 
 @variants.command()
-def remove(name: NameArgument, repository: RepositoryOption) -> None:
+def remove(name: NameArgument, repository: AnyRepositoryOption) -> None:
     """Remove a variant. Its users return to the live release, and no others move."""
     from rankline_releases.variants import without
 
-    _, after = open_repository(repository).change(lambda live: without(live, name))
+    with open_repository(repository) as found:
+        _, after = found.change(lambda live: without(live, name))
     typer.echo(f"{variant_table(after)}\n{TAKEN_UP}")
 
 
 @variants.command("list")
-def list_variants(repository: RepositoryOption, as_json: JsonOption = False) -> None:
+def list_variants(repository: AnyRepositoryOption, as_json: JsonOption = False) -> None:
     """Show each variant's release and share."""
-    live = open_repository(repository).live()
+    with open_repository(repository) as found:
+        live = found.live()
     if as_json:
         content: dict[str, Any] = {"variants": live.listing(), "salt": live.salt, "held": live.held}
         typer.echo(json.dumps(content, indent=1))

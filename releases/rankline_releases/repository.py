@@ -67,6 +67,13 @@ class Repository:
             )
         return found
 
+    @classmethod
+    def named(cls, root: Path, entry_model: str) -> Repository:
+        kind = next((k for k, name in ENTRY_MODELS.items() if entry_model.endswith(name)), None)
+        if kind is None:
+            raise StorageError(f"{LIVE_FILE} names the unknown model {entry_model!r}.")
+        return cls(root, entry_model.removesuffix(ENTRY_MODELS[kind]), kind)
+
     @property
     def entry_model(self) -> str:
         return self.prefix + ENTRY_MODELS[self.kind]
@@ -166,7 +173,7 @@ class Repository:
             known = self._read() if _is_json(self.root / LIVE_FILE) else None
             live = known or Live(self.entry_model, number, [])
             earlier = [other for other in (*live.earlier, live.number) if other != number]
-            self._check(number)
+            self.check(number)
             self._commit(replace(live, number=number, earlier=earlier, held=False))
             return known
 
@@ -187,7 +194,7 @@ class Repository:
             for name, variant in live.variants.items():
                 if variant.number == live.number:
                     live = pointed(live, name, None)
-            self._check(number)
+            self.check(number)
             self._commit(replace(live, number=number, earlier=earlier, held=True))
             return number
 
@@ -201,10 +208,18 @@ class Repository:
             before = self.live()
             after = edit(before)
             if check is not None:
-                self._check(check)
+                self.check(check)
             if after != before:
                 self._commit(after)
             return before, after
+
+    def require(self, number: int) -> None:
+        if number not in self.numbers():
+            raise ConfigError(f"{self.root} has no release {number}. It has {self.numbers()}.")
+
+    def check(self, number: int) -> None:
+        self.require(number)
+        Release(self.root, self.entry_model, number).open_personal_files()
 
     def follow_live(self) -> None:
         """Bring the entry model's version policy in line with live.json."""
@@ -231,11 +246,6 @@ class Repository:
                 f"{error}. Restore it, or write a new one, with no variants, by "
                 "`rankline releases promote N`."
             ) from error
-
-    def _check(self, number: int) -> None:
-        if number not in self.numbers():
-            raise ConfigError(f"{self.root} has no release {number}. It has {self.numbers()}.")
-        Release(self.root, self.entry_model, number).open_personal_files()
 
     def _withdrawn_by(self, number: int) -> ItemList:
         folder = self.folder(number)

@@ -30,6 +30,7 @@ from .common.ports import LOOPBACK, free_port, is_loopback, listen, reachable, r
 from .engines.triton.errors import UnavailableError
 from .experiments.impression_log import prepare_impression_log
 from .store import prepare_store
+from .supervisor.follower import Follower
 from .supervisor.pool import WorkerPool
 from .supervisor.release_checks import check
 from .supervisor.rollout import Rollout
@@ -58,6 +59,9 @@ class Options:
     triton_grpc_port: int = 8001
     workers: int | None = 1
     """None goes by the machine's cores."""
+    follow: str | None = None
+    """The URL of a remote, of which the repository is to be a copy."""
+    follow_seconds: float = 2.0
     gateway: GatewayOptions = field(default_factory=GatewayOptions)
 
 
@@ -66,6 +70,13 @@ class Supervisor:
 
     def __init__(self, options: Options, say: Say) -> None:
         self._options, self._say = options, say
+        self._follower = None
+        if options.follow is not None:
+            self._follower = Follower(
+                options.follow, options.repository, options.follow_seconds, say
+            )
+            if options.gateway.store is None:
+                say("This replica has a store of its own. To share one, give --store a Redis URL.")
         # With no live.json, `Release.live` says what to do.
         live = read_live(options.repository) or Release.live(options.repository).manifest
         self._first, self._verified = check(options.repository, live.entry_model, live.number)
@@ -189,7 +200,8 @@ class Supervisor:
             del self._first
             # The workers import their libraries while Triton starts.
             duties = self._serve(self._rollout, hosting, triton)
-            await first_of(stopping.wait(), pool.keep_running(), duties)
+            following = [self._follower.keep_up(pool.note)] if self._follower else []
+            await first_of(stopping.wait(), pool.keep_running(), duties, *following)
 
     def _hosting(self, own: TritonProcess | None, pool: WorkerPool) -> Hosting:
         from .supervisor.triton.hosting import Hosting

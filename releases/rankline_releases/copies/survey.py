@@ -12,7 +12,7 @@ from rankline_contract.catalogue.items import IDS_FILE
 from rankline_contract.errors import StorageError
 
 from ..files.runs import RUN_FILE, UNFINISHED_FILE
-from .registry import RUN, Copy
+from .registry import RUN, Copy, read_copies
 
 PROVENANCE_FILE = "provenance.json"
 RANKER_PROVENANCE_FILE = f"ranker-{PROVENANCE_FILE}"
@@ -48,6 +48,12 @@ def published_run(provenance: Path) -> Copy:
         return Copy(RUN, list(content["places"]), checksum=content["run_checksum"], published=True)
     except (KeyError, TypeError) as error:
         raise StorageError(f"{provenance} is damaged: {error!r}") from error
+
+
+def find_run(repository: Path, run: Copy) -> Path | None:
+    """Where it was at its export, or wherever the repository has come to know it since."""
+    known = (copy for copy in read_copies(repository) if copy.checksum == run.checksum)
+    return run.find(repository) or next(filter(None, (c.find(repository) for c in known)), None)
 
 
 def _add_published(repository: Path, copies: list[Copy]) -> list[str]:

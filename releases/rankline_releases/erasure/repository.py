@@ -39,10 +39,21 @@ def user_files(repository: Path) -> list[Path]:
     return sorted(path for path in repository.glob("*.users") if not path.name.startswith("."))
 
 
+def latest_erasures(*records: Erased) -> dict[int, int]:
+    """Each user's latest tombstone."""
+    return dict(sorted(pair for record in records for pair in record.items()))
+
+
+def record_erasures(repository: Path, erased: Erased) -> None:
+    """For whoever holds the repository's lock."""
+    if (merged := latest_erasures(recorded := read_erased(repository), erased)) != recorded:
+        write_erased(repository / ERASED_FILE, merged)
+
+
 def scrub(repository: Path, erased: Erased) -> None:
     """Record the erasures, and rewrite each file that holds an erased user. Raises StorageError."""
     try:
-        is_new = _merged(read_erased(repository), erased) is not None
+        is_new = latest_erasures(recorded := read_erased(repository), erased) != recorded
         # A click model has no histories, and its samples may still name a user.
         has_rows = user_files(repository) or not snapshot_files(repository)
         if is_new or has_rows or _debris(repository) or _holding(repository, erased):
@@ -56,8 +67,7 @@ def scrub(repository: Path, erased: Erased) -> None:
 
 
 def _scrub(repository: Path, erased: Erased) -> None:
-    if (merged := _merged(read_erased(repository), erased)) is not None:
-        write_erased(repository / ERASED_FILE, merged)
+    record_erasures(repository, erased)
     for scratch in _debris(repository):
         scratch.unlink()
     if not snapshot_files(repository):
@@ -106,12 +116,6 @@ def _remember_run(repository: Path, staging: Path) -> None:
             run = replace(published_run(file), published=False)
             if all((copy.checksum, copy.places) != (run.checksum, run.places) for copy in copies):
                 copies.append(run)
-
-
-def _merged(recorded: dict[int, int], erased: Erased) -> dict[int, int] | None:
-    """None if the record has them all."""
-    later = {user: until for user, until in erased.items() if until > recorded.get(user, until - 1)}
-    return recorded | later if later else None
 
 
 def _holding(repository: Path, erased: Erased) -> list[Path]:

@@ -102,12 +102,12 @@ def _reasons_to_keep(repository: Repository, live: Live, keep: int) -> dict[int,
     # Newest first, since a release borrows only from older ones.
     for number in reversed(numbers):
         if number in reasons:
-            for lender in _lenders(repository, number).intersection(numbers):
+            for lender in lenders_of(repository, number).intersection(numbers):
                 reasons[lender].append(f"release {number} needs it")
     return dict(sorted(reasons.items()))
 
 
-def _lenders(repository: Repository, number: int) -> set[int]:
+def lenders_of(repository: Repository, number: int) -> set[int]:
     """The other releases whose files this one reads."""
     folder = repository.folder(number)
     try:

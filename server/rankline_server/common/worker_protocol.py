@@ -24,6 +24,13 @@ class VerifiedRelease:
 
 
 @dataclass(frozen=True)
+class RemoteStatus:
+    current_at: float
+    """When the repository was last known to have all that the remote serves, in epoch seconds."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Status:
     """What the supervisor has seen since it started."""
 
@@ -39,6 +46,7 @@ class Status:
     """How many variants are without the release that it names for them."""
     refused: dict[str, str] = field(default_factory=dict)
     """The reason, by the release's name; by "live.json" while that file is unusable."""
+    remote: RemoteStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,8 @@ class DesiredState:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> DesiredState:
         hold = {name: VerifiedRelease(**verified) for name, verified in content["hold"].items()}
-        status, routing = Status(**content["status"]), Routing.from_json(content["routing"])
+        remote, routing = content["status"]["remote"], Routing.from_json(content["routing"])
+        status = Status(**content["status"] | {"remote": remote and RemoteStatus(**remote)})
         return cls(hold, content["serve"], status, content["serial"], routing)
 
 

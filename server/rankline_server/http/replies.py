@@ -96,6 +96,11 @@ class ListedVariant(BaseModel):
     serving: str | None = Field(description="The release that answers for it now, if any.")
 
 
+class FollowedRemote(BaseModel):
+    stale_seconds: float = Field(description="Since the replica's copy last matched it.")
+    error: str | None = Field(description="Why the copy cannot be brought up to date.")
+
+
 class ReleaseList(BaseModel):
     serving: str = Field(description="The release that answers now.")
     live: str | None = Field(description="The repository's choice, which may still be loading.")
@@ -103,6 +108,7 @@ class ReleaseList(BaseModel):
     held: bool = Field(description="Whether a rollback keeps exports from being served.")
     variants: list[ListedVariant] = Field(description="`live` first.")
     refused: dict[str, str] = Field(description="Why a release could not be served, by its name.")
+    remote: FollowedRemote | None = Field(None, description="With `serve --follow`.")
 
 
 class Problem(BaseModel):

@@ -15,7 +15,7 @@ from .scanning import Scan
 
 NO_STORE = "none"
 DEFAULT_FILE = "store.sqlite"
-_REDIS = ("redis://", "rediss://", "unix://")
+_REDIS = ("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://")
 
 
 def prepare_store(address: str | None, repository: Path, say: Callable[[str], None]) -> str:

@@ -6,6 +6,7 @@ import asyncio
 import json
 import logging
 import os
+import random
 import subprocess
 import sys
 import time
@@ -22,6 +23,8 @@ from rankline_releases.erasure.impressions import is_log, log_files
 from rankline_releases.erasure.repository import scrub, snapshot_files, user_files
 from rankline_releases.files.repository import staging_folders, tighten_repository
 from rankline_releases.files.watching import stamp
+from rankline_releases.remote.erasure import clear_remotes
+from rankline_releases.remote.tracking import REMOTES_FILE
 
 from ..common.coalescing import CoalescingQueue
 from ..telemetry.logs import log_event
@@ -35,6 +38,7 @@ _REPLY_SECONDS = 7.0
 # A run may come to be known without any change to a file that is watched.
 _SURVEY_SECONDS = 300
 _TURN_SECONDS = 0.05
+_STANDING_BY_SECONDS = 60, 600
 OTHER_STORE_FILE = ".store-elsewhere"
 """Tells `rankline erase` that a gateway has had a store outside the repository."""
 
@@ -53,6 +57,8 @@ class Eraser:
         self._read_at: object = None
         self._scrubbed_at: object = None
         self._cleared_at: object = None
+        self._remotes_at: object = None
+        self._remotes_due: float | None = None
         self._watched: list[Path] = []
         self._rounds: CoalescingQueue[None, list[str]] = CoalescingQueue(self._round)
         self._own_log = own_log
@@ -60,7 +66,8 @@ class Eraser:
 
     async def finish(self) -> list[str]:
         """Try now to clear all that is known to be erased, and return what stands in the way."""
-        self._scrubbed_at = self._cleared_at = None
+        self._scrubbed_at = self._cleared_at = self._remotes_at = None
+        self._remotes_due = 0.0
         try:
             return await asyncio.wait_for(self._rounds.submit(None), _REPLY_SECONDS)
         except asyncio.TimeoutError:
@@ -103,7 +110,7 @@ class Eraser:
 
     async def _clear_files(self) -> list[str]:
         pending: list[str] = []
-        for step in (self._read_record, self._scrub, self._clear_copies):
+        for step in (self._read_record, self._scrub, self._clear_copies, self._clear_remotes):
             try:
                 pending += await step()
             except Exception as error:  # Whatever is wrong with a file, it is tried again.
@@ -147,6 +154,22 @@ class Eraser:
         self._watched = plan.watched
         pending = await self._clear_apart(erased) if plan.due else plan.pending
         self._cleared_at = None if pending else state
+        return pending
+
+    async def _clear_remotes(self) -> list[str]:
+        """The worker that was asked does it at once. The others stand by, in case it fails."""
+        state = self._changes.erasures
+        if state == self._remotes_at or not (self._repository / REMOTES_FILE).exists():
+            return []
+        if self._remotes_due is None:
+            self._remotes_due = time.monotonic() + random.uniform(*_STANDING_BY_SECONDS)
+        if time.monotonic() < self._remotes_due:
+            return []
+        erased = dict(self._changes.erased)
+        pending = await asyncio.to_thread(clear_remotes, self._repository, erased)
+        # Another erasure may have been asked for meanwhile.
+        if not pending and state == self._changes.erasures:
+            self._remotes_at, self._remotes_due = state, None
         return pending
 
     def _plan(self, erased: Erased) -> copies.Plan | None:

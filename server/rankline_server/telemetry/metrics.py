@@ -68,6 +68,7 @@ METRICS: dict[str, tuple[Any, str, str]] = {
     "requests_in_progress": (_GAUGE, "", "Requests that were let in and are not yet answered."),
     "release_age_seconds": (_GAUGE, "release", "Time since the served release was exported."),
     "release_behind": (_GAUGE, "", "1 while the live release is not the one served."),
+    "remote_stale_seconds": (_GAUGE, "", "Time since the copy last matched the followed remote."),
     "triton_up": (_GAUGE, "", "1 while Triton answers."),
     "store_up": (_GAUGE, "", "1 while the store can be read and written."),
     "workers_unable_to_write": (_GAUGE, "", "Workers whose writes to the store fail."),

@@ -40,7 +40,7 @@ CASES |= {name: (name, None) for name in CLICK_RECIPES}
 
 
 @pytest.fixture
-def train(gpu, ring_log, click_log, tmp_path, monkeypatch):
+def train(gpu, ring_log, click_log, tmp_path, monkeypatch, request):
     def never_waiting(method):
         def strict(*arguments):
             torch.cuda.set_sync_debug_mode("error")
@@ -53,6 +53,10 @@ def train(gpu, ring_log, click_log, tmp_path, monkeypatch):
 
     def run(case):
         recipe, settings = CASES[case]
+        if recipe in ("hllm", "llm-id"):
+            pytest.importorskip("transformers")
+        if recipe == "hllm":
+            settings = {"retrieval.text.encoder": str(request.getfixturevalue("tiny_encoder"))}
         # Dynamic tables live on the host, which needs each step's gradients.
         if "dynamic" not in case:
             step = _Fit._step

@@ -1,7 +1,6 @@
 """Delta tables, queries on files, and real S3, PostgreSQL and MySQL servers."""
 
 import gzip
-import json
 import os
 import shutil
 import subprocess
@@ -108,27 +107,9 @@ def first_success(eventually, attempt):
     return found[0]
 
 
-@pytest.fixture(scope="module")
-def bucket(program, eventually, tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
-    keys = [{"accessKey": "reader", "secretKey": "hunter2"}]
-    identities = [{"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write"]}]
-    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    command = [program("weed"), "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
-    command += ["-master.telemetry=false", "-master.raftHashicorp", "-s3", "-s3.config=s3.json"]
-    command += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
-    for part in ("master", "volume", "filer"):
-        command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
-    with running(command, folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-        patch.setenv("AWS_ACCESS_KEY_ID", "reader")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
-        patch.setenv("AWS_REGION", "us-east-1")
-        patch.setenv("AWS_ALLOW_HTTP", "true")
-        store = s3fs.S3FileSystem(skip_instance_cache=True)
-        first_success(eventually, lambda: store.mkdir("shop"))
-        first_success(eventually, lambda: store.pipe("shop/ready", b"yes"))
-        yield store
+@pytest.fixture
+def bucket(s3):
+    return s3fs.S3FileSystem(skip_instance_cache=True)
 
 
 def test_s3(bucket, tmp_path):

@@ -12,7 +12,8 @@ from rankline_contract.base.files import checksum, read_versioned_json, write_js
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.live import read_live
 from rankline_contract.manifest.release import CLICK, MANIFEST_FILE
-from rankline_releases.copies.survey import PROVENANCE_FILE
+from rankline_releases.copies.registry import RUN, Copy
+from rankline_releases.copies.survey import PROVENANCE_FILE, find_run
 from rankline_releases.files.runs import RUN_FILE
 
 from .record import RunRecord, served_row
@@ -98,9 +99,8 @@ def live_run(repository: Path) -> Path | None:
     found = Provenance.read_from(repository / live.entry_model / str(live.number))
     if found is None:
         raise StorageError(f"Release {live.number} does not record its run. {advice}")
-    for record in (repository / place / RUN_FILE for place in found.places):
-        if record.is_file() and checksum(record) == found.run_checksum:
-            return record.parent.resolve()
+    if folder := find_run(repository, Copy(RUN, found.places, checksum=found.run_checksum)):
+        return folder
     raise StorageError(
         f"The run of release {live.number} is no longer in {found.places[-1]}. {advice}"
     )

@@ -35,6 +35,8 @@ api, probes = api_router(), APIRouter()
 async def releases(call: ApiCall) -> bytes:
     held = call.runtime.releases
     listing = await asyncio.to_thread(_listing, call.loaded.release, held.names_by_variant)
+    if remote := held.status.remote:
+        listing["remote"] = {"stale_seconds": _age(remote.current_at), "error": remote.error}
     return orjson.dumps(listing | {"refused": held.status.refused})
 
 
@@ -56,6 +58,7 @@ async def ready(request: Request) -> Response:
         raise HTTPException(503, detail, RETRY_SOON)
     faults = {"model": not loaded.engine.healthy, "events": runtime.changes.failing}
     faults["writes"] = not faults["events"] and runtime.writes_fail
+    faults["releases"] = bool((remote := runtime.releases.status.remote) and remote.error)
     degraded = [name for name, is_missing in faults.items() if is_missing]
     state = {"status": "ready", "release": loaded.name}
     return JSONResponse(state | {"degraded": degraded} if degraded else state)
@@ -67,7 +70,7 @@ async def metrics(request: Request) -> Response:
     runtime.keys.check(request.scope["headers"], writes=False)
     loaded, status = runtime.releases.current, runtime.releases.status
     # Every worker would say these alike.
-    values = {
+    values: dict[str, float] = {
         "erasure_pending": bool(runtime.eraser.pending),
         "release_behind": status.behind,
         "variants_behind": status.variants_behind,
@@ -78,14 +81,22 @@ async def metrics(request: Request) -> Response:
     }
     if status.triton_up is not None:
         values["triton_up"] = status.triton_up and loaded.engine.healthy
+    if status.remote is not None:
+        values["remote_stale_seconds"] = _age(status.remote.current_at)
     if runtime.store is not None:
         values["store_up"] = not (runtime.changes.failing or runtime.writes_fail)
-    present = [("release_age_seconds", [loaded.name], round(time.time() - loaded.exported))]
+    present: list[tuple[str, list[str], float]] = [
+        ("release_age_seconds", [loaded.name], round(time.time() - loaded.exported))
+    ]
     present += [(name, [], value) for name, value in values.items()]
     # What this turn of the loop has counted is written in the next.
     await asyncio.sleep(0)
     text = await asyncio.to_thread(exposition, runtime.setup.metrics_folder, present)
     return Response(text, media_type=MEDIA_TYPE)
+
+
+def _age(moment: float) -> float:
+    return round(max(time.time() - moment, 0), 1)
 
 
 def _listing(serving: Release, routes: dict[str, str]) -> dict[str, Any]:

@@ -80,6 +80,11 @@ end
 """
 
 ADD = f"""{_KEEP_RECEIPT}{_ADD_VISIT}
+local function holds(events, time, id)
+  for _, record in ipairs(redis.call('ZRANGEBYSCORE', events, time, time)) do
+    if string.match(record, ',(%-?%d+)%]$') == id then return true end
+  end
+end
 local writes, lifetime, receipt_expiry, purge = unpack(cjson.decode(ARGV[1]))
 local counts, any_session, first = {{}}, false, version
 for place, write in ipairs(writes) do
@@ -87,7 +92,9 @@ for place, write in ipairs(writes) do
   for _, event in ipairs(write[1]) do
     local owner, last_visits, time, start, id, has_receipt, anonymous, visit = unpack(event)
     local expiry = anonymous and receipt_expiry or '+inf'
-    if not has_receipt or redis.call('ZADD', KEYS[1], 'NX', expiry, id) == 1 then
+    if ARGV[2] and holds(KEYS[owner], time, id) then
+      counts[place] = counts[place] + 1
+    elseif not has_receipt or redis.call('ZADD', KEYS[1], 'NX', expiry, id) == 1 then
       local own = visit and add_visit(KEYS[owner], KEYS[last_visits], time, unpack(visit)) or '0'
       redis.call('ZADD', KEYS[owner], time, start .. ',' .. own .. ',' .. id .. ']')
       if anonymous then

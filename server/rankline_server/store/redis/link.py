@@ -5,18 +5,19 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import orjson
 import redis
-import redis.asyncio
-import redis.asyncio.retry
-from redis.backoff import NoBackoff
 
 from ..base import StoreError
+from .addresses import client_of, has_sentinels
 from .layout import KEYS_A_SCAN
 
 READ_SECONDS, WRITE_SECONDS, SLOW_SECONDS = 1.0, 3.0, 30.0
+# Within the 10 s that the clients wait by default.
+_FAILOVER_SECONDS, _AGAIN_SECONDS = 8.0, 0.1
 
 _Call = Callable[[Any], Awaitable[Any]]
 
@@ -31,11 +32,24 @@ class RedisLink:
         self._client = self._new_client()
         self._scripts: dict[str, Any] = {}
 
-    async def run(self, source: str, keys: Sequence[str], argument: Any, seconds: float) -> Any:
+    async def run(self, source: str, keys: Sequence[str], *arguments: Any, seconds: float) -> Any:
         if source not in self._scripts:
             self._scripts[source] = self._client.register_script(source)
-        script, values = self._scripts[source], [orjson.dumps(argument)]
+        script, values = self._scripts[source], list(map(orjson.dumps, arguments))
         return orjson.loads(await self._call(lambda client: script(keys, values, client), seconds))
+
+    async def write(self, source: str, keys: Sequence[str], argument: Any) -> Any:
+        """Under Sentinel it outlasts a failover. A repeated script gets a second argument."""
+        deadline = monotonic() + _FAILOVER_SECONDS * has_sentinels(self._url)
+        again: tuple[bool, ...] = ()
+        while True:
+            try:
+                return await self.run(source, keys, argument, *again, seconds=WRITE_SECONDS)
+            except StoreError as error:
+                if isinstance(error, RefusedError) or monotonic() >= deadline:
+                    raise
+            again = (True,)
+            await asyncio.sleep(_AGAIN_SECONDS)
 
     async def command(self, *words: Any, seconds: float = WRITE_SECONDS) -> Any:
         return await self._call(lambda client: client.execute_command(*words), seconds)
@@ -48,9 +62,7 @@ class RedisLink:
         await _disconnect(self._client, in_use=True)
 
     def _new_client(self) -> Any:
-        # A retry is the caller's to make, with an `event_id`.
-        never = redis.asyncio.retry.Retry(NoBackoff(), 0)
-        return redis.asyncio.Redis.from_url(self._url, retry=never, socket_timeout=None)
+        return client_of(self._url, is_async=True, socket_timeout=None)
 
     async def _call(self, call: _Call, seconds: float) -> Any:
         try:

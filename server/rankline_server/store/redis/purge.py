@@ -78,7 +78,7 @@ class RedisPurge:
             stale = [f for f in await self._files(state) if not current.has_rewritten(f, state)]
             if not stale:
                 keys = layout.UNPURGED, layout.PURGES
-                await self._link.run(layout.PURGED, keys, current.due, WRITE_SECONDS)
+                await self._link.run(layout.PURGED, keys, current.due, seconds=WRITE_SECONDS)
                 self._round = None
                 continue
             # Redis writes one file at a time.
@@ -95,7 +95,7 @@ class RedisPurge:
         keys = layout.RECEIPTS, layout.UNPURGED, layout.PURGES
         while True:
             argument = int(time.time()), _RECEIPTS_A_CALL
-            dropped, *due = await self._link.run(layout.DUE, keys, argument, WRITE_SECONDS)
+            dropped, *due = await self._link.run(layout.DUE, keys, argument, seconds=WRITE_SECONDS)
             if dropped < _RECEIPTS_A_CALL:
                 return due
 

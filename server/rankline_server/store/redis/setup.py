@@ -10,13 +10,12 @@ from urllib.parse import urlsplit
 
 import orjson
 import redis
-import redis.retry
-from redis.backoff import NoBackoff
 
 from rankline_contract.errors import ConfigError
 
 from ..base import FORMAT_VERSION, check_version, id_from, missing
 from . import layout
+from .addresses import client_of
 
 _START_SECONDS = 5.0
 
@@ -61,15 +60,12 @@ def _connected(url: str) -> Iterator[tuple[Any, str]]:
         parts = urlsplit(url)
         # Messages end up in logs, so leave out any password.
         shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        client = redis.Redis.from_url(
-            url,
-            retry=redis.retry.Retry(NoBackoff(), 0),
-            socket_timeout=_START_SECONDS,
-            socket_connect_timeout=_START_SECONDS,
-        )
+        timeouts = {"socket_timeout": _START_SECONDS, "socket_connect_timeout": _START_SECONDS}
+        client = client_of(url, is_async=False, **timeouts)
     except ValueError:
         raise ConfigError(
-            "--store is not a Redis URL. Write it like redis://HOST:6379/0."
+            "--store is not a Redis URL. Write it like redis://HOST:6379/0, or like "
+            "redis+sentinel://HOST:26379,HOST:26379/NAME/0."
         ) from None
     try:
         with client:

@@ -31,7 +31,7 @@ from ..base import (
 )
 from ..upkeep import Tidying, purge_time
 from . import layout
-from .link import READ_SECONDS, SLOW_SECONDS, WRITE_SECONDS, RedisLink
+from .link import READ_SECONDS, SLOW_SECONDS, RedisLink
 from .purge import UNDER_WAY, RedisPurge
 
 _Write = tuple[Sequence[NewEvent], Sequence[tuple[str, str]]]
@@ -111,12 +111,14 @@ class RedisStore:
 
     async def changes_after(self, version: int) -> tuple[int, list[StoredChange]]:
         keys = layout.CHANGES, layout.VERSIONS
-        found = await self._link.run(layout.CHANGES_AFTER, keys, version, READ_SECONDS)
+        found = await self._link.run(layout.CHANGES_AFTER, keys, version, seconds=READ_SECONDS)
         page = [(key, value, int(float(score))) for key, value, score in found]
         return page[-1][2] if page else version, page
 
     async def visits_after(self, version: int) -> list[Visit]:
-        return await self._link.run(layout.VISITS_AFTER, [layout.VISITS], version, READ_SECONDS)
+        return await self._link.run(
+            layout.VISITS_AFTER, [layout.VISITS], version, seconds=READ_SECONDS
+        )
 
     async def tidy(self) -> list[str]:
         return await self._tidying.run()
@@ -141,11 +143,13 @@ class RedisStore:
         async for owners in self._owners(prefix):
             if owners and (since is not None or received):
                 limits = "-inf" if since is None else str(since), received
-                places = await self._link.run(layout.ACTIVE, owners, limits, SLOW_SECONDS)
+                places = await self._link.run(layout.ACTIVE, owners, limits, seconds=SLOW_SECONDS)
                 owners = [owners[place] for place in places]
             start, last = 0, None
             while owners:
-                lists = await self._link.run(layout.PAGE, owners, (start, SCAN_PAGE), SLOW_SECONDS)
+                lists = await self._link.run(
+                    layout.PAGE, owners, (start, SCAN_PAGE), seconds=SLOW_SECONDS
+                )
                 first = lists[0]
                 if last is not None:
                     # An event that was added further up has pushed some that were read down here.
@@ -160,7 +164,7 @@ class RedisStore:
 
     async def _read_all(self, pairs: list[tuple[str, str]]) -> list[tuple[Any, Any]]:
         owners = [owner for pair in pairs for owner in pair if owner]
-        lists = iter(await self._link.run(layout.READ, owners, None, READ_SECONDS))
+        lists = iter(await self._link.run(layout.READ, owners, None, seconds=READ_SECONDS))
         return [(user and next(lists), session and next(lists)) for user, session in pairs]
 
     async def _add_all(self, writes: list[_Write]) -> list[int]:
@@ -201,7 +205,7 @@ class RedisStore:
 
     async def _write(self, script: str, keys: Sequence[str], argument: Any) -> Any:
         with self.health.watching():
-            return await self._link.run(script, keys, argument, WRITE_SECONDS)
+            return await self._link.write(script, keys, argument)
 
 
 def _stored(records: list[Any]) -> list[StoredEvent]:

@@ -29,6 +29,7 @@ from rankline_server.engines.triton.errors import ControlClosedError, Unavailabl
 from . import ENTRY_BACKEND, FATAL_PARAMETER, KEY_VARIABLE, SOCKET_VARIABLE
 from .control import Control, blank_inputs, read_config
 from .process import TritonProcess
+from .several import hides_several
 
 _TEND_SECONDS = 0.5
 # Unloading waits, since other gateways may use the same Triton and switch a little later.
@@ -70,7 +71,7 @@ class Hosting:
             self.control = Control(url, socket=lambda: Path(socket))
         else:
             self.control = Control(url, os.environ.get(KEY_VARIABLE))
-        self._client, self._device = TensorClient(url), device
+        self._client, self._url, self._device = TensorClient(url), url, device
         self._say, self._note, self.owned = say, note, own is not None
         self.served: Hosted | None = None
         """The live release, which alone has the entry model."""
@@ -83,7 +84,7 @@ class Hosting:
         self.crashes = 0
         self.restored = False
         """Whether the served release's models are all believed to be loaded."""
-        self._entry_optional = self._restarting = self._making_way = False
+        self._entry_optional = self._restarting = self._making_way = self._is_several = False
         self._last_crash = -float("inf")
         self._unneeded_since: dict[str, float | None] = {}
         """Each tensor model that was asked for; None while it is needed."""
@@ -126,6 +127,9 @@ class Hosting:
         else:
             models = manifest.tensor_models.values()
             await all_of(*(self._load(release.repository / model) for model in models))
+
+        if not (self.owned or self._is_several):
+            await self._look_for_several(next(iter(manifest.tensor_models.values())), release)
 
         async def call(stage: str, inputs: Arrays) -> Arrays:
             model = manifest.tensor_models[stage]
@@ -194,6 +198,17 @@ class Hosting:
     async def close(self) -> None:
         await self.control.close()
         await self._client.close()
+
+    async def _look_for_several(self, model: str, release: Release) -> None:
+        with suppress(ServingError):
+            probe = blank_inputs(read_config(release.repository / model))
+            self._is_several = await hides_several(self._url, model, probe)
+        if self._is_several:
+            self._say(
+                f"Warning: {self._url} leads to several Triton servers, and a load reaches only "
+                "one of them. Requests to the others can fail. Give each gateway a Triton of its "
+                "own, as the Helm chart does."
+            )
 
     async def _tend_once(self) -> None:
         async with self._lock:

@@ -19,6 +19,7 @@ from rankline_server.engines import engine as engines
 from rankline_server.engines.engine import LocalEngine, TritonEngine
 from rankline_server.engines.triton.errors import UnavailableError
 from rankline_server.supervisor.triton.control import Control
+from rankline_server.supervisor.triton.hosting import Hosting
 from rankline_server.supervisor.triton.process import TritonProcess
 
 # Run as root, it looks up its user's group, and some systems lack the default one.
@@ -27,9 +28,10 @@ user root; daemon off; master_process off; pid nginx.pid; error_log stderr crit;
 events {{}}
 http {{
     access_log off;
+    upstream tritons {{ {servers} }}
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
     uwsgi_temp_path .; scgi_temp_path .;
-    server {{ listen {address} http2; {settings} location / {{ grpc_pass {upstream}; }} }}
+    server {{ listen {address} http2; {settings} location / {{ grpc_pass tritons; }} }}
 }}
 """
 LIVE = "/inference.GRPCInferenceService/ServerLive"
@@ -53,10 +55,11 @@ def nginx(program, triton, tmp_path, eventually):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    def start(settings=""):
+    def start(settings="", beside=()):
         address = f"127.0.0.1:{(port := free_port())}"
         config = tmp_path / "nginx.conf"
-        config.write_text(NGINX.format(address=address, settings=settings, upstream=triton))
+        servers = "".join(f"server {each};" for each in (triton, *beside))
+        config.write_text(NGINX.format(address=address, settings=settings, servers=servers))
         started.append(subprocess.Popen([binary, "-p", tmp_path, "-c", config, "-e", "stderr"]))
         eventually(lambda: started[-1].poll() is not None or is_listening(port))
         return address
@@ -247,3 +250,21 @@ def test_control_calls_pass_a_proxy_that_retires_connections(release, nginx):
         await passing.close()
 
     run(scenario())
+
+
+@pytest.mark.parametrize("other", ["none", "empty", "loaded"])
+def test_an_address_with_several_servers_behind_it_is_named(nginx, release, other):
+    async def warnings(url):
+        hosting = Hosting(url, None, (said := []).append, lambda **_: None)
+        try:
+            await hosting._look_for_several(models[0], release)
+        finally:
+            await hosting.close()
+        return said
+
+    models = list(release.manifest.tensor_models.values())[:1]
+    with contextlib.ExitStack() as stack:
+        second = TritonProcess(release.repository, models * (other == "loaded"))
+        beside = [] if other == "none" else [stack.enter_context(second).grpc_url]
+        said = asyncio.run(warnings(nginx(beside=beside)))
+    assert ["several Triton servers" in line for line in said] == [True] * len(beside)
