@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import shutil
 import statistics
@@ -20,11 +21,13 @@ import psutil
 from rankline_client.bench import HttpTarget, Method, sweep
 from rankline_contract.manifest.release import Release
 from rankline_server.common.ports import LOOPBACK, free_port
+from rankline_server.store.redis import layout
 
 from .servers import HEADERS, WRITE_KEY, rankline_server
 from .serving import shuffled_users, throughput
 
 _STORED_EVENTS, _EVENTS_A_SECOND, _WORKERS, _ROUNDS = 20, 500, 2, 3
+_READS = 100_000
 _METHOD = Method(warmup_ms=0, measurement_interval_ms=700, max_trials=3)
 _WRITING = {"Authorization": f"Bearer {WRITE_KEY}"}
 
@@ -41,6 +44,19 @@ def cores(groups: dict[str, list[psutil.Process]], work: Callable[[], object]) -
         work()
         rounds.append((spent() - before) / (time.perf_counter() - started))
     return dict(zip(groups, map(statistics.median, np.transpose(rounds)), strict=True))
+
+
+def _program(name: str) -> str:
+    return shutil.which(name) or f"build/tools/bin/{name}"
+
+
+def saturated_read(redis: psutil.Process, port: int, user: str) -> float:
+    """Redis's microseconds for one list's read, with so many callers that it never sleeps."""
+    sha, before = hashlib.sha1(layout.READ.encode()).hexdigest(), sum(redis.cpu_times()[:2])
+    command = [_program("redis-benchmark"), "-h", LOOPBACK, "-p", str(port), "-c", "200"]
+    command += ["-n", str(_READS), "evalsha", sha, "1", layout.USERS + user, "null"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return round((sum(redis.cpu_times()[:2]) - before) / _READS * 1e6, 1)
 
 
 def at_rate(target: HttpTarget, rate: float) -> None:
@@ -62,7 +78,7 @@ def main() -> None:
 
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        command = [shutil.which("redis-server") or "build/tools/bin/redis-server", "--dir", folder]
+        command = [_program("redis-server"), "--dir", folder]
         command += ["--bind", LOOPBACK, "--port", str(port), "--save", ""]
         command += ["--appendonly", "yes", "--appendfsync", "always"]
         redis = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
@@ -79,6 +95,7 @@ def main() -> None:
                 http.post("/v1/events", json=stored).raise_for_status()
         most, idle = throughput(url, bodies), cores(groups, lambda: time.sleep(3))
         listing = cores(groups, lambda: at_rate(HttpTarget(url, bodies, headers=HEADERS), most / 3))
+        saturated = saturated_read(groups["Redis"][0], port, users[0])
         # Each is a first visit, which costs the most.
         posts = iter([{"events": [event(f"new-{n}")]} for n in range(60_000)])
 
@@ -97,6 +114,7 @@ def main() -> None:
     figures = {
         "most lists a second": round(most),
         "µs a list, at a third of that": each(listing, idle, most / 3),
+        "µs a list in Redis, at its own limit": saturated,
         "µs an event": each(posting, idle, _EVENTS_A_SECOND),
         "µs an event, with a second replica": each(both, both_idle, _EVENTS_A_SECOND),
         "idle cores": idle,

@@ -291,7 +291,7 @@ def s3_server(program, eventually, tmp_path_factory):
     command = [program("weed"), "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
     command += ["-master.telemetry=false", "-master.raftHashicorp", "-s3", "-s3.config=s3.json"]
     command += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
-    command += ["-volume.max=32", "-master.volumeSizeLimitMB=64"]
+    command += ["-volume.max=32", "-master.volumeSizeLimitMB=64", "-master.electionTimeout=1s"]
     for part in ("master", "volume", "filer"):
         command += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
     url = f"http://127.0.0.1:{port}"
