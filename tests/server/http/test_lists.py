@@ -21,7 +21,7 @@ from rankline_server.store.changes import placement_entry
 from rankline_server.store.sqlite import file
 from rankline_training.recommender.run import Run
 
-PAGE = Path(__file__).parents[3] / "docs" / "list-recipes.md"
+PAGE = Path(__file__).parents[3] / "docs" / "guides" / "lists.md"
 USER, TIME = "12348", 1_323_500_000
 CHEAP = {"UnitPrice": {"max": 1}}
 RULES = {
