@@ -60,7 +60,7 @@ def test_every_reading_option_has_a_flag():
 
 
 def test_the_manuals_example_is_what_the_command_prints(save, monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs/data.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/guides/data.md").read_text(encoding="utf-8")
     content = re.search(r"```csv\n(.*?)```", manual, re.DOTALL)[1]
     arguments, output = re.search(
         r"\$ rankline inspect (.*?)\n(.*?)```", manual, re.DOTALL

@@ -1,4 +1,4 @@
-"""Runs the walk-through of docs/data.md from the page's own text."""
+"""Runs the walk-through of docs/guides/data.md from the page's own text."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ import numpy as np
 
 import rankline
 
-PAGE = Path(__file__).parents[4] / "docs" / "data.md"
+PAGE = Path(__file__).parents[4] / "docs" / "guides" / "data.md"
 
 
 def blocks_by_language():
