@@ -28,3 +28,6 @@ groups:
         for: 5m
       - alert: StaleRelease
         expr: rankline_release_age_seconds > 7 * 86400
+      - alert: StaleCopy
+        expr: rankline_remote_stale_seconds > 600
+        annotations: {summary: "This replica's copy has not matched the remote for ten minutes."}

@@ -111,7 +111,7 @@ def test_a_folder_that_cannot_be_written_stops_no_release_and_is_logged(tmp_path
 
 def test_every_metric_is_documented():
     names = [name + "_total" * (kind is Counter) for name, (kind, _, _) in METRICS.items()]
-    page = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/monitoring.md").read_text()
     assert len(names) > 20 and [name for name in names if f"`{name}`" not in page] == []
 
 
