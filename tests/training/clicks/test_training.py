@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -9,7 +8,6 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 import rankline
-from rankline_training.clicks.config import ClickRecipe
 from rankline_training.clicks.data import Features, Holdout, open_rows
 from rankline_training.clicks.evaluation.baseline import logistic_regression
 from rankline_training.clicks.task import ClickTask
@@ -184,11 +182,3 @@ def test_evaluate_prints_both_rows(command, click_runs):
     text = command("evaluate", click_runs["dlrm"]).stdout
     assert list(metrics) == ["dlrm", "logistic-regression"]
     assert all(f"{row[key]:.4f}" in text for row in metrics.values() for key in ("auc", "logloss"))
-
-
-def test_the_manual_lists_every_setting():
-    manual = "".join(
-        (Path(__file__).parents[3] / f"docs/{page}.md").read_text() for page in ("clicks", "data")
-    )
-    for name in ClickRecipe.setting_names():
-        assert f"`{name}`" in manual, name

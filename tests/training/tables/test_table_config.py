@@ -99,7 +99,7 @@ def test_mistakes_are_explained(given, message):
 
 
 def test_the_manual_names_every_key():
-    manual = (Path(__file__).parents[3] / "docs" / "tables.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/tables.md").read_text()
     assert [key for key in paddle._TYPES if re.sub("^embedx?_", "", key) not in manual] == []
 
 

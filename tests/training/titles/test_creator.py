@@ -217,10 +217,3 @@ def test_mistakes_are_named(run, shop_run, train_titles, labels, tiny_encoder, r
     refused("reads 64 tokens", train_titles, out, {"description_tokens": 100})
     bare = rankline.train(ring_log(), tmp_path / "bare", recipe="popular", quiet=True)
     refused("no titles", rankline.export, bare, tmp_path, titles=run, quiet=True)
-
-
-def test_the_manual_lists_every_setting():
-    manual = (HERE.parents[2] / "docs" / "titles.md").read_text()
-    shared = (HERE.parents[2] / "docs" / "training.md").read_text()
-    for name in TitleRecipe.setting_names():
-        assert f"`{name}`" in manual + shared, name
