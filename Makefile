@@ -16,7 +16,7 @@ export DATA ITEMS USERS RUN REPOSITORY
 # Installing compiles nothing, so without this each new process would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint train-and-export serve load-test benchmark gpu-check gpu-wheels
+.PHONY: demo test lint docs train-and-export serve load-test benchmark gpu-check gpu-wheels
 
 demo: .venv/installed
 	$(BIN)/rankline demo $(ARGS)
@@ -24,11 +24,15 @@ demo: .venv/installed
 test: .venv/installed-dev $(if $(shell command -v micromamba),build/tools/installed)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -rfEs $(ARGS)
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor fails it. `python docs/generate.py` rewrites the generated pages.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 train-and-export: .venv/installed
 	$(BIN)/rankline train "$$DATA" --out "$$RUN" $(if $(ITEMS),--items "$$ITEMS") $(if $(USERS),--users "$$USERS") $(ARGS)

@@ -20,10 +20,12 @@ from .commands.export import export
 from .commands.impressions import impressions
 from .commands.inspect import inspect
 from .commands.label import label
+from .commands.metavars import WithMetavars
 from .commands.predict import predict
 from .commands.releases import releases
 from .commands.replay import replay
 from .commands.serve import serve
+from .commands.settings import settings
 from .commands.terminal import tell
 from .commands.train import train
 from .commands.variants import variants
@@ -31,9 +33,11 @@ from .commands.variants import variants
 _MISTAKE, _NOT_PROMOTED = 2, 3
 _WAIT_FOR_RANK_0 = 5
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=WithMetavars, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 _FIRST_STEPS = demo, inspect, train, evaluate, export, serve
-for command in (*_FIRST_STEPS, replay, predict, label, bench, erase):
+for command in (*_FIRST_STEPS, settings, replay, predict, label, bench, erase):
     app.command()(command)
 app.add_typer(releases, name="releases")
 app.add_typer(variants, name="variants")

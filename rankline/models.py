@@ -1,4 +1,4 @@
-"""The base classes for a model of your own. docs/training.md describes them."""
+"""The base classes for a model of your own. docs/guides/own-models.md describes them."""
 
 from rankline_training.clicks.models.network import ClickNetwork
 from rankline_training.recommender.models.encoder import (

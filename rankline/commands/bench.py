@@ -28,8 +28,8 @@ def bench(
             "--url",
             "-u",
             metavar="URL",
-            text="The gateway (http://127.0.0.1:8080), or with -m Triton's gRPC port "
-            "(127.0.0.1:8001).",
+            text="The server to measure. By default it is the gateway at http://127.0.0.1:8080, "
+            "or with -m, Triton's gRPC port at 127.0.0.1:8001.",
         ),
     ] = None,
     model: Annotated[
@@ -38,80 +38,171 @@ def bench(
             "--model-name",
             "-m",
             metavar="NAME",
-            text="A Triton model, or with an http:// address a route such as retrieve.",
+            text="The Triton model to call. With an http:// address, it is a route such as "
+            "retrieve.",
         ),
     ] = None,
     protocol: Annotated[
         str | None,
-        _target("--protocol", "-i", metavar="NAME", text="http for the gateway, grpc for Triton."),
+        _target(
+            "--protocol",
+            "-i",
+            metavar="NAME",
+            text="The protocol of a bare HOST:PORT: http for the gateway, or grpc for Triton.",
+        ),
     ] = None,
     version: Annotated[
         str, _target("--model-version", "-x", metavar="N", text="The Triton model's version.")
     ] = "",
     headers: Annotated[
-        list[str] | None, _target("--header", "-H", metavar="NAME:VALUE", text="Repeatable.")
+        list[str] | None,
+        _target(
+            "--header",
+            "-H",
+            metavar="NAME:VALUE",
+            text="A header to send with each request. Repeatable.",
+        ),
     ] = None,
     triton_url: Annotated[
         str | None,
-        _target(metavar="HOST:PORT", text="The Triton behind the gateway, for its timings."),
+        _target(
+            metavar="HOST:PORT",
+            text="The Triton behind the gateway, to report its queue and compute times.",
+        ),
     ] = None,
     repository: Annotated[
-        Path | None, _requests(metavar="DIR", text="Send the real requests that export saved.")
+        Path | None,
+        _requests(
+            metavar="DIR", text="Send the real requests that export saved in this repository."
+        ),
     ] = None,
     input_data: Annotated[
         Path | None,
-        _requests(metavar="FILE", text="perf_analyzer's JSON, or .jsonl with a body a line."),
+        _requests(
+            metavar="FILE",
+            text="Send these requests: JSON in perf_analyzer's format, or a .jsonl file with one "
+            "HTTP body on each line.",
+        ),
     ] = None,
     batch_size: Annotated[
         int,
         _requests(
-            "--batch-size", "-b", metavar="N", text="Samples in a gRPC or /v1/score request."
+            "--batch-size", "-b", metavar="N", text="The samples in each gRPC or /v1/score request."
         ),
     ] = 1,
     concurrency_range: Annotated[
-        str | None, _load(metavar="RANGE", text="Requests in flight: 1,4,16 or a range, 1:9:2.")
+        str | None,
+        _load(
+            metavar="RANGE",
+            text="How many requests to keep in flight, as a list such as 1,4,16 or as "
+            "START:END:STEP. The default is 1.",
+        ),
     ] = None,
     request_rate_range: Annotated[
-        str | None, _load(metavar="RANGE", text="Requests a second, written the same way.")
+        str | None,
+        _load(
+            metavar="RANGE",
+            text="How many requests to send a second, however slow the replies are, as a list or "
+            "as START:END:STEP. With --p99-budget, LOW:HIGH bounds the search.",
+        ),
     ] = None,
     request_distribution: Annotated[
-        str, _load(metavar="NAME", text="constant or poisson arrivals.")
+        str,
+        _load(metavar="NAME", text="How requests are spaced at a given rate: constant or poisson."),
     ] = "constant",
     p99_budget: Annotated[
-        float | None, _load(metavar="MS", text="Search for the highest rate with this p99.")
+        float | None,
+        _load(
+            metavar="MS",
+            text="Search for the highest rate whose p99 latency is within this budget.",
+        ),
     ] = None,
     max_in_flight: Annotated[
-        int, _load(metavar="N", text="At a rate, further requests wait their turn.")
+        int,
+        _load(
+            metavar="N",
+            text="At a given rate, the most requests in flight. Others wait, and the wait counts "
+            "as latency.",
+        ),
     ] = 256,
-    seed: Annotated[int, _load(metavar="N", text="For Poisson arrivals.")] = 0,
-    warmup: Annotated[float, _method(metavar="MS", text="Untimed load before each level.")] = 1000,
+    seed: Annotated[int, _load(metavar="N", text="The random seed for Poisson arrivals.")] = 0,
+    warmup: Annotated[
+        float, _method(metavar="MS", text="How long each level of load runs before it is timed.")
+    ] = 1000,
     measurement_interval: Annotated[
-        float, _method("--measurement-interval", "-p", metavar="MS", text="A window's length.")
+        float,
+        _method(
+            "--measurement-interval",
+            "-p",
+            metavar="MS",
+            text="The length of each measurement window.",
+        ),
     ] = 1000,
     stability_percentage: Annotated[
         float,
-        _method("--stability-percentage", "-s", metavar="N", text="How far windows may differ."),
+        _method(
+            "--stability-percentage",
+            "-s",
+            metavar="N",
+            text="A level is stable when three windows in a row agree within this percentage.",
+        ),
     ] = 10,
     max_trials: Annotated[
-        int, _method("--max-trials", "-r", metavar="N", text="The most windows for a level.")
+        int,
+        _method(
+            "--max-trials", "-r", metavar="N", text="The most windows to measure at each level."
+        ),
     ] = 10,
     percentile: Annotated[
-        float | None, _method(metavar="N", text="Compare windows by this latency, not the mean.")
+        float | None,
+        _method(
+            metavar="N", text="Judge stability by this percentile of latency instead of the mean."
+        ),
     ] = None,
-    timeout: Annotated[float, _method(metavar="MS", text="A later reply is an error.")] = 10_000,
-    max_p99: Annotated[float | None, _limit(metavar="MS", text="At every level.")] = None,
-    min_throughput: Annotated[float | None, _limit(metavar="N", text="At the best level.")] = None,
-    max_error_rate: Annotated[float | None, _limit(metavar="SHARE", text="From 0 to 1.")] = None,
-    max_fallback_rate: Annotated[float | None, _limit(metavar="SHARE", text="From 0 to 1.")] = None,
+    timeout: Annotated[
+        float,
+        _method(metavar="MS", text="A request with no reply in this time counts as an error."),
+    ] = 10_000,
+    max_p99: Annotated[
+        float | None, _limit(metavar="MS", text="Fail if the p99 latency of any level is higher.")
+    ] = None,
+    min_throughput: Annotated[
+        float | None,
+        _limit(metavar="N", text="Fail if even the best level has a lower throughput."),
+    ] = None,
+    max_error_rate: Annotated[
+        float | None,
+        _limit(
+            metavar="SHARE",
+            text="Fail if a larger share of requests, from 0 to 1, ends in an error.",
+        ),
+    ] = None,
+    max_fallback_rate: Annotated[
+        float | None,
+        _limit(
+            metavar="SHARE",
+            text="Fail if a larger share of replies, from 0 to 1, comes from a fallback.",
+        ),
+    ] = None,
     check_answers: Annotated[
-        bool, _limit("--check-answers", text="Answers under load must equal those given at rest.")
+        bool,
+        _limit(
+            "--check-answers",
+            text="Fail if an answer under load differs from the one given at rest.",
+        ),
     ] = False,
     csv_file: Annotated[
         Path | None,
-        _output("--latency-report-file", "-f", metavar="FILE", text="perf_analyzer's CSV."),
+        _output(
+            "--latency-report-file",
+            "-f",
+            metavar="FILE",
+            text="Write the results as CSV, in perf_analyzer's format.",
+        ),
     ] = None,
     plot_file: Annotated[
-        Path | None, _output("--plot", metavar="FILE", text="A .png, .svg or .pdf plot.")
+        Path | None,
+        _output("--plot", metavar="FILE", text="Plot the results in a .png, .svg or .pdf file."),
     ] = None,
     as_json: Annotated[bool, _output("--json", text="Print JSON only.")] = False,
 ) -> None:

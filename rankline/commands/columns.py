@@ -26,8 +26,10 @@ def _column(role: str, text: str, kind: Any = str) -> inspect.Parameter:
     return _option(role, f"--{role}-column", kind, **shown)
 
 
-def _filter(field: str, flag: str, kind: Any, text: str) -> inspect.Parameter:
-    return _option(field, flag, kind, help=text, rich_help_panel=_FILTERS)
+def _filter(
+    field: str, flag: str, kind: Any, text: str, metavar: str | None = None
+) -> inspect.Parameter:
+    return _option(field, flag, kind, metavar=metavar, help=text, rich_help_panel=_FILTERS)
 
 
 def _switch(field: str, text: str) -> inspect.Parameter:
@@ -41,41 +43,75 @@ def _format(field: str, text: str) -> inspect.Parameter:
 
 
 _OPTIONS = (
-    _column("user", "User ids. In a file with no header, give the column's number, from 1."),
-    _column("item", "Item ids. A dotted path may pass through a list: items.item_id."),
-    _column("time", "Times, or 'none' to use the order of the rows."),
+    _column(
+        "user", "The column of user ids. If there is no header, give a column's number, from 1."
+    ),
+    _column(
+        "item",
+        "The column of item ids. A dotted path such as items.item_id may pass through a list.",
+    ),
+    _column("time", "The column of times, or 'none' to use the order of the rows."),
     _column(
         "label",
-        "A click model's label: 0/1, or a number. Repeatable, the main one first. 'none' reads the "
-        "rows as events.",
+        "The column that a click model predicts: 0 or 1, or a number. Repeat it for "
+        "several, the main one first. 'none' reads the rows as events.",
         list[str],
     ),
-    _column("event", "Event types, such as view or purchase. Inferred in known exports only."),
-    _column("session", "Session ids, which keep the rows that have no user."),
-    _column("history", "Lists of item ids, oldest first, in place of an item column."),
-    _column("rating", "Ratings, for --min-rating."),
-    _column("quantity", "Quantities, for --positive-quantity."),
-    _filter("keep_events", "--keep-event", list[str], "Keep this type. Repeatable."),
+    _column(
+        "event",
+        "The column of event types, such as view or purchase. It is inferred only in the "
+        "exports that Rankline knows.",
+    ),
+    _column("session", "The column of session ids. With it, rows that have no user are kept."),
+    _column("history", "A column with lists of item ids, oldest first, instead of an item column."),
+    _column("rating", "The column of ratings, for --min-rating."),
+    _column("quantity", "The column of quantities, for --positive-quantity."),
+    _filter(
+        "keep_events",
+        "--keep-event",
+        list[str],
+        "Keep only events of this type. It needs an event column. Repeatable.",
+        "TYPE",
+    ),
     _filter("min_rating", "--min-rating", float, "Keep ratings of this or more."),
-    _switch("positive_quantity", "Drop returns and zeros."),
-    _switch("drop_missing_times", "Drop rows with no time."),
-    _filter("min_user_events", "--min-user-events", int, "Drop users with fewer events."),
-    _filter("min_item_events", "--min-item-events", int, "Drop items with fewer events."),
-    _filter("bad_rows", "--bad-rows", float, "The share that may be unreadable: 0.02 by default."),
+    _switch("positive_quantity", "Keep only quantities above zero, which drops returns."),
+    _switch(
+        "drop_missing_times", "Drop rows that have no time, which otherwise count as bad rows."
+    ),
+    _filter(
+        "min_user_events", "--min-user-events", int, "Drop users with fewer events than this.", "N"
+    ),
+    _filter(
+        "min_item_events", "--min-item-events", int, "Drop items with fewer events than this.", "N"
+    ),
+    _filter(
+        "bad_rows",
+        "--bad-rows",
+        float,
+        "The share of rows that may be unreadable and are left out. The default is 0.02.",
+        "SHARE",
+    ),
     _filter(
         "placeholder_ids",
         "--placeholder-id",
         list[str],
-        "A user id that stands for every guest, or 'none' to take no id for one. Repeatable.",
+        "A user id that all guests share, or 'none' to treat every id as a real user. Repeatable.",
     ),
-    _format("query", "SQL that selects the rows, from a database or from the file, named data."),
     _format(
-        "time_format", "day-first, month-first, year-first, s, ms, us, ns, excel or a pattern."
+        "query",
+        "SQL that selects the rows from a database, or from a file, whose table is named data.",
     ),
-    _format("time_zone", "The zone of times that name none, such as America/New_York."),
+    _format(
+        "time_format",
+        "How times are written: day-first, month-first, year-first, s, ms, us, ns, "
+        "excel, or a pattern such as '%d.%m.%Y'.",
+    ),
+    _format("time_zone", "The time zone of times that name none, such as America/New_York."),
     _format("history_delimiter", "What separates the ids in the history column."),
-    _format("delimiter", "What separates the fields; 'tab' and 'space' are understood."),
-    _format("encoding", "Of the text files that are not Unicode. Detected unless given."),
+    _format("delimiter", "What separates the log's fields. You can write 'tab' or 'space'."),
+    _format(
+        "encoding", "The encoding of text files that are not Unicode. It is detected unless given."
+    ),
     _format("sheet", "The sheet of an Excel workbook."),
 )
 

@@ -20,7 +20,7 @@ def erase(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[PATH]...",
+            metavar="PATH",
             help="Runs, dumps, impression logs or output of `predict`, or folders that hold them.",
         ),
     ] = None,
@@ -31,8 +31,8 @@ def erase(
         str | None,
         typer.Option(
             metavar="DIR|URL",
-            help="Erase the users that it has erased, and erase from it, its store and every "
-            "file that it knows. It knows each PATH from then on.",
+            help="Erase every user whom this repository has erased, from the repository, its "
+            "store and every file that it tracks. It tracks each PATH from then on.",
         ),
     ] = None,
     store: Annotated[
@@ -47,7 +47,7 @@ def erase(
         Path | None, typer.Option(metavar="FILE", help="Erase the users in this erased.json too.")
     ] = None,
     forget: Annotated[
-        bool, typer.Option("--forget", help="Take the files that cannot be found for deleted.")
+        bool, typer.Option("--forget", help="Treat tracked files that cannot be found as deleted.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:

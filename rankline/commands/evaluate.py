@@ -18,7 +18,7 @@ _CLICK_FIGURES = {
     "gauc": "GAUC",
     "logloss": "Log loss",
     "rmse": "RMSE",
-    "calibration": "Predicted / real",
+    "calibration": "Predicted / actual",
 }
 
 
@@ -26,7 +26,7 @@ def evaluate(
     run: Annotated[Path, typer.Argument(help="The folder that `rankline train` wrote.")],
     as_json: JsonOption = False,
 ) -> None:
-    """Show a run's test results: every stage beside simple baselines."""
+    """Show a run's test results, with each model beside simple baselines."""
     report = functions.evaluate(run)
     typer.echo(json.dumps(report, indent=1) if as_json else report_text(report))
 
@@ -49,7 +49,7 @@ def report_text(report: dict[str, Any]) -> str:
         if part and part["metrics"]
     ]
     if "request_times" in report:
-        title = "The served order, when requests carry other times"
+        title = "The served model, on requests with missing or later times"
         parts.append(f"{title}\n{metrics_table(report['request_times'], served)}")
     return "\n" + "\n\n".join([*parts, *report["notes"]])
 
@@ -77,11 +77,11 @@ def _titles_text(report: dict[str, Any]) -> str:
         (name, f"{row['loss']:.3f}", f"{row['error']:.3f}")
         for name, row in report["losses"].items()
     ]
-    heading = "Vector", "Loss of a title", "Error of the gap to the user's"
+    heading = "User vector", "Loss per title", "Standard error of the difference from user"
     lines = [
-        f"\nTest: {report['rows']:,} rows of other users",
+        f"\nTest: {report['rows']:,} rows of held-out users",
         table([heading, *rows]),
-        f"\nThe match head's AUC is {report['match_auc']:.3f}.",
+        f"\nThe AUC for matching users with items is {report['match_auc']:.3f}.",
         f"Of {report['written']:,} titles, {sum(report['rejected'].values()):,} were rejected.",
         *(printable(f"  {own}  ->  {written}") for own, written in report["examples"]),
     ]

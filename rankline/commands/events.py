@@ -32,13 +32,17 @@ def dump(
         str | None,
         typer.Option(
             metavar="TIME",
-            help="Only events with this time or a later one: epoch seconds, or ISO 8601 such as "
-            "2024-01-31 (UTC by default).",
+            help="Write only events with this time or a later one: epoch seconds, or ISO 8601 "
+            "such as 2024-01-31 (UTC by default).",
         ),
     ] = None,
     new: Annotated[
         bool,
-        typer.Option("--new", help="Only what came after the dump that the live release learned."),
+        typer.Option(
+            "--new",
+            help="Write only what has arrived since the dump that the live release was trained "
+            "on, late events included. It overlaps that dump a little.",
+        ),
     ] = False,
 ) -> None:
     """Write the stored events as a log that `train` reads. The gateway may keep running.

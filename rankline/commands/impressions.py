@@ -28,7 +28,11 @@ def dump(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet or .csv file to write.")],
     shown_log: Annotated[
         list[Path] | None,
-        typer.Option(metavar="PATH...", help="By default, the logs of this repository's gateways."),
+        typer.Option(
+            metavar="PATH...",
+            help="The impression logs to read. By default, those that this repository's gateways "
+            "wrote.",
+        ),
     ] = None,
     more_logs: MoreLogs = None,
     store: StoreOption = None,

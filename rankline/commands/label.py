@@ -18,12 +18,26 @@ from .terminal import RepositoryOption, stopping_on_signals, tell
 
 def label(
     repository: RepositoryOption,
-    url: Annotated[str, typer.Option(help="An OpenAI-compatible API, such as .../v1.")],
-    model: Annotated[str, typer.Option(help="The teacher's name there.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet file.")],
-    users: Annotated[int, typer.Option(min=1, help="How many. Each takes two calls.")] = 5_000,
-    parallel: Annotated[int, typer.Option(min=1, max=64, help="Calls at a time.")] = 4,
-    resume: Annotated[bool, typer.Option("--resume", help="Add to the file.")] = False,
+    url: Annotated[
+        str,
+        typer.Option(
+            help="The address of an OpenAI-compatible API, such as http://localhost:8000/v1."
+        ),
+    ],
+    model: Annotated[str, typer.Option(help="The name of the language model at that API.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .parquet file to write.")],
+    users: Annotated[
+        int, typer.Option(min=1, help="How many users to label. Each takes two calls.", metavar="N")
+    ] = 5_000,
+    parallel: Annotated[
+        int, typer.Option(min=1, max=64, help="How many calls to make at a time.", metavar="N")
+    ] = 4,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume", help="Continue the file, after an interruption or with more --users."
+        ),
+    ] = False,
 ) -> None:
     """Have a language model write personalised titles, for training hllm-creator.
 

@@ -35,41 +35,76 @@ def _list_option(metavar: str, text: str) -> Any:
 
 def predict(
     repository: RepositoryOption,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv or .parquet file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .csv or .parquet file to write.")],
     source: Annotated[
         str | None,
-        typer.Argument(metavar="[INPUT]", help="Rows to score, or user ids: by default all."),
+        typer.Argument(
+            metavar="INPUT",
+            help="Rows for a click model to score, or a file of user ids. By default a "
+            "recommender takes all of its users.",
+        ),
     ] = None,
     k: Annotated[
         int | None,
         typer.Option(
-            "-k", "--k", help="Items for each user (10), or users of an audience (1,000)."
+            "-k",
+            "--k",
+            help="How many items to list for each user (10 by default), or users for --audience "
+            "(1,000).",
+            metavar="N",
         ),
     ] = None,
     exclude_seen: Annotated[
         bool | None,
-        typer.Option("--exclude-seen/--include-seen", help="By default as the release says."),
+        typer.Option(
+            "--exclude-seen/--include-seen",
+            help="Whether to leave out each user's own items. By default the release decides.",
+        ),
     ] = None,
     placement: Annotated[
-        str | None, _list_option("NAME", "Stored fields, which options override.")
+        str | None,
+        _list_option("NAME", "Use this stored placement's fields. Other options override them."),
     ] = None,
-    filter: Annotated[str | None, _list_option("JSON", "As in a request.")] = None,
+    filter: Annotated[
+        str | None, _list_option("JSON", "Conditions on item attributes, as in a request's filter.")
+    ] = None,
     rules: Annotated[
         str | None,
-        _list_option("JSON", 'Other fields of a request: {"max_seen": 2, "explain": true}.'),
+        _list_option(
+            "JSON", 'Any other fields of a request, such as {"max_seen": 2, "explain": true}.'
+        ),
     ] = None,
     attributes: Annotated[
-        list[str] | None, _list_option("NAME", "Add this attribute, or `true` for all. Repeatable.")
+        list[str] | None,
+        _list_option(
+            "NAME", "Add a column for this item attribute, or `true` for all. Repeatable."
+        ),
     ] = None,
     audience: Annotated[
-        str | None, _list_option("ITEM", "List the best users for this item.")
+        str | None,
+        _list_option(
+            "ITEM",
+            "List the best users for this item instead. Of a list's options, only -k and "
+            "--exclude-seen apply.",
+        ),
     ] = None,
-    user_column: Annotated[str | None, typer.Option(help="The ids' column in INPUT.")] = None,
+    user_column: Annotated[
+        str | None, typer.Option(help="The column of user ids in INPUT.")
+    ] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="INPUT's, if it is not Unicode. Detected unless given.")
+        str | None,
+        typer.Option(
+            help="The encoding of INPUT, if it is not Unicode. It is detected unless given."
+        ),
     ] = None,
     store: StoreOption = None,
-    score_column: Annotated[str, _click_option("The name of the new column.")] = _SCORE,
+    score_column: Annotated[
+        str,
+        _click_option(
+            "The name of the column of scores. Several labels add one for each, with the "
+            "label as a suffix."
+        ),
+    ] = _SCORE,
     delimiter: Annotated[str | None, _click_option("What separates INPUT's fields.")] = None,
     sheet: Annotated[str | None, _click_option("The sheet of an Excel workbook.")] = None,
 ) -> None:

@@ -90,7 +90,10 @@ def _state(row: dict[str, Any], variants: list[dict[str, Any]]) -> str:
 
 
 @releases.command()
-def promote(number: Annotated[int, typer.Argument()], repository: AnyRepositoryOption) -> None:
+def promote(
+    number: Annotated[int, typer.Argument(help="The release, as `releases list` shows it.")],
+    repository: AnyRepositoryOption,
+) -> None:
     """Make a release the live one, after checking its files. This lifts a rollback's pin."""
     with open_repository(repository) as found:
         before, after = found.promote(number), found.live()
@@ -137,7 +140,10 @@ def resume(repository: AnyRepositoryOption) -> None:
 def prune_releases(
     repository: AnyRepositoryOption,
     keep: Annotated[
-        int, typer.Option(metavar="N", help="How many of the newest releases stay in any case.")
+        int,
+        typer.Option(
+            metavar="N", help="How many of the newest releases to keep in any case, at least 1."
+        ),
     ] = 7,
     runs: Annotated[
         Path | None,
@@ -147,7 +153,9 @@ def prune_releases(
             "whose releases have been pruned.",
         ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what would be deleted, and delete nothing.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Delete old releases, apart from those that are served, needed, or next for a rollback."""
@@ -167,7 +175,7 @@ def prune_releases(
         }
         typer.echo(json.dumps(content, indent=1))
         return
-    fate = "would go" if dry_run else "removed"
+    fate = "would be removed" if dry_run else "removed"
     fates = dict.fromkeys(pruned.removed, fate)
     fates |= {number: f"kept: {', '.join(reasons)}" for number, reasons in pruned.kept.items()}
     rows = [(f"Release {number}", fates[number]) for number in sorted(fates)]

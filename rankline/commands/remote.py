@@ -44,7 +44,7 @@ def push(
         reason = "A rollback has pinned the live one" if live.held else "What is live has changed"
         raise NotPromotedError(
             overruled.number,
-            [f"{reason} at {remote.url} since the last push or pull, and that holds."],
+            [f"{reason} at {remote.url} since the last push or pull, and is kept."],
             f"To serve it, run `rankline releases promote {overruled.number} --repository "
             f"{remote.url}`. Repeat any change of variants there too.",
         )

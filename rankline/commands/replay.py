@@ -23,7 +23,7 @@ def replay(
     repository: RepositoryOption,
     columns: Columns,
     requests: Annotated[
-        int, typer.Option(min=1, help="Ask before at most this many of the events.")
+        int, typer.Option(min=1, help="The most lists to ask for and score.", metavar="N")
     ] = 10_000,
     as_json: JsonOption = False,
 ) -> None:

@@ -55,22 +55,37 @@ def report(
     store: StoreOption = None,
     event: Annotated[
         list[str] | None,
-        typer.Option(metavar="TYPE", help="A type that is a conversion. By default any is."),
+        typer.Option(
+            metavar="TYPE",
+            help="An event type that counts as a conversion. By default all do. Repeatable.",
+        ),
     ] = None,
     window: Window = "24h",
     any_item: Annotated[
         bool, typer.Option("--any-item", help="Also count events for items outside the list.")
     ] = False,
     per: Annotated[
-        Per, typer.Option(help="The rate is the part of the lists, or of the users, that convert.")
+        Per,
+        typer.Option(
+            help="Whether the rate is the share of lists or of users that convert. Choose user if "
+            "a variant may change how many lists people see.",
+            metavar="list|user",
+        ),
     ] = Per.list,
-    confidence: Annotated[float, typer.Option(help="Of the intervals.")] = 0.95,
+    confidence: Annotated[
+        float, typer.Option(help="The confidence level of the intervals.", metavar="LEVEL")
+    ] = 0.95,
     route: Routes = None,
     placement: Placements = None,
     since: Since = None,
     until: Until = None,
     split: Annotated[
-        str | None, typer.Option(metavar="ID", help="An earlier split, as a report lists them.")
+        str | None,
+        typer.Option(
+            metavar="ID",
+            help="Report on this earlier traffic split. By default it is the latest that had two "
+            "or more variants, and the report lists the others.",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -130,7 +145,7 @@ def _split(split: dict[str, Any]) -> str:
 def _heading(found: dict[str, Any], window: str) -> Iterator[str]:
     yield f"Split {_split(found)}."
     yield (
-        f"The rate is the part of the {found['per']}s that led to an event within {window}, with "
+        f"The rate is the share of {found['per']}s that led to an event within {window}, with "
         f"its {100 * found['confidence']:g}% interval."
     )
 

@@ -42,7 +42,12 @@ def _seconds(meaning: str) -> Any:
 
 
 EngineOption = Annotated[
-    EngineName | None, typer.Option(help="Where the models run. By default Triton, if installed.")
+    EngineName | None,
+    typer.Option(
+        help="Where the models run: in Triton, or inside the gateway, which has no gRPC "
+        "endpoint. The default is triton if it is installed.",
+        metavar="triton|local",
+    ),
 ]
 
 
@@ -50,37 +55,71 @@ def serve(
     repository: RepositoryOption,
     follow: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Keep the repository a copy of this pushed one."),
+        typer.Option(
+            metavar="URL",
+            help="Keep the repository in step with the one that `releases push` published at this "
+            "address.",
+        ),
     ] = None,
-    follow_interval: Annotated[float, _seconds("How often to look for changes there.")] = 2.0,
+    follow_interval: Annotated[
+        float, _seconds("How often to check that address for changes.")
+    ] = 2.0,
     engine: EngineOption = None,
-    device: Annotated[DeviceName, typer.Option(help="Where the models compute.")] = DeviceName.cpu,
+    device: Annotated[
+        DeviceName,
+        typer.Option(help="Whether the models run on the CPU or on a GPU.", metavar="cpu|cuda"),
+    ] = DeviceName.cpu,
     triton_url: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Use this Triton; start none.")
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Use a Triton that already serves this repository, instead of starting one. For "
+            "TLS, write grpcs://HOST:PORT.",
+        ),
     ] = None,
-    host: Annotated[str, typer.Option(help="The gateway's address.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="The gateway's port; 0 for any free one.")] = 8080,
+    host: Annotated[
+        str, typer.Option(help="The address on which the gateway listens.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The gateway's port, or 0 for any free one.")] = 8080,
     path_prefix: Annotated[
-        str, typer.Option(metavar="/PATH", help="Also answer under this path, for a proxy.")
+        str,
+        typer.Option(
+            metavar="/PATH", help="Also answer under this path, for a proxy that does not strip it."
+        ),
     ] = "",
     cors_origin: Annotated[
         list[str] | None,
-        typer.Option(metavar="ORIGIN", help="Let this site's pages call it. Repeat it for more."),
+        typer.Option(
+            metavar="ORIGIN",
+            help="Let this site's pages call the gateway from a browser. Repeatable.",
+        ),
     ] = None,
     triton_grpc_host: Annotated[
-        str, typer.Option(help="Triton's address, whatever --host is. gRPC takes no API key.")
+        str,
+        typer.Option(
+            help="The address on which Triton listens for gRPC. It does not follow --host, since "
+            "API keys do not cover gRPC."
+        ),
     ] = "127.0.0.1",
-    triton_grpc_port: Annotated[int, typer.Option(help="Triton's port; 0 for any.")] = 8001,
+    triton_grpc_port: Annotated[
+        int, typer.Option(help="Triton's gRPC port, or 0 for any free one.")
+    ] = 8001,
     workers: Annotated[
         int | None,
-        typer.Option(min=1, help="Gateway processes. By default one for each core, up to 8."),
+        typer.Option(
+            min=1,
+            help="How many gateway processes to run. By default there is one for each core, up to "
+            "8. A container's CPU quota counts as its cores.",
+            metavar="N",
+        ),
     ] = None,
     user_cache: Annotated[
         int,
         typer.Option(
             min=0,
             metavar="MB",
-            help="For retrieval's output on unchanged histories, in each worker.",
+            help="Memory for caching retrieval's output for unchanged histories, in each worker "
+            "and for each release. 0 turns the cache off.",
         ),
     ] = 32,
     store: Annotated[
@@ -88,31 +127,54 @@ def serve(
         typer.Option(
             metavar="FILE|URL|none",
             envvar="RANKLINE_STORE",
-            help="Where events, item changes and erasures go: a SQLite file, or redis://HOST:PORT "
-            "for several replicas. By default store.sqlite in the repository.",
+            help="Where events, item changes and erasures are stored: a SQLite file, "
+            "redis://HOST:PORT for several replicas, or none. By default it is store.sqlite "
+            "in the repository.",
         ),
     ] = None,
     session_ttl: Annotated[
         float, _seconds("A session ends this long after its last event.")
     ] = 86_400,
-    max_wait: Annotated[float, _seconds("Refuse a request that would queue for longer.")] = 0.5,
-    deadline: Annotated[float, _seconds("Refuse a request that has waited this long.")] = 5.0,
-    triton_timeout: Annotated[float, _seconds("For one call to Triton.")] = 2.0,
-    client_timeout: Annotated[float, _seconds("For a client to send or take a message.")] = 10.0,
+    max_wait: Annotated[
+        float,
+        _seconds("Load shedding: answer 503 at once to a request that would queue for longer."),
+    ] = 0.5,
+    deadline: Annotated[
+        float, _seconds("Answer 503 to a request that has waited this long for its turn.")
+    ] = 5.0,
+    triton_timeout: Annotated[float, _seconds("The time limit for one call to Triton.")] = 2.0,
+    client_timeout: Annotated[
+        float, _seconds("The time limit for a client to send a request or to read a reply.")
+    ] = 10.0,
     idle_timeout: Annotated[
-        float, _seconds("Close a connection that has been idle. Set it above your proxy's own.")
+        float,
+        _seconds(
+            "Close a connection that has been idle this long. Set it above your proxy's own limit."
+        ),
     ] = 75.0,
-    max_connections: Annotated[int, typer.Option(min=1, help="For each worker.")] = 4096,
+    max_connections: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            help="The most connections to each worker. Past it, the longest idle or slowest are "
+            "closed.",
+            metavar="N",
+        ),
+    ] = 4096,
     log: Annotated[
-        LoggedRequests, typer.Option(help="Which requests get a JSON line on standard error.")
+        LoggedRequests,
+        typer.Option(
+            help="Which requests are logged, as JSON lines on standard error.",
+            metavar="none|problems|all",
+        ),
     ] = LoggedRequests.problems,
-    slow: Annotated[float, _seconds("A request that takes this long is a problem to log.")] = 1.0,
+    slow: Annotated[float, _seconds("Log a request that takes this long as a problem.")] = 1.0,
     shown_log: Annotated[
         str | None,
         typer.Option(
             metavar="FILE|FOLDER/",
-            help="The impression log: a JSON line for each list, for `rankline variants report`. "
-            "A folder gets a file a day.",
+            help="Write the impression log here, with a JSON line for each list served. A folder "
+            "gets a file for each day.",
         ),
     ] = None,
 ) -> None:

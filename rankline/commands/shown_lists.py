@@ -37,17 +37,23 @@ def _time(meaning: str) -> Any:
 # An option takes one value, and the shell expands `--shown-log *.jsonl` to many.
 MoreLogs = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="PATH")]
 Window = Annotated[
-    str, typer.Option(metavar="30m|24h|7d", help="How long after a list its events count.")
+    str,
+    typer.Option(
+        metavar="30m|24h|7d", help="How long after a list was shown its events still count."
+    ),
 ]
 Routes = Annotated[
     list[Listing] | None,
-    typer.Option(metavar="NAME", help=f"Only the lists of {'|'.join(Listing)}."),
+    typer.Option(
+        metavar="NAME", help=f"Use only the lists of this route: {', '.join(Listing)}. Repeatable."
+    ),
 ]
 Placements = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Only the lists of this placement.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Use only the lists of this placement. Repeatable."),
 ]
-Since = Annotated[str | None, _time("Only lists from then on")]
-Until = Annotated[str | None, _time("Only lists before then")]
+Since = Annotated[str | None, _time("Use only lists from this time on")]
+Until = Annotated[str | None, _time("Use only lists from before this time")]
 
 
 def question_of(

@@ -34,7 +34,11 @@ RepositoryOption = Annotated[
 ]
 AnyRepositoryOption = Annotated[
     str,
-    typer.Option("--repository", metavar="DIR|URL", help="The model repository, or a pushed one."),
+    typer.Option(
+        "--repository",
+        metavar="DIR|URL",
+        help="The model repository: a folder, or the address that it was pushed to.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON only.")]
 StoreOption = Annotated[

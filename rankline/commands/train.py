@@ -23,50 +23,88 @@ if TYPE_CHECKING:
 
 @with_columns
 def train(
-    data: Annotated[str, typer.Argument(help="An event log, or rows with a click label.")],
+    data: Annotated[
+        str,
+        typer.Argument(
+            help="An event log, or rows with a click label: a file, a folder, a quoted glob or a "
+            "URL."
+        ),
+    ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the run.")],
     columns: Columns,
-    items: Annotated[str | None, typer.Option(metavar="FILE", help="Item attributes.")] = None,
-    users: Annotated[str | None, typer.Option(metavar="FILE", help="User attributes.")] = None,
+    items: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A file of item attributes, with one row for each item."),
+    ] = None,
+    users: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A file of user attributes, with one row for each user."),
+    ] = None,
     recipe: Annotated[
         str | None,
         typer.Option(
-            help="default, hstu, hstu-large, sasrec, two-tower, tdm, hllm, llm-id; the baselines "
-            "popular, recently-viewed, buy-again, transitions; for labelled rows dlrm, "
-            "dlrm-dynamic or mmoe; for labelled titles hllm-creator; or a YAML file. A warm start "
-            "has the earlier run's."
+            help="What to train: default, hstu, hstu-large, sasrec, two-tower, tdm, hllm or "
+            "llm-id; a baseline (popular, recently-viewed, buy-again or transitions); dlrm, "
+            "dlrm-dynamic or mmoe for labelled rows; hllm-creator for labelled titles; or a "
+            "YAML file. By default the data decides, and a warm start uses the earlier run's "
+            "recipe.",
+            metavar="NAME|FILE",
         ),
     ] = None,
     changes: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable."),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change one setting, with its value in YAML. `rankline settings` lists the keys. "
+            "Repeatable.",
+        ),
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue an unfinished run.")] = False,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume",
+            help="Continue an unfinished run from its last checkpoint, with the same data and "
+            "recipe.",
+        ),
+    ] = False,
     warm_start: Annotated[
         Path | None,
         typer.Option(
-            metavar="RUN", help="Continue this run, or a repository's live one, on new data."
+            metavar="RUN",
+            help="Continue training this run on new data. Give a repository to continue the run "
+            "of its live release.",
         ),
     ] = None,
     afresh: Annotated[
         bool,
         typer.Option(
-            "--afresh", help="With --warm-start: train new models on its events and these."
+            "--afresh",
+            help="With --warm-start, train new models from scratch on the earlier run's events "
+            "and the new ones.",
         ),
     ] = False,
     forget: Annotated[
         list[str] | None,
         typer.Option(
             metavar="OPTION",
-            help="With --warm-start: stop using one of its reading options, such as min-rating, "
-            "or all. Repeatable.",
+            help="With --warm-start, stop using one of the earlier run's reading options, such as "
+            "min-rating, or all of them with 'all'. Repeatable.",
         ),
     ] = None,
     minutes: Annotated[
         float | None,
-        typer.Option(metavar="N", help="End within this time, with the best that it allows."),
+        typer.Option(
+            metavar="N",
+            help="Finish the whole command within this many minutes, training less if need be.",
+        ),
     ] = None,
-    nproc: Annotated[int, typer.Option(min=1, max=256, help="Train on this many processes.")] = 1,
+    nproc: Annotated[
+        int,
+        typer.Option(
+            min=1, max=256, help="Train with this many processes on this machine.", metavar="N"
+        ),
+    ] = 1,
 ) -> None:
     """Train a recommender or a click model, and test it beside simple baselines."""
     if nproc > 1 and "RANK" not in os.environ:

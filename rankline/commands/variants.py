@@ -23,7 +23,9 @@ PINNED = (
 )
 _RANDOM = "random"
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="Such as canary.")]
+NameArgument = Annotated[
+    str, typer.Argument(metavar="NAME", help="The variant's name, such as canary.")
+]
 
 
 @variants.command("set")
@@ -32,16 +34,24 @@ def set_variant(
     repository: AnyRepositoryOption,
     release: Annotated[
         str | None,
-        typer.Option(metavar="N|live", help="Its release. `live` follows the live one."),
+        typer.Option(
+            metavar="N|live",
+            help="The release that the variant serves. `live` follows the live release, which "
+            "makes an A/A test.",
+        ),
     ] = None,
     share: Annotated[
         float | None,
-        typer.Option(metavar="FRACTION", help="Its part of the users. A new variant has none."),
+        typer.Option(
+            metavar="FRACTION",
+            help="The variant's share of the users, from 0 to 1. A new variant starts with 0.",
+        ),
     ] = None,
     salt: Annotated[
         str | None,
         typer.Option(
-            metavar="TEXT|random", help="Deal out the users of every variant anew, by this salt."
+            metavar="TEXT|random",
+            help="Reassign all users to the variants, using this salt for the hash.",
         ),
     ] = None,
 ) -> None:
@@ -76,7 +86,7 @@ def set_variant(
         before, after = found.change(edit, check=checked)
     typer.echo(variant_table(after))
     if before.salt not in ("", after.salt):
-        typer.echo("The salt is new, so all users are dealt out anew.")
+        typer.echo("The salt is new, so all users are reassigned.")
     if not after.variants[name].share:
         typer.echo(f"Only requests that name '{name}' reach it, until it has a --share.")
     typer.echo(TAKEN_UP if after != before else "Nothing has changed.")

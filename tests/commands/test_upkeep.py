@@ -126,7 +126,7 @@ def test_the_salt_changes_only_when_asked_or_between_experiments(run, root):
     run("variants set b --release 6")
     run("variants remove a")
     assert read_live(root).salt == "ours"
-    assert "dealt out anew" in run("variants set b --salt random")
+    assert "reassigned" in run("variants set b --salt random")
     renewed = read_live(root).salt
     run("variants remove b")
     run("variants set b --release 6")

@@ -25,6 +25,7 @@ from .runs.record import TITLES, read_record
 from .titles.config import TITLE_RECIPES, TitleRecipe
 
 _DEFAULT = "default"
+NAMED_RECIPES = RECIPES | CLICK_RECIPES | TITLE_RECIPES
 
 
 def decide(
@@ -54,6 +55,18 @@ def decide(
     return partial(recommender.train, job, recipe, parent, planner), repository
 
 
+def load_recipe(
+    name_or_file: str, settings: Mapping[str, Any] | None = None
+) -> Recipe | ClickRecipe | TitleRecipe:
+    """With no data to go by, a file that extends nothing is taken for a recommender's."""
+    base = read_recipe(name_or_file, NAMED_RECIPES)[0]
+    if base in TITLE_RECIPES:
+        return load(TitleRecipe, TITLE_RECIPES, name_or_file, settings)
+    if base in CLICK_RECIPES:
+        return load(ClickRecipe, CLICK_RECIPES, name_or_file, settings)
+    return load(Recipe, RECIPES, name_or_file, settings)
+
+
 def _choose_recipe(
     job: TrainingJob,
     name_or_file: str | Path | None,
@@ -61,8 +74,7 @@ def _choose_recipe(
     warm_start: Path | None,
 ) -> Recipe | ClickRecipe | TitleRecipe:
     """With no recipe named, a warm start repeats the earlier run's."""
-    named = RECIPES | CLICK_RECIPES | TITLE_RECIPES
-    base = None if name_or_file is None else read_recipe(name_or_file, named)[0]
+    base = None if name_or_file is None else read_recipe(name_or_file, NAMED_RECIPES)[0]
     if warm_start is not None and (base in TITLE_RECIPES or read_record(warm_start).kind == TITLES):
         raise ConfigError("A title model has no warm start. Train it on all of its labels.")
     if name_or_file and base in TITLE_RECIPES:

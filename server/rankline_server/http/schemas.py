@@ -31,12 +31,25 @@ Entry = TypeVar("Entry")
 Listed = Annotated[list[Entry], Field(fail_fast=True)]
 Id = Annotated[str | int, _IN_ORDER]
 Count = Annotated[int, Field(ge=1, le=MAX_K)]
-Time = Annotated[
-    int | float | str,
-    Field(union_mode="left_to_right", description="Epoch seconds, or ISO 8601 (UTC by default)."),
+Time = Annotated[int | float | str, _IN_ORDER]
+RequestTime = Annotated[
+    Time | None,
+    Field(
+        description="The moment of the request, as epoch seconds or ISO 8601 (UTC by default). The "
+        "default is now."
+    ),
+]
+ListLength = Annotated[
+    Count,
+    Field(
+        description="How many items to return. The list is full whenever enough items are eligible."
+    ),
 ]
 VariantName = Annotated[
-    str | None, Field(description="Answer from this variant, not the one that the ids give.")
+    str | None,
+    Field(
+        description="Answer from this A/B variant, instead of the one that the ids are assigned to."
+    ),
 ]
 
 
@@ -58,14 +71,19 @@ def _small_and_flat(context: dict[str, Any] | None) -> dict[str, Any] | None:
 
 Context = Annotated[
     dict[str, Any] | None,
-    Field(max_length=_MOST_COLUMNS, description="Values by column, for a click model."),
+    Field(
+        max_length=_MOST_COLUMNS,
+        description="Values that apply to the whole request, by column, for a click model. Each is "
+        "a plain value or a list of them, and together they may take 16 KiB.",
+    ),
     AfterValidator(_small_and_flat),
 ]
 Objective = Annotated[
     dict[str, Any] | None,
     Field(
         max_length=_MOST_COLUMNS,
-        description='For each label: a weight, or {"weight": 1, "times": "price"}.',
+        description="How a click model's predictions order the list, on recommend and rank. It "
+        'gives each label a weight, or an object such as `{"weight": 1, "times": "price"}`.',
     ),
 ]
 
@@ -77,23 +95,49 @@ def _example(body: dict[str, Any]) -> ConfigDict:
 class Event(TypedDict):
     __pydantic_config__ = _STRICT  # type: ignore[misc]
 
-    item_id: Id
-    time: NotRequired[Time | None]
-    type: NotRequired[str | None]
+    item_id: Annotated[Id, Field(description="The item.")]
+    time: NotRequired[
+        Annotated[
+            Time | None,
+            Field(description="When it happened, as epoch seconds or ISO 8601 (UTC by default)."),
+        ]
+    ]
+    type: NotRequired[
+        Annotated[
+            str | None,
+            Field(
+                description="An event type that the release knows. By default it is the one that "
+                "the release predicts."
+            ),
+        ]
+    ]
 
 
 class Boost(TypedDict):
     __pydantic_config__ = _STRICT  # type: ignore[misc]
 
-    filter: dict[str, Any]
-    factor: Annotated[float, Field(ge=1 / _MOST_FACTOR, le=_MOST_FACTOR)]
+    filter: Annotated[
+        dict[str, Any],
+        Field(description="Which items to boost, written like the filter of a request."),
+    ]
+    factor: Annotated[
+        float,
+        Field(
+            ge=1 / _MOST_FACTOR,
+            le=_MOST_FACTOR,
+            description="A matching item's position is divided by this. Above 1 promotes it, and "
+            "below 1 buries it.",
+        ),
+    ]
 
 
 class Pin(TypedDict):
     __pydantic_config__ = _STRICT  # type: ignore[misc]
 
-    id: Id
-    position: Annotated[int, Field(ge=1, le=MOST_SHOWN)]
+    id: Annotated[Id, Field(description="The item.")]
+    position: Annotated[
+        int, Field(ge=1, le=MOST_SHOWN, description="Its position, counted from 1 across pages.")
+    ]
 
 
 class ListFields(BaseModel):
@@ -101,34 +145,52 @@ class ListFields(BaseModel):
 
     model_config = _STRICT
 
-    exclude: Listed[Id] | None = Field(None, max_length=MAX_LIST, description="Ids to leave out.")
+    exclude: Listed[Id] | None = Field(
+        None, max_length=MAX_LIST, description="Item ids to leave out."
+    )
     exclude_seen: bool | None = Field(
-        None, description="By default the release's for recommend and retrieve, and else false."
+        None,
+        description="Leave out all items of the user's history. The default is the release's "
+        "setting on recommend and retrieve, and otherwise false.",
     )
     filter: dict[str, Any] | None = Field(
         None,
-        description='For each attribute: a list of allowed values, {"not": [...]}, or '
-        '{"min": ..., "max": ...}.',
+        description="Conditions that items must meet. For each attribute, give a list of allowed "
+        'values, `{"not": [...]}`, or `{"min": ..., "max": ...}`. It may have 64 '
+        "attributes, and 10,000 values in all.",
     )
     attributes: bool | Annotated[Listed[str], Field(max_length=MAX_ATTRIBUTES)] = Field(
         False, description="Item attributes to put in the reply: true for all, or their names."
     )
-    titles: bool = Field(False, description="Give each item a title, personalised if there is one.")
-    explain: bool = Field(False, description="Give each item its reason.")
+    titles: bool = Field(
+        False, description="Give each item its title, personalised if the release has one."
+    )
+    explain: bool = Field(False, description="Give each item the reason why it is in the list.")
     boost: Listed[Boost] | None = Field(
-        None, max_length=_MOST_BOOSTS, description="A matching item's place is divided by `factor`."
+        None, max_length=_MOST_BOOSTS, description="Promote or bury the items that match a filter."
     )
     pin: Listed[Pin] | None = Field(
-        None, max_length=_MOST_PINS, description="Positions count from 1, across pages."
+        None, max_length=_MOST_PINS, description="Put items at fixed positions."
     )
     max_per: dict[str, Count] | None = Field(
-        None, max_length=_MOST_CAPS, description="The most items with one value of each attribute."
+        None,
+        max_length=_MOST_CAPS,
+        description="For each attribute, the most items that may share one of its values. An item "
+        "that lacks the attribute is not capped, and one with several values counts for "
+        "each.",
     )
     max_seen: int | None = Field(
-        None, ge=0, le=MAX_K, description="The most items from the user's history."
+        None,
+        ge=0,
+        le=MAX_K,
+        description="The most items from the user's history. 0 is the same as `exclude_seen`.",
     )
     diversity: float | None = Field(
-        None, ge=0, le=1, description="How much unlikeness counts against relevance."
+        None,
+        ge=0,
+        le=1,
+        description="How strongly to spread out similar items, at the cost of relevance. On rank, "
+        "it allows at most 1,000 candidates.",
     )
 
 
@@ -138,44 +200,59 @@ RULE_FIELDS = frozenset(("boost", "pin", "max_per", "max_seen", "diversity", "cu
 class Placement(ListFields):
     model_config = _example({"k": 12, "max_seen": 4, "diversity": 0.3})
 
-    k: Count = DEFAULT_K
+    k: ListLength = DEFAULT_K
     objective: Objective = None
 
 
 class Who(BaseModel):
     model_config = _STRICT
 
-    user_id: Id | None = Field(None, description="Decides the variant, and whose events are used.")
+    user_id: Id | None = Field(
+        None,
+        description="The user. It decides the A/B variant, and whose history and attributes are "
+        "used. No list has an item that this user has disliked.",
+    )
     session_id: Id | None = Field(
         None,
-        description="The same for a visitor. With user_id, and from a caller that may write, the "
-        "visitor's events become the user's.",
+        description="The session of an anonymous visitor, which works like `user_id`. If a caller "
+        "that may write gives both, the session's events become the user's.",
     )
     variant: VariantName = None
 
 
 class _AnyList(ListFields, Who):
-    placement: str | None = Field(None, description="Stored fields, which the request's override.")
+    placement: str | None = Field(
+        None,
+        description="The name of a stored placement. Its fields fill in those that the request "
+        "leaves out.",
+    )
     basket: Listed[Id] | None = Field(
-        None, max_length=MAX_K, description="The cart, or what is being viewed. Never returned."
+        None,
+        max_length=MAX_K,
+        description="The ids of the items in the cart or on the page. They guide the list, and are "
+        "never in it.",
     )
     context: Context = None
 
 
 class _Paged(BaseModel):
-    k: Count = DEFAULT_K
+    k: ListLength = DEFAULT_K
     cursor: str | None = Field(
         None,
         max_length=MAX_CURSOR_LENGTH,
-        description="Empty for the first page, and then the reply's next_cursor.",
+        description="For paging: an empty string for the first page, and then the last reply's "
+        "`next_cursor`.",
     )
 
 
 class _Personal(_AnyList):
     history: Listed[Annotated[str | Event | int, _IN_ORDER]] | None = Field(
-        None, max_length=MAX_LIST, description="Oldest first. It replaces the stored history."
+        None,
+        max_length=MAX_LIST,
+        description="Item ids or events, oldest first, to use instead of the stored history. Times "
+        "settle the order, and an event with no time takes that of the one before.",
     )
-    time: Time | None = None
+    time: RequestTime = None
     objective: Objective = None
 
 
@@ -186,7 +263,11 @@ class ListRequest(_Personal, _Paged):
 class RankRequest(_Personal):
     model_config = _example({"user_id": "12347", "candidates": ["22423", "85123A"]})
 
-    candidates: Listed[Id] = Field(max_length=MAX_LIST)
+    candidates: Listed[Id] = Field(
+        max_length=MAX_LIST,
+        description="The item ids to order. Each distinct, eligible one comes back, with unknown "
+        "ones last.",
+    )
 
 
 class ItemRequest(_AnyList, _Paged):
@@ -196,17 +277,20 @@ class ItemRequest(_AnyList, _Paged):
 
 
 class TrendingRequest(ItemRequest):
-    time: Time | None = None
+    time: RequestTime = None
 
 
 class ScoreRequest(Who):
     model_config = _example({"rows": [{"I1": 3, "C1": "68fd1e64"}]})
 
     rows: Listed[dict[str, Any]] | None = Field(
-        None, max_length=MAX_ROWS, description="Raw values by column. Null or absent is missing."
+        None,
+        max_length=MAX_ROWS,
+        description="The rows to score, each with its raw values by column. A null or absent value "
+        "is missing.",
     )
     columns: dict[str, Annotated[list[Any], Field(max_length=MAX_ROWS)]] | None = Field(
-        None, description="In place of `rows`: each column's values."
+        None, description="Instead of `rows`, a list of values for each column."
     )
     context: Context = None
 
@@ -216,30 +300,85 @@ class PostedEvent(TypedDict):
 
     __pydantic_config__ = _STRICT  # type: ignore[misc]
 
-    user_id: NotRequired[Id | None]
-    session_id: NotRequired[Id | None]
-    item_id: Id
-    time: NotRequired[Time | None]
-    type: NotRequired[str | None]
-    event_id: NotRequired[Id | None]
-    request_id: NotRequired[str | None]
-    value: NotRequired[Annotated[float, Field(ge=-_MOST_VALUE, le=_MOST_VALUE)] | None]
+    user_id: NotRequired[Annotated[Id | None, Field(description="The user.")]]
+    session_id: NotRequired[
+        Annotated[Id | None, Field(description="The session of an anonymous visitor.")]
+    ]
+    item_id: Annotated[
+        Id, Field(description="The item. Every id and type has 1 to 1,024 characters.")
+    ]
+    time: NotRequired[
+        Annotated[
+            Time | None,
+            Field(
+                description="When it happened, as epoch seconds or ISO 8601 (UTC by default). The "
+                "default is now. A time over 5 minutes ahead is refused, and so is an unset date "
+                "such as 1970."
+            ),
+        ]
+    ]
+    type: NotRequired[
+        Annotated[
+            str | None,
+            Field(
+                description="The type of event, such as `view`. By default it is the one that the "
+                "release predicts."
+            ),
+        ]
+    ]
+    event_id: NotRequired[
+        Annotated[
+            Id | None,
+            Field(
+                description="An id that is unique across all users. An event that is sent again "
+                "with it counts once."
+            ),
+        ]
+    ]
+    request_id: NotRequired[
+        Annotated[
+            str | None,
+            Field(description="The `request_id` of the list that showed the item, for reports."),
+        ]
+    ]
+    value: NotRequired[
+        Annotated[
+            Annotated[float, Field(ge=-_MOST_VALUE, le=_MOST_VALUE)] | None,
+            Field(
+                description="Revenue or any other amount, for reports. Dumps and models leave it "
+                "out."
+            ),
+        ]
+    ]
 
 
 class EventsRequest(BaseModel):
     model_config = _STRICT | _example({"events": [{"user_id": "12347", "item_id": "22423"}]})
 
-    events: Listed[PostedEvent] = Field(max_length=MAX_LIST)
+    events: Listed[PostedEvent] = Field(
+        max_length=MAX_LIST,
+        description="The events to store. Each needs `user_id` or `session_id`. With both, the "
+        "session's events become the user's.",
+    )
 
 
 class ChangedItem(BaseModel):
     model_config = _STRICT
 
-    item_id: Id = Field(validation_alias=AliasChoices("item_id", "id"), description="Or `id`.")
-    attributes: dict[str, Any] | None = Field(
-        None, description="Those not named stay as they are, and null removes one."
+    item_id: Id = Field(
+        validation_alias=AliasChoices("item_id", "id"),
+        description="The item. The field may also be named `id`.",
     )
-    available: bool | None = Field(None, description="An unavailable item is in no list.")
+    attributes: dict[str, Any] | None = Field(
+        None,
+        description="New values by attribute. Others stay as they are, and null removes one. It "
+        "may have 64 attributes, with names of 256 characters, values of 4,096, and lists of 256 "
+        "values.",
+    )
+    available: bool | None = Field(
+        None,
+        description="With false, the item is left out of every list until it is set to true again.",
+    )
 
 
 class ItemsRequest(BaseModel):
@@ -247,4 +386,7 @@ class ItemsRequest(BaseModel):
         {"items": [{"item_id": "22423", "available": True, "attributes": {"price": 9.95}}]}
     )
 
-    items: Listed[ChangedItem] = Field(max_length=MAX_LIST)
+    items: Listed[ChangedItem] = Field(
+        max_length=MAX_LIST,
+        description="The items to add or change, with at most 100,000 fields in all.",
+    )

@@ -27,7 +27,7 @@ def test_only_spent_nightly_runs_go(project, night, command, users_in):
         return ended.stdout
 
     everything = set(runs.iterdir())
-    assert re.search(r"Run spent +would go", prune("--runs", runs, "--dry-run"))
+    assert re.search(r"Run spent +would be removed", prune("--runs", runs, "--dry-run"))
     prune()
     assert set(runs.iterdir()) == everything
     (runs / "resumable").mkdir()

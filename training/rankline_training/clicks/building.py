@@ -130,8 +130,8 @@ def static_table(recipe: ClickRecipe, schema: RowSchema, rows: int) -> Any:
     if recipe.shard and ranks.count() > 1:
         if not _has_torchrec():
             raise ConfigError(
-                "shard=true needs TorchRec, which is not installed. docs/distributed.md says how "
-                "to install it, and shard=false keeps the whole table on every rank."
+                "shard=true needs TorchRec, which is not installed. docs/guides/distributed.md "
+                "says how to install it, and shard=false keeps the whole table on every rank."
             )
         from .embeddings.sharded_table import ShardedTable
 

@@ -70,15 +70,28 @@ def filled(section: Filled, **defaults: Any) -> Filled:
 
 class Optimisation(Section):
     epochs: Count | None = None
+    """Passes over the training data. More than 100,000 need `minutes` or `max_steps` to end
+    them."""
     learning_rate: Factor = 8e-3
+    """AdamW's peak learning rate. The rate rises linearly, stays at the peak, and then falls."""
     weight_decay: FactorOrZero = 0.0
+    """AdamW's weight decay."""
     warmup: Share = 0.1
+    """The share of training during which the learning rate rises."""
     hold: Share = 0.0
+    """The share of training spent at the peak rate. With `warmup`, it must add up to less than
+    1."""
     decay_power: Positive = 1.0
+    """The learning rate falls as the remaining share of training, raised to this power."""
     patience: Count | None = None
+    """Stop after this many validations with no gain. At most 20 epochs are validated."""
     minutes: Positive | None = None
+    """A time budget for this model's training steps. The learning rate falls to meet it, and refits
+    take extra time. `train --minutes` limits the whole command instead."""
     max_steps: Count | None = None
+    """A budget like `minutes`, as a number of steps."""
     eval_steps: Count = 5_000
+    """Steps between validations and checkpoints within a long epoch."""
 
     @model_validator(mode="after")
     def _leave_room_to_decay(self) -> Optimisation:

@@ -89,5 +89,5 @@ def _explain(problem: Any, known: list[str]) -> str:
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
     similar = [name for name in known if name.endswith(f".{key}")]
     similar = similar or difflib.get_close_matches(key, known, 1)
-    hint = f"Did you mean {' or '.join(similar)}?" if similar else "The recipe's manual lists them."
+    hint = f"Did you mean {' or '.join(similar)}?" if similar else "`rankline settings` lists them."
     return f"{key} is not a setting. {hint}"

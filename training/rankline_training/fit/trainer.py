@@ -115,9 +115,9 @@ class Trainer:
         if state.restore():
             epoch, step = position(state.records)
             where = f"step {step} of epoch {epoch}" if step else f"epoch {epoch - 1}"
-            self.progress.say(f"{phase}: continuing after {where}")
+            self.progress.say(f"{_in_words(phase)}: continuing after {where}")
         fit.begin(state.records)
-        with self.progress.bar(phase) as show, self._board() as board:
+        with self.progress.bar(_in_words(phase)) as show, self._board() as board:
             while not finished(state.records, config, metric, goal):
                 record = fit.round(state.records, show)
                 due = "paused_at" in record or record["epoch"] % every == 0 or record["done"] >= 1
@@ -146,7 +146,7 @@ class Trainer:
         board: SummaryWriter,
         left: float,
     ) -> None:
-        line = f"{phase}: epoch {record['epoch']}/{config.epochs}"
+        line = f"{_in_words(phase)}: epoch {record['epoch']}/{config.epochs}"
         line += f", step {record['paused_at']:,}" if "paused_at" in record else ""
         line += f", loss {record['loss']:.3f}"
         board.add_scalar(f"{phase}/loss", record["loss"], record["steps"])
@@ -157,7 +157,13 @@ class Trainer:
         board.flush()
         self.progress.say(f"{line}, {record['seconds']:.0f} s, {time_left(left)}")
         if "stopping" in record:
-            self.progress.say(f"{phase}: cooling down early, since {record['stopping']}")
+            self.progress.say(f"{_in_words(phase)}: stopping early, since {record['stopping']}")
+
+
+def _in_words(phase: str) -> str:
+    """A phase's own name is stored, in checkpoints and curves."""
+    model, refit, events = phase.partition("with-")
+    return f"{model.rstrip('-') or 'retrieval'} refit with {events} events" if refit else phase
 
 
 def adamw(model: nn.Module, config: Optimisation) -> Optimizer:

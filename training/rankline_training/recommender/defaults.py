@@ -1,4 +1,4 @@
-"""Fills in the settings that a recipe leaves to the data. docs/training.md gives the rules."""
+"""Fills in the settings that a recipe leaves to the data. Their docstrings give the rules."""
 
 from __future__ import annotations
 

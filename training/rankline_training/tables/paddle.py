@@ -196,7 +196,7 @@ def _hint(key: str) -> str:
 def _checked(key: Any, value: Any) -> Any:
     if key not in _TYPES:
         close = difflib.get_close_matches(str(key), _TYPES, 1)
-        advice = f"Did you mean {close[0]}?" if close else "docs/tables.md lists them."
+        advice = f"Did you mean {close[0]}?" if close else "docs/reference/tables.md lists them."
         raise ConfigError(f"{key!r} is not a table setting. {advice}")
     if isinstance(value, bool) and _TYPES[key] is not bool:
         raise ConfigError(f"{key} cannot be {value!r}: it is not a switch.")

@@ -89,7 +89,7 @@ def label(
         for reason, count in skipped.most_common():
             progress.say(f"Left out {count:,} titles: {reason}")
     if not out.exists():
-        raise DataError("The teacher wrote no usable title. Try a stronger --model.")
+        raise DataError("The language model wrote no usable title. Try a stronger --model.")
     progress.say(f"{out} has {len(done) + len(rows):,} labelled titles")
 
 

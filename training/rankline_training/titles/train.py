@@ -80,7 +80,7 @@ def train(job: TrainingJob, asked: TitleRecipe) -> None:
             metric=LIKELIHOOD,
             share=_FIT_SHARE,
         )
-        job.progress.say(f"Testing on {rows['test']:,} rows of other users")
+        job.progress.say(f"Testing on {rows['test']:,} rows of held-out users")
         run.finish(
             TitleRun,
             lambda stored: stored.save(model, language_model, encoder_files),

@@ -149,5 +149,5 @@ def refuse_leaks(leaks: Mapping[str, str], origin: str, features: Features, is_w
         f"In {origin}, these columns seem to be known only after the impression. A model that read "
         f"them would test well and serve badly.{reasons}\n"
         f"Leave them out{', with no warm start' * is_warm}: {option('ignore')}\n"
-        f"Or vouch for those that are known before it: {option('known_before')}"
+        f"Or confirm that they are known before it: {option('known_before')}"
     )

@@ -22,10 +22,15 @@ from .network import ClickNetwork
 
 class DlrmRecipe(ClickRecipe):
     bottom: tuple[Width, ...] = (64,)
+    """The hidden sizes of the bottom MLP, which reads the numeric features."""
     top: tuple[Width, ...] = (128, 64)
+    """The hidden sizes of the top MLP, which reads the interactions."""
     interaction: Literal["dot", "cross"] = "dot"
+    """How features interact: by the dot product of every pair, or by DCNv2's low-rank cross."""
     cross_layers: Depth = 3
+    """With `interaction=cross`, the number of cross layers."""
     cross_rank: Width = 64
+    """With `interaction=cross`, the rank of each cross layer."""
 
     def memory_needs(self) -> dict[str, int]:
         layers = (*pairwise((*self.bottom, self.width)), *pairwise((self.width, *self.top)))

@@ -24,8 +24,11 @@ _VECTOR_SCALE = 6.0
 
 class MmoeRecipe(ClickRecipe):
     experts: Depth = 4
+    """The number of expert MLPs."""
     expert: Annotated[tuple[Width, ...], Field(min_length=1)] = (64, 32)
+    """The hidden sizes of each expert."""
     tower: tuple[Width, ...] = (32,)
+    """The hidden sizes of each label's tower."""
 
     def memory_needs(self) -> dict[str, int]:
         weights = sum(a * b for a, b in pairwise((self.width, *self.expert))) * self.experts

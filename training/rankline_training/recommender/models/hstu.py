@@ -71,7 +71,9 @@ class HstuConfig(AttentionConfig):
     AUTOMATIC = (*AttentionConfig.AUTOMATIC, "channels")
 
     channels: bool | None = None
-    """None gives them to a new model, and leaves a trained one as it is."""
+    """Give content, position and time an attention channel each, as in FuXi-alpha. With false it is
+    the HSTU of the paper, which adds position and time as biases and is quicker to serve.
+    Automatic: true for a new model, while a trained one stays as it is."""
 
     def epoch_share(self, events: int) -> float:
         """With channels, a long log is learned in few passes."""

@@ -51,9 +51,14 @@ class TwoTowerConfig(Retrieval):
     BY_CONTENT = True
 
     tables: dict[str, Any] | None = None
+    """Train the item ids in dynamic tables, sharded over the processes. Give `{}`, or settings of
+    dynamic tables. An item has no id vector until the table admits it."""
     fused_ids: bool | None = None
-    """None is true on one GPU, where a step should not pass over the whole table."""
+    """Update the id table by row-wise Adagrad within the backward pass, so that a step touches only
+    its own rows. It needs a single process, and has no effect with `tables`. Automatic: true on one
+    GPU."""
     id_rate: Factor = 0.02
+    """Adagrad's learning rate for the id table, with `fused_ids`."""
 
     @property
     def items_are_costly(self) -> bool:

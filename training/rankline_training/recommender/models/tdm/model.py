@@ -35,12 +35,23 @@ class Tree(Section):
     KEPT = ("attribute",)
 
     attribute: str | None = None
+    """A column of the item file, such as the category. Items with the same value stay side by side
+    in the tree, and clustering orders them within it."""
     recluster: bool = False
+    """After training, rebuild the tree from the learned embeddings, ignoring `attribute`, and train
+    once more."""
     beam: Annotated[int, Field(ge=1, le=1_000_000)] = 150
+    """The nodes that the search keeps at each level. A request's cost grows with it."""
     negatives: list[Annotated[int, Field(ge=0, le=10_000)]] | None = None
+    """Negatives to sample: a count for each level below the root, and last one for the items.
+    Automatic: 16 at each level that is wider than the beam, and 64 for the items."""
     level_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of the inner levels that each step trains. The items are always trained."""
     level_odds: sampler.Odds = "uniform"
+    """How those levels are drawn. `arithmetic` weighs a level by its depth, and `reciprocal` by 1 /
+    its distance from the items."""
     position_share: Annotated[float, Field(gt=0, le=1)] = 0.125
+    """The share of a batch's events that train the attention network and the nodes."""
 
 
 class TdmConfig(Retrieval):

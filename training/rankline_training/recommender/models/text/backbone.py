@@ -27,11 +27,20 @@ class Backbone(Section):
     AUTOMATIC = ("revision", "rate")
 
     name: Name | None = None
+    """A language model to read the history, as a Hugging Face name or a folder. Without one, `hllm`
+    uses an HSTU, and `llm-id` builds an untrained `architecture`."""
     revision: Name | None = None
+    """A branch, tag or commit of `name`. Automatic: the latest."""
     pretrained: bool = True
+    """Load the weights of `name`. With false, only its config is used."""
     architecture: Name = "llama"
+    """The `model_type` to build when there is no `name`. `llama`, `gpt2`, `bert`, `roberta`,
+    `distilbert` and `qwen3` are tested."""
     config: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the model's config, such as `num_hidden_layers`. Unknown keys are refused."""
     rate: FactorOrZero | None = None
+    """The backbone's learning rate, as a share of `retrieval.learning_rate`. 0 freezes it.
+    Automatic: 0.01 if it is pretrained, and otherwise 0.5."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Backbone:

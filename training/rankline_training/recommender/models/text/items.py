@@ -27,14 +27,27 @@ class Text(Section):
     AUTOMATIC = ("revision", "columns")
 
     encoder: Name = "sentence-transformers/all-MiniLM-L6-v2"
+    """The text encoder, as a Hugging Face name or a folder. The default is for English."""
     revision: Name | None = None
+    """A branch, tag or commit of the encoder. The run records the commit, and `--resume` refuses
+    another. Automatic: the latest."""
     columns: Annotated[list[str], Field(min_length=1)] | None = None
+    """The columns of the item file to read, in order. Automatic: the title, then multi-valued
+    columns such as tags, then other text apart from links."""
     prefix: str = ""
+    """Text to put before each item's, such as `'query: '` for E5 models."""
     max_tokens: Annotated[int, Field(ge=4, le=10**18)] = 128
+    """Longer texts are cut to this many tokens, or to the encoder's own limit if that is lower."""
     id_dropout: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """The share of items that train without their id embedding in each step. More favours new
+    items, and less favours known ones."""
     fine_tune: bool = False
+    """Train the text encoder too. With a real encoder this calls for a GPU."""
     rate: Factor = 0.005
+    """The encoder's learning rate, as a share of `retrieval.learning_rate`."""
     cache: bool | Name = True
+    """Where encoded texts are cached: true for `$XDG_CACHE_HOME/rankline/text`, the name of another
+    folder, or false for no cache."""
 
     def cache_folder(self) -> Path | None:
         if isinstance(self.cache, str):
