@@ -46,5 +46,6 @@ def test_only_spent_nightly_runs_go(project, night, command, users_in):
 
 
 def test_the_nightly_script_deletes_nothing_but_through_pruning():
-    (script,) = re.findall(r"#!/bin/sh.*?```", (DOCS / "operations.md").read_text(), re.DOTALL)
+    page = (DOCS / "guides" / "deploying.md").read_text()
+    (script,) = re.findall(r"#!/bin/sh.*?```", page, re.DOTALL)
     assert "prune --keep 7 --runs runs" in script and not re.search(r"\b(rm|find)\b", script)
