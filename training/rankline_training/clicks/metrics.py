@@ -32,6 +32,23 @@ def auc(labels: np.ndarray, scores: np.ndarray) -> float:
     return int(halves) / (2 * len(clicked) * len(others))
 
 
+def auc_difference_error(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> float | None:
+    """DeLong's standard error of the difference between two AUCs on the same rows."""
+    clicked, variance = labels > 0, 0.0
+    if min(clicked.sum(), (~clicked).sum()) < 2:
+        return None
+    for own in (clicked, ~clicked):
+        gaps = _share_below(ours[own], ours[~own]) - _share_below(theirs[own], theirs[~own])
+        variance += gaps.var(ddof=1) / len(gaps)
+    return float(variance**0.5)
+
+
+def _share_below(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    others = np.sort(others)
+    halves = others.searchsorted(scores, "left") + others.searchsorted(scores, "right")
+    return halves / (2 * len(others))
+
+
 def as_classes(labels: np.ndarray, is_number: bool) -> np.ndarray:
     """For an AUC, a number counts as 1 above its median, or at it if that is its highest."""
     if not is_number or not len(labels):

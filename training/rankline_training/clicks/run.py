@@ -71,4 +71,4 @@ class ClickRun(StoredRun):
         yield SCORE, SCORE, graph, calls
 
     def report(self) -> str:
-        return render_click_report(self.record)
+        return render_click_report(self.record, self.folder.resolve().name)

@@ -64,7 +64,7 @@ class Run(StoredRun):
             yield RANK, RANK, eager.graphs[RANK], calls[RANK]
 
     def report(self) -> str:
-        return render_report(self.record)
+        return render_report(self.record, self.folder.resolve().name)
 
 
 def save_run(

@@ -11,15 +11,14 @@ from torch import nn
 
 from ..fit.checkpoint import copy_weights, write_tensors
 from ..fit.devices import has_bfloat16
-from ..runs import html
 from ..runs.artifacts import Call
 from ..runs.stored import StoredRun
 from ..text.encoder import TextEncoder
 from ..text.hub import ModelFiles
 from .config import TitleRecipe
 from .creator import Creator
-from .evaluation import LIKELIHOOD
 from .prompt import Prompt
+from .report import render_title_report
 from .writer import Writer
 
 STAGE = "creator"
@@ -64,26 +63,7 @@ class TitleRun(StoredRun):
         yield from ()
 
     def report(self) -> str:
-        test, record = self.record.evaluation, self.record
-        losses = (
-            [name, f"{row['loss']:.3f}", f"{row['error']:.3f}"]
-            for name, row in test["losses"].items()
-        )
-        parts = [
-            html.paragraph(
-                f"{record.data.rows['train']:,} training rows, in {record.training.seconds:.0f} s."
-            ),
-            *map(html.paragraph, test["notes"] + record.data.notes),
-            f"<h2>Test: {test['rows']:,} rows of other users</h2>",
-            html.table(["Vector", "Loss of a title", "Error of the gap to the user's"], losses),
-            html.paragraph(f"The match head's AUC is {test['match_auc']:.3f}."),
-            f"<h2>Of {test['written']:,} written titles</h2>",
-            html.table(["Rejected", ""], ([why, f"{n:,}"] for why, n in test["rejected"].items())),
-            html.table(["The item's own", "Written"], test["examples"]),
-            "<h2>Learning curves</h2>",
-            html.learning_curves(record.training.curves, LIKELIHOOD),
-        ]
-        return html.page(parts, record.recipe)
+        return render_title_report(self.record, self.folder.resolve().name)
 
     def _files(self, name: str) -> ModelFiles:
         return ModelFiles(str(self.folder / name), self.folder / name)

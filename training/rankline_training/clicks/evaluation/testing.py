@@ -48,10 +48,10 @@ def _figures(
     label: Label, real: np.ndarray, rivals: dict[str, np.ndarray], users: np.ndarray | None
 ) -> dict[str, Any]:
     rows, counted = {}, 0
+    classes = metrics.as_classes(real, label.is_number)
     for name, margins in rivals.items():
         rows[name] = metrics.summary(real, margins, label.is_number)
         if users is not None:
-            classes = metrics.as_classes(real, label.is_number)
             score, counted = metrics.grouped_auc(classes, margins, users)
             rows[name] |= {"gauc": score} if counted else {}
     own = next(iter(rivals.values()))
@@ -59,6 +59,7 @@ def _figures(
         "mean": float(real.mean(dtype=np.float64)),
         "users": counted,
         "metrics": rows,
+        "difference_error": metrics.auc_difference_error(classes, *rivals.values()),
         "calibration": metrics.calibration_bins(
             real, own if label.is_number else metrics.sigmoid(own)
         ),

@@ -50,9 +50,14 @@ def evaluate(
         return lambda done: show(main_share + (1 - main_share) * (start + (end - start) * done))
 
     lists = top_lists(backtest, cases, names, lambda done: show(done * main_share))
-    scores = ndcg_of_each(lists[served], [case.targets for case in cases])
-    report["metrics"] = _table(lists, cases)
-    report["standard_error"] = float(scores.std() / len(scores) ** 0.5)
+    targets = [case.targets for case in cases]
+    each = {name: ndcg_of_each(rows, targets) for name, rows in lists.items()}
+    scores = each[served]
+    report["metrics"] = {name: summary(own) for name, own in each.items()}
+    report["standard_error"] = _standard_error(scores)
+    report["difference_errors"] = {
+        name: _standard_error(scores - own) for name, own in each.items() if name != served
+    }
 
     lengths = np.array([len(case.query.history.items) for case in cases])
     if not lengths.all():
@@ -92,6 +97,10 @@ def new_item_cases(cases: Sequence[Case], settings: Settings) -> list[Case]:
 
 def without_times(query: Query) -> Query:
     return replace(query, history=replace(query.history, times=None))
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(values.std() / len(values) ** 0.5)
 
 
 def _table(lists: Lists, cases: Sequence[Case]) -> dict[str, Any]:
