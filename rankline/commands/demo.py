@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import lzma
 import statistics
 import tempfile
 import time
@@ -37,8 +38,22 @@ def demo(
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As for train.")
     ] = None,
+    sample: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Only write a tenth of the customers' purchases there, as events.csv and "
+            "items.csv, to try the other commands on.",
+        ),
+    ] = None,
 ) -> None:
     """Train on real purchases, export, serve, and show recommendations, quality and latency."""
+    if sample is not None:
+        if keep_serving or engine or port is not None or changes:
+            raise typer.BadParameter("--sample trains nothing, so it takes no other option.")
+        _write_sample(sample)
+        return
+
     from rankline_client import Client
     from rankline_server.common.ports import LOOPBACK, require_free
     from rankline_server.serve import Options, Supervisor
@@ -71,6 +86,33 @@ def demo(
                 tell(f"""Try: curl {server.url}/v1/recommend -d '{{"user_id": "{_CUSTOMER}"}}'""")
                 with suppress(KeyboardInterrupt):
                     server.watch()
+
+
+def _write_sample(folder: Path) -> None:
+    from rankline_contract.base.files import replacing
+    from rankline_contract.errors import StorageError
+
+    events, items = folder / "events.csv", folder / "items.csv"
+    if taken := next((path for path in (events, items) if path.exists()), None):
+        raise StorageError(f"{taken} exists already. Give --sample another folder.")
+    (event_header, *purchases), (item_header, *products) = (
+        lzma.decompress((DATA / f"{path.name}.xz").read_bytes()).splitlines(keepends=True)
+        for path in (events, items)
+    )
+    # Those whose id ends in the same digit as that of the customer in the examples.
+    purchases = [row for row in purchases if row.split(b",")[0].endswith(_CUSTOMER[-1].encode())]
+    bought = {row.split(b",")[1] for row in purchases}
+    products = [row for row in products if row.split(b",")[0] in bought]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, rows in ((events, [event_header, *purchases]), (items, [item_header, *products])):
+        with replacing(path) as scratch:
+            scratch.write_bytes(b"".join(rows))
+    typer.echo(
+        f"Wrote {len(purchases):,} purchases to {events} and {len(products):,} products to {items}."
+    )
+    tell(
+        "They are from Online Retail, by Daqing Chen (UCI Machine Learning Repository, CC BY 4.0)."
+    )
 
 
 def _usable_engine(asked: str | None) -> str | None:

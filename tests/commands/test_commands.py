@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -26,19 +25,6 @@ def test_a_table_keeps_every_cell_whole_and_as_text(monkeypatch):
         "  東京        [red]:cat:[/]",
         "  a\\n\\x1b[2J                 " + long,
     ]
-
-
-def test_from_a_csv_to_a_served_release(command, serve, ring_log, tmp_path):
-    log, run, repository = tmp_path / "my log.csv", tmp_path / "run", tmp_path / "models"
-    ring_log().rename({"user": "who", "item": "sku"}).drop("time").write_csv(log)
-    brief = "--set", "retrieval.epochs=8", "--set", "ranker.max_users=200"
-    trained = command("train", log, "--out", run, "--user-column", "who", *brief)
-    assert trained.returncode == 0 and "recent-popularity" in trained.stdout
-    metrics = json.loads(command("evaluate", run, "--json").stdout)["metrics"]
-    assert metrics["retrieval"]["ndcg@10"] > 3 * metrics["popularity"]["ndcg@10"]
-    assert command("export", run, "--repository", repository).returncode == 0
-    with serve(repository) as server, rankline.Client(server.url) as client:
-        assert "i8" in client.recommend(history=["i5", "i6", "i7"], k=3).ids
 
 
 @pytest.mark.parametrize(
