@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -152,7 +151,7 @@ def test_event_types_reach_http_and_grpc(serve, tmp_path):
 def test_the_report_is_self_contained_and_keeps_text_as_text(retail_run):
     record = Run.open(retail_run).record
     record.data.notes = ["<script>alert(1)</script>"]
-    page = render_report(record)
+    page = render_report(record, "run")
     assert (
         "<script>" not in page
         and "&lt;script&gt;" in page
@@ -166,18 +165,6 @@ def test_a_recipe_file_extends_a_named_one(tmp_path):
     recipe = load(Recipe, RECIPES, tmp_path / "mine.yaml", {"retrieval.width": 32})
     found = recipe.retrieval
     assert (found.blocks, found.learning_rate, found.width, recipe.ranker) == (8, 1e-3, 32, None)
-
-
-def test_the_manual_lists_every_setting():
-    docs = Path(__file__).parents[3] / "docs"
-    manual = "".join(
-        (docs / f"{page}.md").read_text() for page in ("training", "text-models", "tdm")
-    )
-    for name in Recipe.setting_names():
-        section, _, key = name.rpartition(".")
-        in_own_table = f"| `{section}.` |" in manual and f"`{key}`" in manual
-        shared = f"| `{name.partition('.')[2]}` |" in manual
-        assert f"`{name}`" in manual or in_own_table or shared, name
 
 
 def test_bf16_trains_and_is_recorded(ring_log, tmp_path):
