@@ -6,6 +6,8 @@ import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+from importlib import resources
 from importlib.metadata import version
 from typing import Any
 
@@ -13,7 +15,7 @@ from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rankline_contract.errors import RanklineError
@@ -55,6 +57,8 @@ class Gateway(FastAPI):
         self.startup_error: RanklineError | None = None
         self.add_route("/docs", _docs, include_in_schema=False)
         self.add_route("/docs/", _to_docs, include_in_schema=False)
+        for name in ("swagger-ui-bundle.js", "swagger-ui.css"):
+            self.add_route(f"/docs/{name}", partial(_docs_file, name), include_in_schema=False)
         if origins := setup.options.cors_origins:
             self.add_middleware(
                 CORSMiddleware,
@@ -104,7 +108,19 @@ def _under_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
 
 
 async def _docs(_: Request) -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="Rankline")
+    """With nothing from another host, so that it works offline."""
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="Rankline",
+        swagger_js_url="docs/swagger-ui-bundle.js",
+        swagger_css_url="docs/swagger-ui.css",
+        swagger_favicon_url="console/icon.svg",
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+
+
+async def _docs_file(name: str, _: Request) -> Response:
+    return FileResponse(str(resources.files("fastapi_offline") / "static" / name))
 
 
 async def _to_docs(_: Request) -> Response:

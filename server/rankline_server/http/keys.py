@@ -57,6 +57,13 @@ class Keys:
             return False
         return True
 
+    def knows(self, headers: Headers) -> bool:
+        try:
+            self._known_key(headers)
+        except HTTPException:
+            return False
+        return True
+
     def refusal_of_private(self, headers: Headers) -> str | None:
         """Why this caller may not see customers and their histories. None if they may."""
         if not self.guard_writes:

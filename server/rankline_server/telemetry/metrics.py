@@ -180,6 +180,14 @@ def gauge_total(folder: Path, name: str) -> float:
     return sum(gauge.samples[0].value for gauge in gauges if gauge.name == f"rankline_{name}")
 
 
+def merged(folder: Path) -> list[Metric]:
+    """The totals of all workers."""
+    while True:
+        # An old release's files may go meanwhile.
+        with suppress(FileNotFoundError):
+            return list(MultiProcessCollector.merge(sorted(folder.glob("*.db"))))
+
+
 def exposition(folder: Path, present: Iterable[tuple[str, list[str], float]] = ()) -> bytes:
     """The totals of all workers, after what is `present`: a name, its labels and its value."""
     families: list[Metric] = []
@@ -188,11 +196,7 @@ def exposition(folder: Path, present: Iterable[tuple[str, list[str], float]] = (
         make = CounterMetricFamily if kind is Counter else GaugeMetricFamily
         families.append(family := make(f"rankline_{name}", meaning, labels=label_names.split()))
         family.add_metric(labels, value)
-    while True:
-        # An old release's files may go meanwhile.
-        with suppress(FileNotFoundError):
-            families += MultiProcessCollector.merge(sorted(folder.glob("*.db")))
-            break
+    families += merged(folder)
     # Those with no series yet are declared, so that a query editor or a rule's check knows them.
     found = {family.name for family in families}
     for name, (kind, _, meaning) in METRICS.items():

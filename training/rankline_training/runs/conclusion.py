@@ -89,7 +89,7 @@ def validation_title(metric: str) -> str:
 
 
 def _progress(record: Record) -> int:
-    return int(record.get("steps", record["epoch"]))
+    return int(record["steps" if "steps" in record else "epoch"])
 
 
 def _place(record: Record) -> str:

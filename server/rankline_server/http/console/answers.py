@@ -20,7 +20,7 @@ from rankline_server.loading.release import LoadedRelease
 
 from ..lists import query_of
 from ..schemas import ListRequest
-from .items import described, shown_history
+from .items import described, listed, shown_history
 
 
 class Stopwatch:
@@ -79,13 +79,11 @@ async def answer(
         seen = set(query.history.items.tolist())
     if request.user_id is not None and erased is not None:
         logged = loaded.snapshot.find(str(request.user_id), erased)
-        history = shown_history(catalogue, settings, query.history, logged)
+        history = shown_history(catalogue, settings, query.history, logged, stored)
 
-    def listed(found: Answer) -> list[dict[str, Any]]:
-        return [
-            item | {"score": score, "seen": catalogue.index[item["id"]] in seen}
-            for item, score in zip(described(catalogue, found.item_ids), found.scores, strict=True)
-        ]
+    def marked(found: Answer) -> list[dict[str, Any]]:
+        items = listed(catalogue, found)
+        return [item | {"seen": catalogue.index[item["id"]] in seen} for item in items]
 
     return {
         "release": loaded.name,
@@ -94,11 +92,12 @@ async def answer(
         "fault": fault,
         "baseline": None if loaded.release.manifest.ranker else settings.baseline,
         "has_ranker": _has_second_stage(loaded.release),
-        "ranked": [item | {"retrieved_at": places.get(item["id"])} for item in listed(ranked)],
-        "retrieved": None if retrieved is None else listed(retrieved),
+        "ranked": [item | {"retrieved_at": places.get(item["id"])} for item in marked(ranked)],
+        "retrieved": None if retrieved is None else marked(retrieved),
         "retrieval_depth": len(places),
         "unknown_items": ranked.unknown_items,
         "history": history,
+        "basket": described(catalogue, map(str, request.history or ())),
         "milliseconds": {} if fault else {name: 1000 * s for name, s in watch.seconds.items()},
     }
 

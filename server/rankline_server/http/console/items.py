@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 from rankline_contract.catalogue.items import Catalogue
 from rankline_contract.recommender.history import Erased, History, Snapshot, user_digest
+from rankline_contract.recommender.mapping import StoredEvent
+from rankline_contract.recommender.query import Answer
 from rankline_contract.recommender.settings import Settings
 
 EVENTS_SHOWN = 500
@@ -24,17 +26,34 @@ def title_of(catalogue: Catalogue, item: int) -> str | None:
 
 
 def described(catalogue: Catalogue, item_ids: Iterable[str]) -> list[dict[str, Any]]:
-    """Each id must be in the catalogue."""
-    items = []
+    items: list[dict[str, Any]] = []
     for item_id in item_ids:
-        item = catalogue.index[item_id]
-        title = title_of(catalogue, item)
-        items.append({"id": item_id, "title": title, "available": bool(catalogue.available[item])})
+        if (item := catalogue.index.get(item_id)) is None:
+            items.append({"id": item_id, "title": None, "unknown": True})
+        else:
+            title, available = title_of(catalogue, item), bool(catalogue.available[item])
+            items.append({"id": item_id, "title": title, "available": available})
+    return items
+
+
+def listed(catalogue: Catalogue, answer: Answer) -> list[dict[str, Any]]:
+    """With scores, and any reasons."""
+    items = described(catalogue, answer.item_ids)
+    for place, item in enumerate(items):
+        item["score"] = answer.scores[place]
+        if answer.reasons is not None:
+            reason = answer.reasons[place]
+            others = described(catalogue, filter(None, [reason.get("item_id")]))
+            item["reason"] = {"kind": reason["kind"], "item": others[0] if others else None}
     return items
 
 
 def shown_history(
-    catalogue: Catalogue, settings: Settings, history: History, logged: History
+    catalogue: Catalogue,
+    settings: Settings,
+    history: History,
+    logged: History,
+    stored: Sequence[StoredEvent],
 ) -> dict[str, Any]:
     """The latest events, newest first. Those that `logged` lacks were posted to the gateway."""
     count = len(history.items)
@@ -48,10 +67,17 @@ def shown_history(
         if kinds is not None and history.types is not None:
             event["type"] = kinds.names[history.types.item(place)]
         event["posted"] = place in posted
+    # The models do without an item that the release lacks, and the customer had it all the same.
+    unknown = [
+        described(catalogue, [item_id])[0] | {"time": time, "type": kind, "posted": True}
+        for time, _, item_id, kind, _ in stored
+        if item_id not in catalogue.index
+    ]
+    events = sorted([*unknown[::-1], *events], key=lambda event: -(event["time"] or 0))
     return {
-        "events": events,
-        "count": count,
-        "posted": count - len(logged.items),
+        "events": events[:EVENTS_SHOWN],
+        "count": count + len(unknown),
+        "posted": count + len(unknown) - len(logged.items),
         "read": min(count, settings.max_length),
     }
 

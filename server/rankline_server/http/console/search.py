@@ -29,7 +29,10 @@ class Search:
         self._forgetting: asyncio.TimerHandle | None = None
 
     async def find(self, catalogue: Catalogue, text: str) -> list[str]:
-        """The item with this id, then those whose title and id hold every word."""
+        """The item with this id, then those whose title and id hold every word.
+
+        One more than `FOUND` tells that there are others.
+        """
         pages, words = self._pages_of(catalogue), text.casefold().split()
         found = dict.fromkeys(id_ for id_ in (text, text.strip()) if id_ in catalogue.index)
         turn_ends = monotonic() + _TURN_SECONDS
@@ -44,12 +47,12 @@ class Search:
                 for item, line in zip(items.tolist(), pages[start].split("\n"), strict=True):
                     if all(word in line for word in words):
                         found[catalogue.ids[item]] = None
-                if len(found) >= FOUND:
+                if len(found) > FOUND:
                     break
             if monotonic() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = monotonic() + _TURN_SECONDS
-        return list(found)[:FOUND]
+        return list(found)[: FOUND + 1]
 
     def _pages_of(self, catalogue: Catalogue) -> dict[int, str]:
         self._serial, changes = self._changes.items_after(self._serial)

@@ -39,6 +39,7 @@ def shop(ring_log, tmp_path_factory):
     ]
     titles = dict(zip(ids, HOSTILE_TITLES + plain[len(HOSTILE_TITLES) :], strict=True))
     items = pl.DataFrame({"item": ids, "title": list(titles.values())})
+    items = items.with_columns(kind=pl.col("title").str.extract("(mug|Teapot)").fill_null("odd"))
     ranker = {"epochs": 1, "keep": "always"}
     settings = {"refit": False, "retrieval": TINY, "candidates": 16}
     ranked = rankline.train(
@@ -57,7 +58,7 @@ def shop(ring_log, tmp_path_factory):
         return log.filter(pl.col("user") == user).sort("time")["item"].to_list()
 
     return SimpleNamespace(
-        repository=repository, titles=titles, history=history, hostile_id=HOSTILE_ID
+        repository=repository, titles=titles, history=history, hostile_id=HOSTILE_ID, log=log
     )
 
 

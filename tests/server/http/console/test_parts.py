@@ -69,7 +69,7 @@ def test_search_equals_reading_every_title(titles, repeats, text):
     lines = {str(item): f"{item} {title or ''}".casefold() for item, title in enumerate(titles)}
     words = text.casefold().split()
     matches = [id_ for id_ in reversed(lines) if all(word in lines[id_] for word in words)]
-    expected = sorted(matches, key=lambda id_: id_ != text.strip())[: search.FOUND]
+    expected = sorted(matches, key=lambda id_: id_ != text.strip())[: search.FOUND + 1]
     finding = search.Search(Changes(None)).find(catalogue_of(titles), text)
     assert asyncio.run(finding) == expected
 

@@ -1,6 +1,8 @@
 // One release's card: its timings, and its lists marked against the other release's.
 
-import { button, counted, h, itemName, notice, placeholder } from "./dom.js";
+import { counted, failure, h, itemName, notice, placeholder } from "./dom.js";
+import { badges } from "./releases.js";
+import { verdictView } from "./verdict.js";
 
 const STAGES = {
   store: "Store",
@@ -21,8 +23,8 @@ export function answerView(release, result, other, retry) {
   const head = h(
     "header",
     h("h2", `Release ${release.name}`),
-    release.roles.map((role) => h(`bdi.badge.${role === "live" ? "is-live" : "variant"}`, role)),
-    !release.roles.length && h("span.badge", release.standing),
+    badges(release),
+    release.is_customers && h("span.badge.gets", "this customer gets it"),
     release.exported && h("span.aside", `Exported ${release.exported}`),
   );
   const card = (...parts) =>
@@ -32,18 +34,19 @@ export function answerView(release, result, other, retry) {
     return card(h("div.summary", h("p.hint", doing)), h("section", placeholder(10)));
   }
   if (result instanceof Error) {
-    return card(h("div.summary", notice("error", result.message), button("", "Try again", retry)));
+    return card(h("div.summary", failure(result, retry)));
   }
-  const reranked = result.has_ranker && result.source === "model";
+  // Each list is compared only with the other release's list from the same stage.
   return card(
     h("div.summary", notices(result), timings(result), result.gate && gate(result.gate)),
-    reranked && list("ranked", "Ranked", result, other),
-    reranked && list("retrieved", "Retrieved", result, other),
-    !reranked && list("ranked", result.source === "model" ? "Retrieved" : result.source === "popular" ? "Popular" : "Baseline", result, other),
+    list("ranked", "Recommended", result, other),
+    isReranked(result) && list("retrieved", "Before ranking", result, other && isReranked(other) && other),
   );
 }
 
-const gate = (text) => h("details", h("summary", "What the promotion gate found"), h("pre", { tabindex: 0 }, text));
+const isReranked = (answer) => answer.has_ranker && answer.source === "model";
+
+const gate = (verdict) => h("details", { open: verdict.refused }, h("summary", "What the promotion gate found"), verdictView(verdict));
 
 function notices({ fault, source, baseline, has_ranker, store_failed, unknown_items, history }) {
   const unknown = unknown_items.slice(0, 8).join(", ") + (unknown_items.length > 8 ? ", …" : "");
@@ -82,7 +85,7 @@ function timings({ milliseconds, engine }) {
 
 function list(name, title, answer, other) {
   const items = answer[name];
-  const theirs = other && new Map((other[name] ?? other.ranked).map((item, at) => [item.id, at + 1]));
+  const theirs = other && new Map(other[name].map((item, at) => [item.id, at + 1]));
   const moves = name === "ranked" && answer.retrieval_depth > 0;
   const shared = theirs && items.filter((item) => theirs.has(item.id)).length;
   const column = (label, meaning) => h("th.number", { scope: "col", title: meaning }, label);
@@ -123,7 +126,7 @@ function list(name, title, answer, other) {
 function movement(from, to, depth) {
   if (from === to) return h("span", { title: "The ranker left it in place" }, "=");
   if (from === null) {
-    const title = `Not among the ${depth} retrieved: it was a candidate for being in the history`;
+    const title = `Not among the ${depth} retrieved: it was a candidate for being in the history, trending or paired with it`;
     return h("span.up", { title }, `↑ ${depth + 1 - to}+`);
   }
   const [kind, arrow] = from > to ? ["up", "↑"] : ["down", "↓"];

@@ -17,20 +17,30 @@ export class Problem extends Error {
   }
 }
 
-export async function call(path, body, signal) {
-  const headers = key ? { "X-API-Key": key } : {};
-  const request = body ? { method: "POST", body: JSON.stringify(body) } : {};
-  let reply;
+/** `options` may have a `method`, another `key`, and the `seconds` to wait. */
+export async function call(path, body, signal, options = {}) {
+  const { method = body ? "POST" : "GET", key: sent = key, seconds = 15 } = options;
+  const request = { method, body: body && JSON.stringify(body), headers: sent ? { "X-API-Key": sent } : {} };
+  const patience = new AbortController();
+  const timer = setTimeout(() => patience.abort(), 1000 * seconds);
+  let reply, content;
   try {
-    reply = await fetch(path, { ...request, headers, signal, cache: "no-store", redirect: "error" });
+    const either = AbortSignal.any([patience.signal, signal].filter(Boolean));
+    reply = await fetch(path, { ...request, signal: either, cache: "no-store", redirect: "error" });
+    content = await reply.json().catch(() => either.throwIfAborted());
   } catch {
-    throw new Problem(0, "The gateway cannot be reached.");
+    throw new Problem(0, patience.signal.aborted ? `The gateway did not answer in ${seconds} s.` : "The gateway cannot be reached.");
+  } finally {
+    clearTimeout(timer);
   }
-  const content = await reply.json().catch(() => null);
   if (reply.ok && content) return content;
-  const detail = content?.detail ?? `The reply is not the gateway's (status ${reply.status}).`;
-  throw new Problem(reply.status, String(detail));
+  const problem = new Problem(reply.status, String(content?.detail ?? `The reply is not the gateway's (status ${reply.status}).`));
+  if (reply.status === 401 && sent === key) dispatchEvent(new CustomEvent("key-refused", { detail: problem }));
+  throw problem;
 }
+
+/** The reply, or else the problem. */
+export const attempt = (...given) => call(...given).catch((problem) => problem);
 
 /** Makes a function that gives a fresh signal and aborts the one before, so the last choice wins. */
 export function turns() {

@@ -1,5 +1,7 @@
 // Builds elements. A string is always text, never markup.
 
+import { addressOf } from "./address.js";
+
 export const byId = (id) => document.getElementById(id);
 
 const present = (children) => children.flat(2).filter((child) => child || child === 0);
@@ -31,6 +33,38 @@ export const empty = (heading, ...children) => h("div.empty", h("h2", heading), 
 
 export const button = (kind, label, click) => h(`button${kind}`, { type: "button", click }, label);
 
+export const failure = (problem, retry) =>
+  h("div.failure", notice("error", problem.message), button("", "Try again", retry));
+
+export const card = (title, aside, ...children) =>
+  h("section.card.panel", h("header", h("h2", title), aside && h("span.aside", aside)), ...children);
+
+export const field = (label, control) => h("label.field", h("span", label), control);
+
+/** `options` are pairs of a value and its label. */
+export function select(id, options, value, change) {
+  const element = h("select", { id, change: change && (() => change(element.value)) }, options.map(([its, label]) => h("option", { value: its }, label)));
+  element.value = value;
+  return element;
+}
+
+/** `headings` that start with "#" are of numbers. */
+export function table(label, headings, rows) {
+  const cell = (tag, place, ...content) => h(headings[place].startsWith("#") ? `${tag}.number` : tag, ...content);
+  return h(
+    "table",
+    { "aria-label": label },
+    h("thead", h("tr", headings.map((text, place) => cell("th", place, { scope: "col" }, text.replace("#", ""))))),
+    h("tbody", rows.map(({ cells, ...attributes }) => h("tr", attributes, cells.map((each, place) => cell("td", place, [each]))))),
+  );
+}
+
+const MOMENT = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "short", timeZone: "UTC" });
+
+export const moment = (time) => `${MOMENT.format(new Date(time))} UTC`;
+
+export const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
+
 export const placeholder = (rows) =>
   h("div.placeholder", { "aria-hidden": "true" }, Array.from({ length: rows }, () => h("div")));
 
@@ -41,9 +75,10 @@ export function itemName(item, ...tags) {
     h(
       "span.words",
       { title: item.title ? `${item.title} (${item.id})` : item.id },
-      h("bdi.title", item.title || item.id),
+      h("a.title", { href: addressOf({ view: "items", id: item.id }), tabindex: -1 }, h("bdi", item.title || item.id)),
       item.title && h("bdi.id", item.id),
     ),
+    item.unknown && h("span.tag.warning", "unknown item"),
     item.available === false && h("span.tag", "unavailable"),
     ...tags,
   );

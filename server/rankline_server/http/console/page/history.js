@@ -26,7 +26,7 @@ export function historyView(customer, results, locked) {
   const facts = [
     other && `These are release ${fullest.release}'s; release ${other.release} knows ${other.history.count}.`,
     posted > 0 && `${counted(posted, "event")} came through the gateway.`,
-    read < count && `Retrieval reads the latest ${read}.`,
+    read > 0 && read < count && `Retrieval reads the latest ${read}.`,
   ].filter(Boolean);
   return [
     heading(["History of ", h("bdi", customer)], h("span.aside", counted(count, "event"))),
@@ -55,7 +55,10 @@ function eventRows(events) {
 export function basketView(basket, change) {
   if (!basket.length) return [heading("Basket"), hint("Search above to add items.")];
   const row = (item, place) => {
-    const remove = button(".remove", "×", () => change(basket.filter((_, at) => at !== place)));
+    const remove = button(".remove", "×", (event) => {
+      // The second click of a double one would land on the next item's button.
+      if (event.detail < 2) change(basket.filter((_, at) => at !== place));
+    });
     remove.setAttribute("aria-label", `Remove ${item.title ?? item.id}`);
     return h("li", { "data-item": item.id }, itemName(item), remove);
   };
