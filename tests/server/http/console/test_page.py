@@ -340,6 +340,7 @@ def test_a_refused_release_says_so_and_its_comparison_fits(visit, open_to_reads,
     expect(page.locator("#second option[value='4']")).to_have_text("4 · refused by the gate")
     page.select_option("#second", "4")
     enter(page, "#customer", "u1")
+    card(page, 4).get_by_text("What the promotion gate found").click()
     verdict = card(page, 4).locator(".verdict")
     expect(verdict).to_contain_text("The gate refused release 4 against release 1")
     expect(verdict.locator("th")).to_have_text(["", "Release 1", "Release 4"])

@@ -46,7 +46,7 @@ export function answerView(release, result, other, retry) {
 
 const isReranked = (answer) => answer.has_ranker && answer.source === "model";
 
-const gate = (verdict) => h("details", { open: verdict.refused }, h("summary", "What the promotion gate found"), verdictView(verdict));
+const gate = (verdict) => h("details", h("summary", "What the promotion gate found"), verdictView(verdict));
 
 function notices({ fault, source, baseline, has_ranker, store_failed, unknown_items, history }) {
   const unknown = unknown_items.slice(0, 8).join(", ") + (unknown_items.length > 8 ? ", …" : "");

@@ -22,7 +22,7 @@ export function intervalChart(label, rows, format) {
       interval && at(h("span.interval"), ...interval),
       at(h("span.estimate"), value),
     ),
-    h("span", h("strong", format(value)), interval && h("span.hint", ` ${interval.map(format).join(" to ")}`)),
+    h("span", h("strong", format(value)), interval && h("span.hint", ` (${interval.map(format).join(" to ")})`)),
   ];
   // Labels that would overlap zero's are left out.
   const ticks = [0, ...[least, most].filter((end) => Math.abs(place(end) - place(0)) > 0.2)];
