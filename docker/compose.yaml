@@ -1,4 +1,4 @@
-# The gateway, Triton, Redis and Prometheus on one machine. docs/operations.md has the steps.
+# The gateway, Triton, Redis and Prometheus on one machine. docs/guides/deploying.md has the steps.
 name: rankline
 
 services:

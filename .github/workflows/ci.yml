@@ -23,7 +23,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
-  # The three images, and the quick start of docs/operations.md against NVIDIA's container.
+  # The three images, and the quick start of docs/guides/deploying.md against NVIDIA's container.
   containers:
     runs-on: ubuntu-24.04
     timeout-minutes: 60

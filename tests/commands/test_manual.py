@@ -90,3 +90,14 @@ def test_a_config_with_no_source_is_listed_with_what_it_inherits():
     found = {each.key: (each.default, each.meaning) for each in listing.settings_of(own())}
     assert found["depth"] == ("3", "How deep.")
     assert found["width"][0] == "8" and found["width"][1].startswith("The size of the embeddings")
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md"])
+def test_the_links_of_pages_outside_the_site_resolve(name):
+    links = re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", (ROOT / name).read_text())
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

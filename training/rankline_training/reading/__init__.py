@@ -1,4 +1,4 @@
-"""Users' files and DataFrames in, clean tables out. docs/data.md states the rules."""
+"""Users' files and DataFrames in, clean tables out. docs/guides/data.md states the rules."""
 
 from .attributes import AttributeTable, read_attributes, read_user_ids
 from .formats.table import Source

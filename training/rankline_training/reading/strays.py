@@ -25,7 +25,7 @@ _HOUR, _BLOCK = 3_600, 1 << 20
 
 
 def strays(times: np.ndarray) -> np.ndarray:
-    """Whether each of these epoch seconds is a stray. docs/data.md states the rules."""
+    """Whether each of these epoch seconds is a stray. docs/guides/data.md states the rules."""
     # The first day of 1900 is the zero of spreadsheets and of SQL Server.
     possible = (times >= YEAR_1900 + 2 * DAY) & (times <= YEAR_2200)
     moments, counts, grain = _tally(times, possible)

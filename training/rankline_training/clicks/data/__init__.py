@@ -1,4 +1,4 @@
-"""Labelled rows for click models: from a user's file to batches. docs/data.md states the rules.
+"""Labelled rows for click models: from a file to batches. docs/guides/clicks.md has the rules.
 
 Names are imported on first use, so that reading a recipe does not load Polars.
 """

@@ -25,7 +25,7 @@ def is_suspect(ids: pl.Series) -> pl.Series:
 
 
 def placeholders(ids: Distinct, role: str) -> list[str]:
-    """The ids with an absurd share of the rows. docs/data.md states the rules."""
+    """The ids with an absurd share of the rows. docs/guides/data.md states the rules."""
     counts = ids.counts()
     suspect = is_suspect(ids.texts).to_numpy()
     if suspect.all():

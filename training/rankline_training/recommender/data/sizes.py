@@ -1,4 +1,4 @@
-"""How much of a log is worked on at once, in events. docs/training.md says what each one bounds."""
+"""How much of a log is worked on at once, in events."""
 
 LARGE_LOG = 4_000_000
 """A smaller log is copied and handled whole."""
