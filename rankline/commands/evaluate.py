@@ -51,7 +51,21 @@ def report_text(report: dict[str, Any]) -> str:
     if "request_times" in report:
         title = "The served model, on requests with missing or later times"
         parts.append(f"{title}\n{metrics_table(report['request_times'], served)}")
-    return "\n" + "\n\n".join([*parts, *report["notes"]])
+    return "\n" + "\n\n".join([*parts, *report["notes"], *_verdict(report)])
+
+
+def _verdict(report: dict[str, Any]) -> list[str]:
+    from rankline_training.runs.conclusion import Comparison
+
+    if not (errors := report.get("difference_errors")):
+        return []
+    ndcg, served = (
+        {name: row["ndcg@10"] for name, row in report["metrics"].items()},
+        report["served"],
+    )
+    rival = max(sorted(errors.keys() - {served, "retrieval", "ranker"}), key=ndcg.__getitem__)
+    found = Comparison("NDCG@10", ndcg[served], ndcg[rival], errors[rival], report["users"])
+    return [f"{found.verdict('What will be served', f'the baseline {rival}')}\n{found.evidence()}"]
 
 
 def _click_text(report: dict[str, Any]) -> str:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -64,6 +65,26 @@ def test_commands_say_what_is_missing(command, tmp_path):
     assert "is not a run" in command("evaluate", tmp_path).stderr
     assert "no live release" in command("serve", "--repository", tmp_path, "--port", 0).stderr
     assert "no releases" in command("releases", "list", "--repository", tmp_path).stderr
+
+
+def test_serving_on_a_gpu_that_is_not_there_stops_and_says_so(repositories):
+    serve = ["serve", "--repository", repositories["onnx"], "--port", "0", "--device", "cuda"]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    ended = subprocess.run(
+        [sys.executable, "-m", "rankline", *serve], env=hidden, capture_output=True, timeout=60
+    )
+    assert ended.returncode == 2 and b"needs an NVIDIA GPU" in ended.stderr
+
+
+def test_the_terminal_names_the_titles_and_ends_with_a_verdict(command, retail_run, tmp_path):
+    (tmp_path / "log.csv").write_text("user,item,time\na,x,2024-01-01\na,y,2024-01-02\n")
+    (tmp_path / "items.csv").write_text("item,name\nx,Red mug\ny,Teapot\nz,Cake stand\n")
+    found = command("inspect", tmp_path / "log.csv", "--items", tmp_path / "items.csv").stdout
+    assert "The item file has 3 items. Titles come from name." in found
+    report, last = rankline.evaluate(retail_run), command("evaluate", retail_run).stdout
+    verdict, evidence = last.splitlines()[-2:]
+    assert verdict.startswith("What will be served") and "standard errors" in evidence
+    assert f"is {report['metrics'][report['served']]['ndcg@10']:.4f} against" in evidence
 
 
 def test_predict_covers_everyone_or_the_listed_users(command, repositories, retail_log, tmp_path):

@@ -196,7 +196,8 @@ class Stages:
         count = self.timetable.requests("test", len(self.tested.users))
         self.tested = self.tested.only(np.arange(count))
         cases = self.tested.cases_in_order(self.data)
-        with self.trainer.progress.lines(f"Testing on {len(cases):,} requests") as show:
+        doing = f"Testing on {len(cases):,} requests" if len(cases) else "Nothing to test on"
+        with self.trainer.progress.lines(doing) as show:
             models = self._model_rows()
             report, self.test_scores = evaluate(backtest, models, self.before_test, cases, show)
         return report

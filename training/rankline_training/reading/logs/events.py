@@ -104,7 +104,9 @@ def describe_events(log: OpenLog, items: KeyedFile | None = None) -> dict[str, A
     events = _Reading(log).events()
     frame = events.coded
     if items is not None:
-        log.report.notes += events.attributes(items).notes
+        table = events.attributes(items)
+        titles = f"Titles come from {table.title}." if table.title else "None has a title."
+        log.report.notes += [f"The item file has {len(table.ids):,} items. {titles}", *table.notes]
     counts: dict[str, Any] = {"users": frame["user"].n_unique()}
     if "anonymous" in frame.columns:
         counts["anonymous_sessions"] = frame["user"].filter(frame["anonymous"]).n_unique()

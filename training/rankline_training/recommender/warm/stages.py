@@ -60,7 +60,9 @@ class WarmStages(Stages):
         self._learn(RETRIEVAL, "ranker", self.before_test, validation)
         report = self._test()
         if not report["users"]:
-            self.notes.append("No new event follows another of its user's, so nothing was tested.")
+            self.notes.append(
+                "There are too few new events from known users, so nothing was tested."
+            )
         if self.recipe.refit:
             held_out = replace(self.whole, fresh=~self.before_test.kept)
             self._learn("with-test", "ranker-with-test", held_out, self.test.returning(self.data))
