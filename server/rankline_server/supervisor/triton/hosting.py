@@ -128,11 +128,10 @@ class Hosting:
             models = manifest.tensor_models.values()
             await all_of(*(self._load(release.repository / model) for model in models))
 
-        if not (self.owned or self._is_several):
-            await self._look_for_several(next(iter(manifest.tensor_models.values())), release)
-
         async def call(stage: str, inputs: Arrays) -> Arrays:
             model = manifest.tensor_models[stage]
+            if not (probes or self.owned or self._is_several):
+                await self._look_for_several(model, inputs)
             probes[model] = inputs
             return await self._client.infer(model, inputs, _TRIAL_SECONDS)
 
@@ -199,9 +198,9 @@ class Hosting:
         await self.control.close()
         await self._client.close()
 
-    async def _look_for_several(self, model: str, release: Release) -> None:
+    async def _look_for_several(self, model: str, probe: Arrays) -> None:
+        # The trial call that follows reports a model that cannot answer.
         with suppress(ServingError):
-            probe = blank_inputs(read_config(release.repository / model))
             self._is_several = await hides_several(self._url, model, probe)
         if self._is_several:
             self._say(

@@ -256,13 +256,15 @@ def test_control_calls_pass_a_proxy_that_retires_connections(release, nginx):
 def test_an_address_with_several_servers_behind_it_is_named(nginx, release, other):
     async def warnings(url):
         hosting = Hosting(url, None, (said := []).append, lambda **_: None)
-        try:
-            await hosting._look_for_several(models[0], release)
-        finally:
-            await hosting.close()
+        # These servers take no load from outside. Each stands as a load would have left it.
+        hosting._load = lambda _: asyncio.sleep(0)
+        # Its trial call may reach the server that lacks the model.
+        with contextlib.suppress(ServingError):
+            await hosting.load(release, "stamp")
+        await hosting.close()
         return said
 
-    models = list(release.manifest.tensor_models.values())[:1]
+    models = list(release.manifest.tensor_models.values())
     with contextlib.ExitStack() as stack:
         second = TritonProcess(release.repository, models * (other == "loaded"))
         beside = [] if other == "none" else [stack.enter_context(second).grpc_url]
