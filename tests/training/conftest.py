@@ -98,6 +98,33 @@ def tiny_encoder(make_encoder, tmp_path_factory):
     return make_encoder(tmp_path_factory.mktemp("encoder"), {"pooling_mode": "mean"})
 
 
+@pytest.fixture(scope="session")
+def tiny_writer(tmp_path_factory):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("writer")
+    words = ["<end>", "<other>", *WORDS[:8], "For", "Title", "About", ":", ","]
+    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<other>")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", unk_token="<other>"
+    ).save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=64,
+        initializer_range=0.2,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
 _DEADLINE = 400
 
 

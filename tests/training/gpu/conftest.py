@@ -54,14 +54,12 @@ class FakeGpu(TorchFunctionMode):
                 self._wait(name)
             return function(*args, **kwargs)
         if (device := kwargs.get("device")) is not None and name != "_parse_to":
-            if (is_gpu := torch.device(device).type == "cuda") and "tensor" in name:
+            if torch.device(device).type != "cuda":
+                return function(*args, **kwargs)
+            made = function(*args, **kwargs | {"device": "cpu"})
+            if "tensor" in name and made.numel():
                 self._wait(name)
-            made = function(*args, **kwargs | {"device": "cpu"}) if is_gpu else None
-            return (
-                marked(made.clone() if name == "as_tensor" else made)
-                if is_gpu
-                else function(*args, **kwargs)
-            )
+            return marked(made.clone() if name == "as_tensor" else made)
         if is_gpu:
             self._check(name, args, tensors)
         results = function(*args, **kwargs)
@@ -161,6 +159,9 @@ def gpu(monkeypatch):
             with torch._C.DisableTorchFunction():
                 return load(path) if map_location == "cpu" else interpreted(load(path))
 
+        def autocast(device_type, *args, autocast=torch.autocast, **kwargs):
+            return autocast("cpu", *args, **kwargs)
+
         with monkeypatch.context() as patch, FakeGpu() as fake:
             for name, value in {
                 "is_available": lambda: True,
@@ -173,6 +174,7 @@ def gpu(monkeypatch):
                 patch.setattr(torch.cuda, name, value)
             patch.setattr(GridExecutor, "__call__", launch)
             patch.setattr(torch.jit, "load", load)
+            patch.setattr(torch, "autocast", autocast)
             yield
 
     return contextlib.nullcontext if HAS_GPU else faked

@@ -39,18 +39,30 @@ CASES = {name: (name, {}) for name in RECIPES if name not in BASELINES} | {
 CASES |= {name: (name, None) for name in CLICK_RECIPES}
 
 
+def never_waiting(method):
+    def strict(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return method(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return strict
+
+
+def forbid_waits(monkeypatch):
+    step = _Fit._step
+
+    def checked(fit, *rest):
+        # The first step tunes the kernels.
+        return (never_waiting(step) if fit.optimiser.state else step)(fit, *rest)
+
+    monkeypatch.setattr(_Fit, "_step", checked)
+    monkeypatch.setattr(Epoch, "batch", never_waiting(Epoch.batch))
+
+
 @pytest.fixture
 def train(gpu, ring_log, click_log, tmp_path, monkeypatch, request):
-    def never_waiting(method):
-        def strict(*arguments):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                return method(*arguments)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-
-        return strict
-
     def run(case):
         recipe, settings = CASES[case]
         if recipe in ("hllm", "llm-id"):
@@ -59,16 +71,7 @@ def train(gpu, ring_log, click_log, tmp_path, monkeypatch, request):
             settings = {"retrieval.text.encoder": str(request.getfixturevalue("tiny_encoder"))}
         # Dynamic tables live on the host, which needs each step's gradients.
         if "dynamic" not in case:
-            step = _Fit._step
-            # The first step tunes the kernels.
-            monkeypatch.setattr(
-                _Fit,
-                "_step",
-                lambda fit, *rest: (never_waiting(step) if fit.optimiser.state else step)(
-                    fit, *rest
-                ),
-            )
-            monkeypatch.setattr(Epoch, "batch", never_waiting(Epoch.batch))
+            forbid_waits(monkeypatch)
         if settings is None:
             log, given = (
                 click_log(300),
@@ -105,6 +108,28 @@ def test_it_trains_and_serves(train, gpu, case, tmp_path):
     if case == "default":
         small = {"attention": ["pytorch"], "norm": ["pytorch"], "loss": ["triton"]}
         assert read_record(run).training.operations.items() >= small.items()
+
+
+def test_a_title_model_trains_and_writes(train, gpu, request, tmp_path):
+    pytest.importorskip("peft")
+    row = {"title_list": ["red tea"], "item_id_list": ["i1"], "user_profile": "red"}
+    row |= {"original_title": "large tea", "original_description": "red", "response": "red tea"}
+    row |= {"prompt1": "For", "prompt2": "About: red Title: large tea:"}
+    labels = pl.DataFrame(row | {"user_id": f"u{n}"} for n in range(40))
+    settings = {
+        "language_model": str(request.getfixturevalue("tiny_writer")),
+        "encoder": str(request.getfixturevalue("tiny_encoder")),
+        **dict.fromkeys(("title_tokens", "description_tokens", "profile_tokens", "max_length"), 6),
+        **dict.fromkeys(("max_steps", "user_epochs", "batch_size"), 2),
+    }
+    lists, repository = train("popular"), tmp_path / "repository"
+    with gpu():
+        run = rankline.train(
+            labels, tmp_path / "titles", recipe="hllm-creator", settings=settings, quiet=True
+        )
+        rankline.export(lists, repository, titles=run, title_clusters=2, quiet=True)
+    assert read_record(run).recipe["device"] == "cuda"
+    assert rankline.load(repository).recommend("u2", titles=True).items[0].title
 
 
 @pytest.mark.parametrize(

@@ -1,40 +1,12 @@
-"""A tiny language model, and labels whose title leads with the colour that the user buys."""
+"""Labels whose title leads with the colour that the user buys."""
 
 import numpy as np
 import polars as pl
 import pytest
-import torch
 
 import rankline
 
 KINDS, COLOURS = ["tea", "wool", "ink", "oak"], ["red", "blue"]
-WORDS = [*KINDS, *COLOURS, "large", "small", "For", "Title", "About", ":", ","]
-
-
-@pytest.fixture(scope="session")
-def tiny_writer(tmp_path_factory):
-    import tokenizers
-    import transformers
-
-    folder, words = tmp_path_factory.mktemp("writer"), ["<end>", "<other>", *WORDS]
-    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<other>")
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", unk_token="<other>"
-    ).save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=len(words),
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=64,
-        initializer_range=0.2,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="session")

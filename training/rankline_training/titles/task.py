@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..fit.devices import sent
 from ..fit.distributed import ranks
 from ..fit.distributed.samplers import balanced_share, strided
 from .config import TitleRecipe
@@ -49,13 +50,13 @@ class UserTask:
         return self._user_loss(batch, users) + distance / ranks.count()
 
     def users(self, rows: np.ndarray) -> Tensor:
-        return self.model.user(self.texts[self.data.histories[rows]])
+        return self.model.user(_take(self.texts, self.data.histories[rows]))
 
     def _user_loss(self, batch: np.ndarray, users: Tensor) -> Tensor:
         """Alignment and match take their negatives from the batch, so every rank has all of it."""
         model, weights = self.model.user, self.recipe.losses
-        alignment = model.alignment_loss(users, self.profiles[batch])
-        match = model.match_loss(users, self.texts[self.data.targets[batch]])
+        alignment = model.alignment_loss(users, _take(self.profiles, batch))
+        match = model.match_loss(users, _take(self.texts, self.data.targets[batch]))
         return (weights.alignment * alignment + weights.match * match) / ranks.count()
 
 
@@ -101,8 +102,12 @@ class TitleTask(UserTask):
         """This rank's part of the mean over the batch's tokens."""
         if not len(own):
             return tokens.new_zeros(())
-        losses = self.model.writer.losses([batch[place] for place in own], tokens[own])
+        losses = self.model.writer.losses([batch[place] for place in own], _take(tokens, own))
         return losses.sum() / sum(len(completion.response) for completion in batch)
+
+
+def _take(table: Tensor, rows: np.ndarray) -> Tensor:
+    return table[sent(rows, table.device)]
 
 
 def _in_batches(rows: np.ndarray, size: int) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from rankline_contract.errors import ConfigError
 
+from ..fit.devices import sent
 from ..text.hub import ModelFiles, explaining, library
 from .config import TitleRecipe
 from .prompt import DESCRIPTION, TITLE, ItemText, Prompt
@@ -91,7 +92,7 @@ class Writer:
         """The mean embedding of each one's tokens."""
         words, most = self.model.get_input_embeddings(), self.recipe.profile_tokens
         tokens = (torch.tensor(self._text(p, most) or [self.end]) for p in profiles)
-        return torch.stack([words(own.to(self.model.device)).float().mean(0) for own in tokens])
+        return torch.stack([words(sent(own, self.model.device)).float().mean(0) for own in tokens])
 
     def losses(self, completions: Sequence[Completion], vectors: Tensor) -> Tensor:
         """Each response's cross-entropy, summed over its tokens."""
@@ -102,18 +103,19 @@ class Writer:
         for row, (prompt, response) in enumerate(completions):
             ids[row, : len(prompt) + len(response)] = torch.tensor(prompt + response)
             labels[row, len(prompt) : len(prompt) + len(response)] = torch.tensor(response)
-        labels = labels[:, 1:].to(vectors.device)
-        rows, places = (labels != _IGNORED).nonzero(as_tuple=True)
+        at = (labels[:, 1:] != _IGNORED).nonzero(as_tuple=True)
+        rows, places, labels = (sent(each, vectors.device) for each in (*at, labels[:, 1:][at]))
         # The head is a fifth of a small model, and only the responses need it.
         head, padding = self.model.get_output_embeddings(), -len(rows) % _LENGTH_STEP**2
         only_responses = head.register_forward_pre_hook(
             lambda _, states: functional.pad(states[0][rows, places], (0, 0, 0, padding))[None]
         )
         with only_responses, self._arithmetic():
-            # Padding lies to the right, where the causal mask hides it.
-            output = self.model(inputs_embeds=self._embedded(ids[:, :-1], vectors), use_cache=False)
+            # Padding lies to the right, where the causal mask hides it. With no cache,
+            # Transformers would wait for the GPU to tell whether sequences are packed.
+            output = self.model(inputs_embeds=self._embedded(ids[:, :-1], vectors), use_cache=True)
         logits = output.logits[0, : len(rows)].float()
-        each = functional.cross_entropy(logits, labels[rows, places], reduction="none")
+        each = functional.cross_entropy(logits, labels, reduction="none")
         return each.new_zeros(len(completions)).index_add(0, rows, each)
 
     @torch.no_grad()
@@ -144,7 +146,7 @@ class Writer:
             yield
 
     def _embedded(self, ids: Tensor, vectors: Tensor) -> Tensor:
-        ids = ids.to(vectors.device)
+        ids = sent(ids.contiguous(), vectors.device)
         words = self.model.get_input_embeddings()(ids.clamp(min=0))
         # At the size of a word, whatever the model.
         token = self.scale * functional.layer_norm(vectors.float(), (self.size,))
