@@ -132,8 +132,8 @@ def as_process(container, secret, folder):
     """Its command and environment as the kubelet makes them, with its mounts inside `folder`."""
 
     def local(text):
-        text = text.replace("0.0.0.0", "127.0.0.1").replace("/usr/local/bin", str(DOCKER))
-        return re.sub(r"(^|=)/(data|run|tmp)\b", rf"\1{folder}/\2", text)
+        text = re.sub(r"(^|=)/(data|run|tmp)\b", rf"\1{folder}/\2", text)
+        return text.replace("0.0.0.0", "127.0.0.1").replace("/usr/local/bin", str(DOCKER))
 
     def expanded(text):
         return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables[m[1]] if m[1] else "$", local(text))

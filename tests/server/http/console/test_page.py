@@ -422,7 +422,7 @@ def test_a_placement_is_tried_on_a_customer_and_saved(visit, open_to_reads, shop
     enter(page, "#rule-value", shop.hostile_id)
     expect(page.locator("#trial .warning")).to_contain_text(f"{shop.hostile_id} is not in the list")
     page.get_by_label("Remove this rule").click()
-    last = answered(open_to_reads, user_id="u1")[-1]
+    last = answered(open_to_reads, variant=None, user_id="u1")[-1]
     enter(page, "#rule-value", last)
     expect(rows.first.locator("td")).to_have_text(["1", re.compile(f"{last}Pinned"), "10"])
     enter(page, "#rule-k", "4")

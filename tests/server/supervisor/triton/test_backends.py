@@ -11,11 +11,17 @@ from hypothesis import strategies as st
 
 from rankline_contract.errors import ConfigError, ServingError
 from rankline_server.engines.triton.client import TensorClient
+from rankline_server.supervisor.triton import DEVICE_VARIABLE
 from rankline_server.supervisor.triton.backends.batching import run_batch
 from rankline_server.supervisor.triton.backends.config import ModelConfig, TensorConfig
 from rankline_server.supervisor.triton.backends.onnx_backend import OnnxBackend
 from rankline_server.supervisor.triton.backends.torch_backend import TorchBackend
 from rankline_server.supervisor.triton.control import Control
+
+
+@pytest.fixture(autouse=True)
+def as_triton_starts_them(monkeypatch):
+    monkeypatch.setenv(DEVICE_VARIABLE, "cpu")
 
 
 @pytest.mark.parametrize("model", ["onnx_sums", "torch_sums"])

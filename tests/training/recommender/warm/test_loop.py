@@ -202,7 +202,8 @@ def test_a_warm_start_that_cannot_work_says_why(live, first_run, days, train, tm
         with pytest.raises(rankline.RanklineError, match=cause):
             train(days(70, 77), tmp_path / "run", warm_start=first_run, **options)
     path = live / "recommend/1/provenance.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"places": ["moved"]}))
+    gone = {"places": ["moved"], "run_checksum": "of no run that the repository knows"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | gone))
     with pytest.raises(rankline.RanklineError, match="no longer in"):
         train(days(70, 77), tmp_path / "run", warm_start=live)
     assert not (tmp_path / "run").exists()
