@@ -111,7 +111,8 @@ class Hosting:
 
     async def load(self, release: Release, stamp: str) -> Hosted:
         """Load and try a release's tensor models. No caller is affected yet."""
-        manifest, probes = release.manifest, {}
+        manifest = release.manifest
+        probes: dict[str, Arrays] = {}
         config = read_config(release.repository / manifest.entry_model)
         config.version_policy.specific.versions[:] = [manifest.number]
         if self.owned:
