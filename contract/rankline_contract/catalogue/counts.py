@@ -15,6 +15,8 @@ _DAY = 86_400
 # A log without times says nothing of its pace.
 UNTIMED_HALF_LIVES = np.array([2, 7, np.inf, 28, 90]) * _DAY
 _ROUNDING = 1e-9
+# Down to this share of the log's traffic, its counts fade by the clock.
+_QUIET_SHARE = 0.25
 # Counts that are older by this share of a half-life list nearly the same items.
 _STILL_FRESH = 1 / 64
 
@@ -85,10 +87,19 @@ class Counts:
         is_busy = others[:, self._slowest] > SEVERAL_VISITORS - 1.5
         time = latest[is_busy].max(initial=self.time)
         counts = np.zeros((size, len(self.half_lives)))
-        counts[: len(self.settled)] = self.settled * kept(time - self.time, self.half_lives)
+        counts[: len(self.settled)] = self.settled * self._left(time, others[:, ALL_TIME].sum())
         counts[rows] += others * kept(time - latest, self.half_lives)
         # Relative to the average item, so that a quiet night and a busy season look alike.
         counts /= np.maximum(counts.sum(0) / (10 * self._items), 1e-300)
         table = np.insert(np.log1p(counts, dtype=np.float32), REPEAT_RATE, 0, axis=1)
         table[: len(self.repeat_rates), REPEAT_RATE] = self.repeat_rates
         return Trends(table.astype(np.float16), self.transitions, time)
+
+    def _left(self, time: float, visits: float) -> np.ndarray:
+        """The share of the settled counts that remains, at each half-life.
+
+        They fade only as visits replace them. Otherwise, after a log that ended long ago, the
+        first few visitors would be all that is popular.
+        """
+        replaced = visits / np.maximum(self.settled.sum(0) * _QUIET_SHARE, 1)
+        return np.maximum(kept(time - self.time, self.half_lives), np.exp(-replaced))

@@ -9,7 +9,7 @@ from rankline_contract.catalogue import items, visits
 from rankline_contract.catalogue.conditions import ItemChange
 from rankline_contract.catalogue.decay import DecayedCounts, weights
 from rankline_contract.catalogue.items import Catalogue
-from rankline_contract.catalogue.trends import ANY_ITEM, Transitions, item_key, leading
+from rankline_contract.catalogue.trends import ANY_ITEM, RECENT, Transitions, item_key, leading
 from rankline_contract.catalogue.visits import PostedCounts
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
@@ -18,12 +18,12 @@ END, READ = 1_000_000, 2_000_000
 events = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 500)), min_size=1, max_size=30)
 
 
-def opened():
+def opened(visitors=10.0):
     arrays = {
         "vectors": np.eye(4, dtype=np.float32),
         "moments": np.array([END]),
         "popularity": np.ones((1, 4, 6), np.float16),
-        "counts": np.full((4, 5), 10.0),
+        "counts": np.full((4, 5), visitors),
         "counted_items": np.array([4]),
         "half_lives": HALF_LIVES,
         "counts_time": np.array([END, END]),
@@ -77,6 +77,15 @@ def test_a_few_visitors_today_outweigh_many_yesterday():
     assert top(catalogue, counts) == "bacd"
     counts.add([visit("c", 86_400)] * 3)
     assert top(catalogue, counts) == "cbad"
+
+
+def test_an_old_logs_counts_last_until_visits_replace_them():
+    (_, counts), year = opened(visitors=1_000.0), 365 * 86_400
+    before = counts.trends().table
+    counts.add([visit("d", year)] * 5)
+    np.testing.assert_allclose(counts.trends().table, before, atol=0.01)
+    counts.add([visit("d", year)] * 10_000)
+    assert counts.trends().table[:3, RECENT].max() < 0.01
 
 
 @pytest.mark.parametrize(
