@@ -20,6 +20,12 @@ _CLICK_FIGURES = {
     "rmse": "RMSE",
     "calibration": "Predicted / actual",
 }
+# Their names do not tell them apart.
+_POPULARITIES = {
+    "popular": "trending now",
+    "popularity": "most visited of all time",
+    "recent-popularity": "most visited lately",
+}
 
 
 def evaluate(
@@ -103,8 +109,9 @@ def _titles_text(report: dict[str, Any]) -> str:
 
 
 def metrics_table(metrics: dict[str, dict[str, float]], served: str) -> str:
+    remarks = _POPULARITIES | {served: "served"}
     rows = [
-        (name, f"{m['hr@10']:.4f}", f"{m['ndcg@10']:.4f}", "served" * (name == served))
+        (name, f"{m['hr@10']:.4f}", f"{m['ndcg@10']:.4f}", remarks.get(name, ""))
         for name, m in metrics.items()
     ]
     return table([(" " * 17, "HR@10", "NDCG@10", ""), *rows])
