@@ -13,6 +13,8 @@ import triton_python_backend_utils as triton
 
 from .base.arrays import Arrays
 from .base.tensor_calls import TENSOR_OUTPUTS, drive
+from .catalogue.changed_attributes import ChangedAttributes
+from .catalogue.offer import Offer
 from .clicks.second_stage import read_goals
 from .errors import RequestError, ScoreError, ServingError
 from .manifest.release import CLICK, Release
@@ -24,11 +26,17 @@ class TritonPythonModel:
         folder = Path(arguments["model_repository"])
         self.release = Release(folder.parent, folder.name, int(arguments["model_version"]))
         self._answer = self._score if self.release.kind == CLICK else self._recommend
+        self._followed: list[Offer | ChangedAttributes] = []
         if self.release.kind != CLICK:
-            self._offer = self.release.follow_offer()
+            self._followed.append(self.release.follow_offer())
+        if self.release.manifest.scoring:
+            apply = self.release.items.apply_changes
+            self._followed.append(ChangedAttributes(self.release.repository, apply))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """All requests share each tensor call. One that is malformed or scores NaN fails alone."""
+        for file in self._followed:
+            file.refresh()
         responses: list[Any] = [None] * len(requests)
         accepted = {}
         for place, request in enumerate(requests):
@@ -57,7 +65,6 @@ class TritonPythonModel:
         return queries
 
     def _recommend(self, requests: list[Any]) -> list[Arrays]:
-        self._offer.refresh()
         queries = [query for rows in requests for query in rows]
         answers = iter(drive(self.release.pipeline.recommend(queries), self._call))
         name = self.release.name

@@ -120,7 +120,10 @@ def read_json(path: Path) -> Any:
 
 def read_versioned_json(path: Path, newest: int, oldest: int = 1) -> dict[str, Any]:
     """Read a JSON object whose `format_version` is from `oldest` to `newest`."""
-    content = read_json(path)
+    return check_version(read_json(path), path, newest, oldest)
+
+
+def check_version(content: Any, path: Path, newest: int, oldest: int = 1) -> dict[str, Any]:
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise StorageError(f"{path} is damaged: it has no format_version.")

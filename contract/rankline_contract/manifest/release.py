@@ -14,6 +14,7 @@ from ..base.files import read_versioned_json, verify
 from ..base.tensor_calls import Steps
 from ..catalogue.items import Catalogue
 from ..catalogue.offer import Offer
+from ..clicks.items import ItemTable
 from ..clicks.scoring import Scorer, ScoreSettings
 from ..clicks.second_stage import ClickPipeline
 from ..errors import StorageError
@@ -129,6 +130,11 @@ class Release:
             )
         if self.manifest.scoring:
             yield from self.scorer.score([self.scorer.encode_rows([{}])])
+
+    @property
+    def items(self) -> Catalogue | ItemTable:
+        """What item changes apply to."""
+        return self.scorer.sides.items if self.kind == CLICK else self.pipeline.catalogue
 
     def follow_offer(self, own_availability: bool = False) -> Offer:
         """From now on, recommend only what the repository offers."""

@@ -95,8 +95,8 @@ class ItemsChanged(BaseModel):
         description="Items that could not join the catalogue. Their changes are stored."
     )
     pending: list[str] = Field(
-        description="With status 202, why the repository lacks the new availability, which "
-        "`predict`, `rankline.load` and gRPC read there. The gateway keeps trying."
+        description="With status 202, why the repository lacks the changes, which gRPC "
+        "callers get from there. The gateway keeps trying."
     )
     request_id: RequestId
 

@@ -22,10 +22,10 @@ from ..experiments.impression_log import ImpressionLog
 from ..loading.release import LoadedRelease
 from ..loading.switching import Releases
 from ..store import open_store
-from ..store.availability import keep_publishing
 from ..store.base import StoreError
 from ..store.changes import Changes
 from ..store.erasure import Eraser
+from ..store.publishing import Publisher
 from ..telemetry.logs import JsonLog
 from ..telemetry.metrics import Meter, gauge_total
 from .connections import Connections
@@ -39,7 +39,8 @@ _SMALL_BODY_BYTES = 64 << 10
 
 class Runtime:
     eraser: Eraser
-    """It is set by `running`."""
+    publisher: Publisher
+    """Both are set by `running`."""
 
     def __init__(self, setup: WorkerSetup, supervisor: socket.socket | None) -> None:
         self.setup, self.options = setup, setup.options
@@ -117,6 +118,7 @@ class Runtime:
                 stack.callback(impressions.stop)
             own_log = None if impressions is None else impressions.path
             self.eraser = Eraser(repository, self.store, self.changes, own_log)
+            self.publisher = Publisher(self.changes, lambda: self.releases.current.release)
             # Ahead of the requests, which would otherwise catch up by themselves.
             self.changes.on_items = partial(self.releases.for_each, LoadedRelease.refresh)
             self.eraser.on_files_changed = partial(
@@ -125,7 +127,7 @@ class Runtime:
             chores = [self.changes.keep_up(), self.eraser.keep_up(), self._keep_sweeping()]
             if self.store is not None:
                 chores += self.store.health.keep_up(), self._keep_counting()
-            for chore in (*chores, keep_publishing(self.changes, repository)):
+            for chore in (*chores, self.publisher.keep_up()):
                 # The stack holds each task, which the loop does only weakly.
                 stack.callback(asyncio.create_task(chore).cancel)
             self.releases.report_accepting()

@@ -10,8 +10,6 @@ from typing import Any
 
 from rankline_contract.base.times import iso_seconds
 from rankline_contract.catalogue.conditions import ItemChange
-from rankline_contract.catalogue.items import Catalogue
-from rankline_contract.clicks.items import ItemTable
 from rankline_contract.errors import StorageError
 from rankline_contract.manifest.release import RECOMMENDER, Release
 from rankline_contract.recommender.history import ERASED_FILE, NO_HISTORY, History, read_erased
@@ -57,12 +55,9 @@ class LoadedRelease:
         if release.manifest.scoring:
             release.open_personal_files()
             release.scorer.sides.users.erased = self.changes.erased
-        self.items: Catalogue | ItemTable
-        if self.kind != RECOMMENDER:
-            self.items = release.scorer.sides.items
-        else:
-            self.pipeline = release.pipeline
-            self.items = self.catalogue = release.pipeline.catalogue
+        self.items = release.items
+        if self.kind == RECOMMENDER:
+            self.pipeline, self.catalogue = release.pipeline, release.pipeline.catalogue
             self.snapshot = release.open_snapshot()
             self._offer = release.follow_offer(self.changes.store is not None)
             if (store := self.changes.store) is not None:

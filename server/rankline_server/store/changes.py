@@ -70,7 +70,7 @@ class Changes:
         """Rises whenever `erased` changes."""
         self.serial = 0
         """The version of the latest change to an item."""
-        self.availability_version = 0
+        self.availability_version = self.attributes_version = 0
         self.posted_types: frozenset[str] = frozenset()
         """Noted only while a release has no types."""
         self.placements: dict[str, str] = {}
@@ -101,6 +101,13 @@ class Changes:
         entries, start = self._items.copy().items(), f'["{_AVAILABLE}"'
         changes = (_item_change(key, *entry) for key, entry in entries if key.startswith(start))
         return {change.item_id: bool(change.available) for change in changes}
+
+    def attribute_lines(self) -> Iterator[str]:
+        """For `changed_attributes`, cut from the stored JSON unparsed. Any thread may ask."""
+        start = f'["{_ATTRIBUTE}",'
+        for key, (version, text) in reversed(self._items.copy().items()):
+            if key.startswith(start):
+                yield f"[{version},{key[len(start) : -1]},{text}]\n"
 
     async def put(self, entries: Sequence[Change]) -> None:
         """Store them, and return when this worker's copy has them."""
@@ -191,5 +198,7 @@ class Changes:
                 self.serial = version
                 if kind == _AVAILABLE:
                     self.availability_version = version
+                elif kind == _ATTRIBUTE:
+                    self.attributes_version = version
         if self.serial != before:
             self.on_items()

@@ -19,7 +19,6 @@ from rankline_contract.errors import RequestError
 from rankline_contract.recommender.mapping import unlearned_types
 from rankline_server.common.times import seconds
 from rankline_server.loading.intake import as_visits, store_events
-from rankline_server.store.availability import publish_availability
 from rankline_server.store.base import Change, NewEvent, Store, new_id
 from rankline_server.store.changes import LEASE_SECONDS, item_entries
 
@@ -79,11 +78,9 @@ async def items(call: ApiCall, body: ItemsRequest) -> bytes:
     call.end_turn()
     pending: list[str] = []
     if entries and store_of(call):
-        changes = call.runtime.changes
-        await changes.put(entries)
+        await call.runtime.changes.put(entries)
         in_force = asyncio.ensure_future(until_in_force(call))
-        if any(item.available is not None for item in body.items):
-            pending = await publish_availability(changes, call.loaded.release.repository)
+        pending = await call.runtime.publisher.publish()
         await in_force
     reply = {"updated": len(ids), "unknown_items": call.loaded.items.look_up(ids)[1]}
     return _with_pending(call, reply, pending)

@@ -39,6 +39,10 @@ def predicted(feed, goal_runs, offline):
     return labels
 
 
+def text(name, value):
+    return triton.InferInput(name, [1, 1], "BYTES").set_data_from_numpy(np.array([[value]], object))
+
+
 def scores(reply):
     return pytest.approx([item.score for item in reply.items], abs=1e-5, rel=1e-5)
 
@@ -49,11 +53,6 @@ def scores(reply):
 def test_one_release_retrieves_and_ranks_through_triton(
     ranked, predicted, serve, model_format, recipe
 ):
-    def text(name, value):
-        return triton.InferInput(name, [1, 1], "BYTES").set_data_from_numpy(
-            np.array([[value]], object)
-        )
-
     with (
         serve(ranked[model_format], "--engine", "triton", "--store", "none") as server,
         rankline.Client(server.url) as client,
@@ -70,6 +69,31 @@ def test_one_release_retrieves_and_ranks_through_triton(
         result = grpc.infer("recommend", list(map(text, inputs, inputs.values())))
         assert result.as_numpy("scores")[0] == scores(reply)
         assert grpc.infer("recommend", [text("history", "i3")]).as_numpy("item_ids").size == 10
+
+
+def test_changed_attributes_reach_grpc_callers_also_in_a_later_release(
+    first_run, goal_runs, serve, eventually, tmp_path
+):
+    def export():
+        return rankline.export(first_run, tmp_path, ranker=goal_runs["dlrm"], quiet=True)
+
+    objective = {"click": {"times": "price"}}
+    inputs = text("history", "i3"), text("objective", json.dumps(objective))
+    export()
+    with (
+        serve(tmp_path, "--engine", "triton") as server,
+        rankline.Client(server.url) as client,
+        triton.InferenceServerClient(server.grpc_url) as grpc,
+    ):
+        last = client.recommend(history=["i3"], objective=objective).ids[-1]
+        odd = ItemChange('new "é"\n', {"price": 1, "a,\u2028b": ["x"]})
+        client.change_items([ItemChange(last, {"price": 5_000}), odd])
+        reply = client.recommend(history=["i3"], objective=objective)
+        assert reply.ids[0] == last
+        assert grpc.infer("recommend", inputs).as_numpy("scores")[0] == scores(reply)
+        later = str(export()).encode()
+        eventually(lambda: grpc.infer("recommend", inputs).as_numpy("release")[0, 0] == later)
+        assert grpc.infer("recommend", inputs).as_numpy("scores")[0] == scores(reply)
 
 
 def test_the_warm_up_calls_every_model_that_triton_is_probed_on(ranked):

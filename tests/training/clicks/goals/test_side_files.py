@@ -130,13 +130,14 @@ def test_a_request_needs_only_ids_and_follows_changes_and_erasures(
         assert table(rankline.load(repository).score(ids, context={"tab": "search"})) == expected(
             changed
         )
+        assert over_grpc().as_numpy("labels") == expected(changed)
 
         assert not client.erase_user("u3").pending
         nobody = {"segment": None, "age": None}
         assert table(client.score(ids, context={"tab": "search"})) == expected(
             [r | nobody for r in changed]
         )
-        assert over_grpc().as_numpy("labels") == expected([row | nobody for row in rows])
+        assert over_grpc().as_numpy("labels") == expected([row | nobody for row in changed])
 
     # A newer file ends the PUT of what it changes, and brings no erased user back.
     items = feed.items.with_columns(price=pl.col("price") + 1)
