@@ -37,6 +37,11 @@ triton:
     requests: {cpu: "1", memory: 2Gi}
     limits: {memory: 4Gi}
 
+# More containers, such as one that ships the impression log. They stop after the gateway, whose
+# /tmp is the subPath `gateway` of the volume `scratch`.
+sidecars: []
+volumes: []
+
 # How long a stopping pod takes new requests, while the Service forgets it.
 drainSeconds: 5
 # How long a pod may take to fetch and load the live release.

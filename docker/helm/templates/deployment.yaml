@@ -56,6 +56,9 @@ spec:
             - {name: scratch, mountPath: /tmp, subPath: triton}
           {{- include "rankline.resources" .Values.triton | nindent 10 }}
           {{- include "rankline.unprivileged" . | nindent 10 }}
+        {{- range .Values.sidecars }}
+        - {{ merge (dict "restartPolicy" "Always") . | toJson }}
+        {{- end }}
       containers:
         - name: gateway
           image: {{ .Values.images.gateway | quote }}
@@ -108,3 +111,6 @@ spec:
         - {name: socket, emptyDir: {}}
         - {name: scratch, emptyDir: {}}
         - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+        {{- range .Values.volumes }}
+        - {{ toJson . }}
+        {{- end }}

@@ -23,6 +23,16 @@ from rankline_server.supervisor.triton import install, keeper
 
 DOCKER = Path(__file__).parents[3] / "docker"
 EVERYTHING = "nightly.enabled=true", "serviceMonitor.enabled=true", "serviceMonitor.labels.a=b"
+SHIPPER = {
+    "name": "shipper",
+    "image": "shipper",
+    "volumeMounts[0].name": "settings",
+    "volumeMounts[0].mountPath": "/settings",
+    "securityContext.allowPrivilegeEscalation": "false",
+    "securityContext.capabilities.drop[0]": "ALL",
+}
+EVERYTHING += tuple(f"sidecars[0].{key}={value}" for key, value in SHIPPER.items())
+EVERYTHING += "volumes[0].name=settings", "volumes[0].configMap.name=shipper"
 GPU = "triton.gpu=true", "nightly.gpu=true", "autoscaling.enabled=false", "env.AWS_REGION=x"
 # The operator's own has a schema too.
 MONITOR_KIND = {
@@ -117,7 +127,9 @@ def test_helm_and_the_api_server_accept_it(helm, rendered, api, values):
     for content in (*objects.values(), pod):
         reply = create(content)
         assert reply.status_code == 201 and "warning" not in reply.headers, reply.text
-    assert ("nvidia.com/gpu" in str(pod)) == ("--device=cuda" in str(pod)) == (len(values) > 3)
+    assert ("nvidia.com/gpu" in str(pod)) == ("--device=cuda" in str(pod)) == (GPU[0] in values)
+    sidecars = [each["restartPolicy"] for each in pod["spec"]["initContainers"]]
+    assert sidecars == ["Always"] * (2 if values else 1)
     pod["spec"]["securityContext"]["runAsUser"] = 0
     assert "runAsUser=0" in create(pod | {"metadata": {"name": "root"}}).text
 
