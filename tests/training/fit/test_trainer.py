@@ -35,9 +35,9 @@ class Climb:
         return -self.model.weight.sum()
 
 
-def fit(folder, task, validate=None, **settings):
+def fit(folder, task, validate=None, noise=0, **settings):
     trainer = Trainer(folder, folder, 0, torch.device("cpu"), "fp32", Progress(quiet=True))
-    return trainer.fit("climb", task, Optimisation(**settings), validate)
+    return trainer.fit("climb", task, Optimisation(**settings), validate, noise=noise)
 
 
 def test_early_stopping_returns_to_the_best_epoch(tmp_path):
@@ -49,6 +49,18 @@ def test_early_stopping_returns_to_the_best_epoch(tmp_path):
 
     assert len(fit(tmp_path, task, validate, epochs=10, patience=2)) == 4
     assert task.model.weight.item() == weights[1] < weights[3]
+
+
+@pytest.mark.parametrize(("noise", "kept"), [(0, 0), (0.02, 2), (0.2, 3)])
+def test_an_earlier_epoch_must_lead_by_more_than_the_noise(tmp_path, noise, kept):
+    task, weights, scores = Climb(), [], iter([0.500, 0.480, 0.495, 0.450])
+
+    def validate():
+        weights.append(task.model.weight.item())
+        return next(scores)
+
+    fit(tmp_path, task, validate, noise, epochs=4)
+    assert weights.index(task.model.weight.item()) == kept
 
 
 def test_a_spent_time_budget_ends_training(tmp_path):

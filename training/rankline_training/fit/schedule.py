@@ -35,9 +35,11 @@ def position(records: list[Record]) -> tuple[int, int]:
 
 
 def best_round(records: list[Record], metric: str) -> int | None:
-    # The later of equals, since a small validation set ties often.
-    validated = [place for place in reversed(range(len(records))) if metric in records[place]]
-    return max(validated, key=lambda place: records[place][metric], default=None)
+    """The latest that ties with the highest score, or is within its own `noise` of it."""
+    validated = {place: record for place, record in enumerate(records) if metric in record}
+    highest = max((record[metric] for record in validated.values()), default=0)
+    level = (p for p, r in validated.items() if r[metric] + r.get("noise", 0) >= highest)
+    return max(level, default=None)
 
 
 def best_score(records: list[Record], metric: str = NDCG) -> float | None:

@@ -95,6 +95,7 @@ class Trainer:
         metric: str = NDCG,
         goal: float | None = None,
         every_epoch: bool = False,
+        noise: float = 0.0,
         optimiser: Optimizer | None = None,
         sparse: Sparse | None = None,
         share: float = 1.0,
@@ -105,7 +106,8 @@ class Trainer:
 
         Of many epochs only some are validated, unless `every_epoch`. The fit takes at most `share`
         of the budget. Given a `rival` score, even 0, it may stop early. `afterwards` estimates the
-        seconds of the later phases from those of this one.
+        seconds of the later phases from those of this one. An earlier round is kept only if it
+        leads by more than the share `noise` of the score.
         """
         assert config.epochs is not None
         optimiser = optimiser or adamw(task.model, config)
@@ -123,6 +125,8 @@ class Trainer:
                 due = "paused_at" in record or record["epoch"] % every == 0 or record["done"] >= 1
                 if validate and due:
                     record[metric] = ranks.decide(validate())
+                    if noise:
+                        record["noise"] = noise * record[metric]
                     so_far = [*state.records, record]
                     if rival is not None and (reason := reason_to_stop(so_far, metric, rival)):
                         record["stopping"] = reason

@@ -55,6 +55,9 @@ _REFIT_LENGTH, _REFIT_RATE = 0.1, 0.25
 # Validation steps of one user in so many are kept from the ranker. Of few steps, it is one in two.
 _RANKER_FOLDS, _ENOUGH_KEPT_BACK = 5, 1_000
 _LEAST_HIT_RATE = 0.25
+# The ranker starts from a linear fit, so its epochs differ by less than validation can tell, and
+# the highest score often falls on one that is barely trained. This is about two standard errors.
+_RANKER_NOISE = 0.02
 _TIMED_CASES = 200
 
 
@@ -346,7 +349,7 @@ class Stages:
             ranker.prepare(task.feature_sample(), codes)
             ranker.head_start(task.linear_weights)
             ranker.take_vectors(self.encoder.item_vectors())
-        self._fit(phase, "ranker", task, self.configs[RANK], validate)
+        self._fit(phase, "ranker", task, self.configs[RANK], validate, noise=_RANKER_NOISE)
 
     def _choice_cases(self, steps: HeldOutEvents, most: int = _VALIDATION_CASES) -> list[Case]:
         return steps.cases(
