@@ -7,7 +7,8 @@ import multiprocessing
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
@@ -49,6 +50,7 @@ class WorkerPool:
         self._setup, self._listener, self._size, self._say = setup, listener, size, say
         self._workers: dict[int, _Worker] = {}
         self._desired = DesiredState()
+        self._verified: dict[str, VerifiedRelease] = {}
         self._started = False
         self._loaded_last: list[str] = []
         self._last_failure = -float("inf")
@@ -68,20 +70,24 @@ class WorkerPool:
         """Ends only if a worker fails before all have started."""
         await all_of(*map(self._keep, range(self._size)))
 
-    async def load(self, name: str, verified: VerifiedRelease, as_live: bool = False) -> None:
-        """Return once every worker could serve this release, or raise why one cannot."""
-        hold, serve = self._desired.hold | {name: verified}, self._desired.serve
-        del self._ended_loading[name]
-        if not as_live or time.monotonic() - self._last_failure > UNSTABLE_SECONDS:
-            return await self._until_loaded(name, self._ask(hold=hold))
-        # The served release may be what ends the workers. So that it cannot block its own rollback,
-        # those that start meanwhile take the new one alone. The others serve on.
+    @contextmanager
+    def switching_to(self, name: str, verified: VerifiedRelease) -> Iterator[None]:
+        """The served release may be what ends the workers. So that it cannot block or outlast its
+        own rollback, those that start meanwhile take the new one alone. The others serve on."""
+        hold, serve = self._desired.hold, self._desired.serve
+        if time.monotonic() - self._last_failure <= UNSTABLE_SECONDS:
+            self._ask(hold={name: verified}, serve=None)
         try:
-            await self._until_loaded(name, self._ask(hold={name: verified}, serve=None))
-        finally:
-            self._ask(hold=hold, serve=serve)
+            yield
+        except BaseException:
+            self._ask(hold=hold | self._desired.hold, serve=serve)
+            raise
 
-    async def _until_loaded(self, name: str, serial: int) -> None:
+    async def load(self, name: str, verified: VerifiedRelease) -> None:
+        """Return once every worker could serve this release, or raise why one cannot."""
+        self._verified[name] = verified
+        del self._ended_loading[name]
+        serial = self._ask(hold=self._desired.hold | {name: verified})
         restarts = self.status.worker_restarts
         while True:
             reports = [w.report for w in self._workers.values() if w.report.serial >= serial]
@@ -103,7 +109,8 @@ class WorkerPool:
 
     async def keep_only(self, names: list[str]) -> None:
         """Return once no request uses another release. A new worker loads them in this order."""
-        serial = self._ask(hold={name: self._desired.hold[name] for name in names})
+        self._verified = {name: self._verified[name] for name in names}
+        serial = self._ask(hold=dict(self._verified))
         await self._until(lambda r: not r.held or (r.serial >= serial and {*r.held} <= {*names}))
         keep_only_counts_of({*names, *self._loaded_last}, self._setup.metrics_folder)
 

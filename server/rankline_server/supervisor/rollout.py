@@ -208,10 +208,11 @@ class Rollout:
 
     async def _make_live(self, release: Release, verified: VerifiedRelease) -> None:
         """The entry model goes last, since gRPC callers see it as soon as it has loaded."""
-        loads = self._host(release, verified), self._pool.load(release.name, verified, as_live=True)
-        hosted, _ = await self._while_live(all_of(*loads))
-        if self._hosting is not None:
-            await self._hosting.serve(hosted)
+        with self._pool.switching_to(release.name, verified):
+            loads = self._host(release, verified), self._pool.load(release.name, verified)
+            hosted, _ = await self._while_live(all_of(*loads))
+            if self._hosting is not None:
+                await self._hosting.serve(hosted)
         self.release = self._ready[release.name] = release
 
     async def _load_beside(self, release: Release, verified: VerifiedRelease) -> None:

@@ -5,10 +5,16 @@ import pytest
 CURSE = """
 import os, pathlib, sys, time
 
+loaded = set()
+
 def hook(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("r1.history"):
+        loaded.add(1)
     if event == "open" and str(arguments[0]).endswith("r2.history"):
         here = pathlib.Path(__file__).parent
         if (here / "fatal").exists():
+            if loaded:
+                (here / "ended with release 1 loaded").touch()
             os._exit(1)
         while (here / "slow").exists():
             (here / "loading").touch()
@@ -60,7 +66,7 @@ def test_a_variant_that_kills_workers_is_dropped_and_cannot_stop_a_start(
         assert site.ask() == "1" and site.routes() == {"live": "1", "canary": None}
 
 
-def test_a_release_that_kills_workers_is_refused_and_cannot_block_a_rollback(site, eventually):
+def test_a_release_that_kills_workers_is_refused(site, eventually):
     fatal = site.root.with_name("fatal")
     fatal.touch()
     site.promote(2)
@@ -69,10 +75,20 @@ def test_a_release_that_kills_workers_is_refused_and_cannot_block_a_rollback(sit
 
     fatal.unlink()
     site.promote(2)
-    eventually(lambda: "Switched to release 2" in site.log())
-    fatal.touch()
-    site.workers()[0].kill()
-    eventually(lambda: "ended with code -9" in site.log())
-    site.promote(1)
-    eventually(lambda: "to release 1" in site.log() or "Refused release 1" in site.log())
-    assert "Refused release 1" not in site.log() and site.ask() == "1"
+    eventually(lambda: site.ask() == "2")
+
+
+def test_a_live_release_that_kills_workers_cannot_block_or_outlast_a_rollback(
+    new_site, run_site, eventually
+):
+    site = new_site()
+    site.promote(2)
+    # Triton ends its part of a switch after the workers, who must not go back to release 2 then.
+    with run_site("--engine", "triton", site=site, prelude=CURSE):
+        site.root.with_name("fatal").touch()
+        site.workers()[0].kill()
+        eventually(lambda: "ended with code -9" in site.log())
+        site.promote(1)
+        eventually(lambda: "to release 1" in site.log() or "Refused release 1" in site.log())
+        assert "Refused release 1" not in site.log() and site.ask() == "1"
+    assert not site.root.with_name("ended with release 1 loaded").exists()
