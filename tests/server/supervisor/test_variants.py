@@ -84,10 +84,11 @@ def test_item_changes_and_erasures_reach_every_release(site, eventually):
     assert len(offered) == 34 and site.answers["2"][0] not in offered
     change(True)
 
-    assert recommend(user_id="u7")["source"] == "model"
-    assert site.call("/v1/users/u7", method="DELETE")[0] in (200, 202)
-    assert recommend(user_id="u7")["source"] == "popular"
-    eventually(lambda: "u7" not in Snapshot.open(site.root / "r2.history").user_ids())
+    # The erasure reaches the runs that other tests share, so none of those may ask for this user.
+    assert recommend(user_id="u5")["source"] == "model"
+    assert site.call("/v1/users/u5", method="DELETE")[0] in (200, 202)
+    assert recommend(user_id="u5")["source"] == "popular"
+    eventually(lambda: "u5" not in Snapshot.open(site.root / "r2.history").user_ids())
     for worker in site.workers():
         eventually(lambda w=worker: not any("history (del" in m.path for m in w.memory_maps()))
 
