@@ -75,16 +75,18 @@ def test_a_release_that_kills_workers_is_refused(site, eventually):
 
     fatal.unlink()
     site.promote(2)
-    eventually(lambda: site.ask() == "2")
+    eventually(lambda: "Switched to release 2" in site.log())
+    assert site.ask() == "2"
 
 
+@pytest.mark.parametrize("engine", ["local", "triton"])
 def test_a_live_release_that_kills_workers_cannot_block_or_outlast_a_rollback(
-    new_site, run_site, eventually
+    engine, new_site, run_site, eventually
 ):
     site = new_site()
     site.promote(2)
     # Triton ends its part of a switch after the workers, who must not go back to release 2 then.
-    with run_site("--engine", "triton", site=site, prelude=CURSE):
+    with run_site("--engine", engine, site=site, prelude=CURSE):
         site.root.with_name("fatal").touch()
         site.workers()[0].kill()
         eventually(lambda: "ended with code -9" in site.log())
